@@ -1,0 +1,31 @@
+"""Checks and exact conversions for the numbers that callers give us."""
+
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, TypeGuard
+
+from routefit_core.errors import BadInput, quoted
+
+MAX_COUNT = 2**53
+
+
+def is_count(value: object) -> TypeGuard[int]:
+    """Say whether this is a positive whole number that JSON holds exactly. `True` is not."""
+    return type(value) is int and 0 < value <= MAX_COUNT
+
+
+def at_least(minimum: int) -> Callable[[object, Any, object], None]:
+    """Make an attrs validator for whole numbers."""
+
+    def validate(_: object, attribute: Any, value: object) -> None:
+        if type(value) is not int or value < minimum:
+            raise BadInput(f"{attribute.name} must be a whole number of at least {minimum}, not {quoted(value)}")
+
+    return validate
+
+
+def exact_share(name: str, value: object) -> Fraction:
+    """Read a number from 0 to 1 as it was written: 0.29 is 29/100."""
+    if isinstance(value, bool) or not isinstance(value, int | float | Fraction) or not 0 <= value <= 1:
+        raise BadInput(f"{name} must be a number from 0 to 1, not {quoted(value)}")
+    return Fraction(str(value))
