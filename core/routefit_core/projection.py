@@ -1,0 +1,141 @@
+"""Project a stored conversation, in any supported format, onto what was said."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from attrs import evolve
+from returns.result import Failure, Result, Success
+
+from routefit_core.block import OPENING, without_blocks
+from routefit_core.errors import BadInput, quoted
+from routefit_core.sessions import Message, Session
+from routefit_core.shapes import dig, entries, fields, text_of
+
+Role = Literal["user", "assistant"]
+
+# `None` is a speaker whose words are dropped. "request" and "response" are pydantic-ai's kinds.
+_SPEAKERS: dict[str, Role | None] = {
+    **dict.fromkeys(("user", "human", "request", "humanmessagechunk"), "user"),
+    **dict.fromkeys(("assistant", "model", "ai", "response", "aimessagechunk"), "assistant"),
+    **dict.fromkeys(("system", "developer", "tool", "function", "toolresult", "ipython")),
+}
+_LISTS = ("messages", "input", "contents", "history", "conversation", "items")
+_ENVELOPES = ("message", "payload", "data", "kwargs")
+_TEXT_TYPES = ("", "text", "input_text", "output_text", "text-content", "user-prompt")
+
+
+def read_session(session_id: str, stored: object) -> Result[Session, BadInput]:
+    """Keep the user's text, the assistant's text and checkpoints from a list of messages, or an object holding one.
+
+    >>> stored = [{"role": "system", "content": "Be brief."}, {"role": "model", "parts": [{"text": "Hi."}]}]
+    >>> read_session("a", stored).unwrap().messages
+    (Message(role='assistant', text='Hi.', checkpoint=False),)
+    """
+    if isinstance(stored, Session):
+        return Success(evolve(stored, id=session_id))
+    holder = fields(stored)
+    items = next((held for held in (stored, *map(holder.get, _LISTS)) if isinstance(held, list | tuple)), [stored])
+    try:
+        messages = _messages(items)
+    except BadInput as error:
+        return Failure(BadInput(f"session {quoted(session_id)}: {error}"))
+    label = text_of(holder.get("label") or holder.get("title")) or None
+    return Success(Session(session_id, messages, label, text_of(holder.get("cwd")) or None, len(items) - 1 if items else None))
+
+
+def _messages(items: Sequence[object]) -> tuple[Message, ...]:
+    messages: list[Message] = []
+    recognised = not items
+    for number, item in enumerate(items, 1):
+        try:
+            recognised |= _project(item, messages)
+        except BadInput as error:
+            raise BadInput(f"item {number} {error}") from None
+    if not recognised:
+        raise BadInput("no message was found; expected a list of messages, or an object that holds one as 'messages'")
+    return tuple(messages)
+
+
+def _project(item: object, messages: list[Message]) -> bool:
+    """Add what one item says to `messages`. Return whether it is a message at all: logs hold other events too."""
+    outer = record = fields(item)
+    if "role" not in record:
+        if not record and not isinstance(item, Mapping):
+            raise BadInput(f"is {type(item).__name__}, not a message")
+        record = next((inner for name in _ENVELOPES if _has_content(inner := fields(record.get(name)))), record)
+    speaker = _speaker(record, outer)
+    if speaker is None:
+        return False
+    role = _SPEAKERS[speaker]
+    checkpoint = len(outer) > 2 and _is_checkpoint(record, outer)
+    if role is None and not checkpoint:
+        return True
+    content = record.get("content")
+    if type(content) is not str:
+        content = _said(record, role or "user", messages)
+    _add(messages, role or "user", content, checkpoint)
+    return True
+
+
+def _has_content(record: Mapping[str, Any]) -> bool:
+    return "content" in record or "parts" in record or "role" in record
+
+
+def _speaker(record: Mapping[str, Any], outer: Mapping[str, Any]) -> str | None:
+    if (role := record.get("role")) is not None:
+        if (name := text_of(role).lower()) not in _SPEAKERS:
+            raise BadInput(f"has the unknown role {quoted(role) if isinstance(role, str) else type(role).__name__}")
+        return name
+    kind = text_of(record.get("type") or record.get("kind") or outer.get("type")).lower()
+    if kind:
+        return kind if kind in _SPEAKERS else None
+    if "content" in record:
+        raise BadInput("has no role")
+    return "user" if "parts" in record else None  # Gemini's default
+
+
+def _is_checkpoint(record: Mapping[str, Any], outer: Mapping[str, Any]) -> bool:
+    return (
+        record.get("checkpoint") is True
+        or outer.get("isCompactSummary") is True
+        or dig(record.get("additional_kwargs"), "lc_source") == "summarization"
+    )
+
+
+def _said(record: Mapping[str, Any], role: Role, messages: list[Message]) -> str:
+    """Join a message's text parts. A compaction part goes to `messages`, as a checkpoint of its own."""
+    content = next((record[name] for name in ("content", "parts", "text") if record.get(name) is not None), ())
+    if not isinstance(content, str | list | tuple) and not fields(content):
+        raise BadInput(f"has {type(content).__name__} content, not text or a list of parts")
+    texts = []
+    for kind, text in _parts(content if isinstance(content, list | tuple) else [content]):
+        if kind == "compaction":
+            _add(messages, role, text, True)
+        elif text:
+            texts.append(text)
+    return "\n".join(texts)
+
+
+def _parts(parts: Sequence[object], *, nested: bool = False) -> Iterator[tuple[str, str]]:
+    for part in parts:
+        if isinstance(part, str):
+            yield "text", part
+            continue
+        record = fields(part)
+        kind = text_of(record.get("type") or record.get("part_kind") or record.get("kind"))
+        if (kind in _TEXT_TYPES and not record.get("thought")) or kind == "compaction":
+            held = record.get("text") or record.get("content")
+            if isinstance(held, str):
+                yield kind, held
+            elif not nested:
+                yield from _parts(entries(held), nested=True)
+
+
+def _add(messages: list[Message], role: Role, text: str, checkpoint: bool) -> None:
+    if "<" in text:
+        if role == "assistant" and text.startswith("<think>"):
+            text = text.partition("</think>")[2].lstrip() if "</think>" in text else text
+        if OPENING in text:
+            text = without_blocks(text)
+    if text and not text.isspace():
+        messages.append(Message(role, text, checkpoint))
