@@ -1,0 +1,94 @@
+"""What one route showed about one request, and for how long that counts. ADR 0013 has the rules."""
+
+from collections.abc import Mapping
+
+from attrs import frozen
+
+from routefit_core.refusals import Refusal
+from routefit_core.requests import Request, is_user_turn, items_of, output_tokens
+from routefit_core.routes import Route
+from routefit_core.verdicts import RoutingPolicy
+
+
+@frozen
+class Mark:
+    """Which request: a digest, the number of messages, and whether the assistant had spoken since the user."""
+
+    digest: str
+    length: int
+    mid_turn: bool
+
+
+@frozen
+class Counted:
+    """The route served the request and counted its prompt."""
+
+    tokens: int
+
+
+@frozen
+class Refused:
+    """The route refused the request as too long: for its prompt alone, or perhaps with the output that it asked for."""
+
+    prompt_alone: bool
+    output_tokens: int | None
+
+
+@frozen
+class StatedLimit:
+    """The limit that a refusal stated. It describes the route, so it outlives the request."""
+
+    tokens: int
+    taken_at: int
+
+
+@frozen
+class Evidence:
+    """A route's latest finding. Times are seconds since the epoch."""
+
+    route: Route
+    mark: Mark
+    finding: Counted | Refused
+    taken_at: int
+    limit: StatedLimit | None = None
+
+
+def _is_fresh(taken_at: int, now: int, policy: RoutingPolicy) -> bool:
+    # Workers' clocks differ, so a time a little ahead of ours counts too.
+    return abs(now - taken_at) < policy.evidence_seconds
+
+
+def stated_limit(evidence: Evidence | None, now: int, policy: RoutingPolicy) -> StatedLimit | None:
+    return evidence.limit if evidence and evidence.limit and _is_fresh(evidence.limit.taken_at, now, policy) else None
+
+
+def finding_for(
+    evidence: Evidence | None, request: Request, digests: Mapping[int, str], now: int, policy: RoutingPolicy
+) -> Counted | Refused | None:
+    """What the evidence says about this request: nothing, unless it is fresh and the request equals or extends its own."""
+    if evidence is None or not _is_fresh(evidence.taken_at, now, policy):
+        return None
+    mark, finding = evidence.mark, evidence.finding
+    if digests.get(mark.length) != mark.digest:
+        return None
+    if mark.mid_turn and any(map(is_user_turn, items_of(request)[mark.length :])):
+        return None
+    if isinstance(finding, Refused) and not finding.prompt_alone:
+        before, asked = finding.output_tokens, output_tokens(request)
+        # A request that names no output gets the server's default, which can't be compared with a number.
+        if asked != before and (asked is None or before is None or asked < before):
+            return None
+    return finding
+
+
+def after_count(route: Route, mark: Mark, tokens: int, now: int, limit: StatedLimit | None) -> Evidence:
+    """Record a count. One above the stated limit shows that the limit is out of date."""
+    return Evidence(route, mark, Counted(tokens), now, limit if limit and tokens <= limit.tokens else None)
+
+
+def after_overflow(
+    route: Route, mark: Mark, request: Request, refusal: Refusal, now: int, limit: StatedLimit | None
+) -> Evidence:
+    prompt_alone = refusal.excess_tokens is not None and refusal.excess_tokens >= 0
+    finding = Refused(prompt_alone, None if prompt_alone else output_tokens(request))
+    return Evidence(route, mark, finding, now, StatedLimit(refusal.limit_tokens, now) if refusal.limit_tokens else limit)

@@ -1,0 +1,144 @@
+"""What routing needs to know about a request's shape, and the one change that it makes to one."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from routefit_core.block import OPENING
+from routefit_core.counts import is_count
+from routefit_core.mentions import Mention, find_mentions
+from routefit_core.shapes import dig, entries, fields, text_of
+
+Request: TypeAlias = Mapping[str, Any]
+
+CONVERSATION_KEYS = ("messages", "input", "contents")
+_OUTPUT_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_NESTED_OUTPUT_KEYS = {
+    "config": "max_output_tokens", "generationConfig": "maxOutputTokens", "inferenceConfig": "maxTokens",
+    "options": "num_predict",
+}  # fmt: skip
+_INSTRUCTING = ("system", "developer")
+_TOOL_RESULTS = ("toolResult", "functionResponse", "function_response")
+_INLINE_MEDIA = ("inline_data", "inlineData", "file_data", "fileData")
+
+
+def conversation_key(request: Request) -> str | None:
+    for key in CONVERSATION_KEYS:
+        if request.get(key) is not None:
+            return key
+    return None
+
+
+def items_of(request: Request) -> Sequence[Any]:
+    """The request's messages. Responses and Gemini also take one message, or bare text, in place of a list."""
+    key = conversation_key(request)
+    if key is None:
+        return ()
+    return held if isinstance(held := request[key], (list, tuple)) else [held]
+
+
+def output_tokens(request: Request) -> int | None:
+    """The output room that a request asks for, if it names any."""
+    asked = [request.get(key) for key in _OUTPUT_KEYS]
+    asked += [dig(request.get(key), name) for key, name in _NESTED_OUTPUT_KEYS.items()]
+    return next(filter(is_count, asked), None)
+
+
+def role_of(item: object) -> str:
+    if isinstance(item, str):
+        return "user"
+    record = fields(item)
+    return text_of(record.get("role")) or ("user" if "parts" in record else "")
+
+
+def _parts(item: object) -> Sequence[Any]:
+    held = item if isinstance(item, str) else fields(item).get("content") or fields(item).get("parts")
+    return [held] if isinstance(held, str) else entries(held)
+
+
+def _is_tool_result(part: object) -> bool:
+    record = fields(part)
+    return record.get("type") == "tool_result" or any(map(record.get, _TOOL_RESULTS))
+
+
+def is_user_turn(item: object) -> bool:
+    """Say whether the user speaks in this item. Anthropic, Gemini and Bedrock send tool results in the user's role."""
+    return role_of(item) == "user" and not all(map(_is_tool_result, _parts(item)))
+
+
+def is_mid_turn(items: Sequence[Any]) -> bool:
+    """Say whether the assistant has spoken since the user's last turn."""
+    for item in reversed(items):
+        if (role := role_of(item)) not in _INSTRUCTING:
+            parts = _parts(item)
+            return role != "user" or (not isinstance(parts[0] if parts else "", str) and any(map(_is_tool_result, parts)))
+    return False
+
+
+def has_images(request: Request) -> bool:
+    for item in items_of(request):
+        outer = [item, *_parts(item), *entries(fields(item).get("output"))]
+        if any(map(_is_image, outer + [inner for part in outer[1:] for inner in _parts(part)])):
+            return True
+    return False
+
+
+def _is_image(part: object) -> bool:
+    record = fields(part)
+    media = [fields(record.get(name)) for name in _INLINE_MEDIA]
+    return (
+        record.get("type") in ("image", "image_url", "input_image")
+        or bool(record.get("image") or record.get("images"))
+        or any(text_of(one.get("mime_type") or one.get("mimeType")).startswith("image/") for one in media)
+    )
+
+
+def _texts(item: object) -> list[str]:
+    return [part if isinstance(part, str) else text_of(fields(part).get("text")) for part in _parts(item)]
+
+
+def _entering(items: Sequence[Any]) -> Iterator[int]:
+    """The positions of the user's messages that no model has answered, newest first. A prefill may follow them."""
+    last = len(items) - 1
+    for index in range(last, -1, -1):
+        role = role_of(items[index])
+        if is_user_turn(items[index]) and not fields(items[index]).get("checkpoint"):
+            yield index
+        elif role not in _INSTRUCTING and not (index == last and role in ("assistant", "model")):
+            return
+
+
+def entering_mentions(request: Request) -> list[Mention]:
+    """The mentions that the user typed in the entering turn, unless a block already answers them."""
+    items, typed = items_of(request), list[list[str]]()
+    for index in _entering(items):
+        texts = _texts(items[index])
+        if any(text.startswith(OPENING) for text in texts):
+            break
+        typed.append(texts)
+    return [mention for texts in reversed(typed) for text in texts for mention in find_mentions(text)]
+
+
+def entering_index(request: Request) -> int | None:
+    """The position of the message that a block goes into."""
+    return next(_entering(items_of(request)), None)
+
+
+def with_block(request: Request, index: int, block: str) -> Request:
+    """Copy a request, with a block at the start of one user message. Strict templates allow no extra message."""
+    key, items = conversation_key(request) or "messages", list(items_of(request))
+    if isinstance(items[index], str):
+        items[index] = content_with_block(items[index], block)
+    else:
+        record = {name: value for name, value in fields(items[index]).items() if value is not None}
+        name = "content" if "content" in record else "parts"
+        items[index] = record | {name: content_with_block(record[name], block, "input_text" if key == "input" else "text")}
+    return {**request, key: items if isinstance(request[key], list | tuple) else items[0]}
+
+
+def content_with_block(content: str | Sequence[Any], block: str, text_type: str = "text") -> str | list[Any]:
+    """Put a block before what the user said, in the form of its neighbour. Tool results must stay first."""
+    if isinstance(content, str):
+        return f"{block}\n\n{content}"
+    at = next(at for at, part in enumerate(content) if not _is_tool_result(part))
+    typed = {"type": text_type} if fields(content[at]).get("type") else {}
+    return [*content[:at], block if isinstance(content[at], str) else typed | {"text": block}, *content[at:]]
