@@ -46,10 +46,9 @@ def render_references(
 
 
 def _notice(snapshot: Snapshot) -> str:
-    return (
-        f"Session {json_text(snapshot.session_id).decode()} is incomplete. Of its {snapshot.total_messages} messages, "
-        f"{snapshot.total_messages - snapshot.kept_messages} left out and {snapshot.shortened_messages} cut in the middle."
-    )
+    name, total = json_text(snapshot.session_id).decode(), snapshot.total_messages
+    lost = f"{total - snapshot.kept_messages} left out and {snapshot.shortened_messages} cut in the middle"
+    return f"Session {name} is incomplete. Of its {total} messages, {lost}."
 
 
 def without_blocks(text: str) -> str:

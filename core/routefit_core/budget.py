@@ -22,7 +22,7 @@ def _fraction(value: float | Fraction) -> Fraction:
 class BudgetPolicy:
     """The window's share for each source, or an exact `max_bytes`, and how many sources a turn may cite."""
 
-    fraction: Fraction = field(default=0.2, converter=_fraction)
+    fraction: Fraction = field(default=Fraction("0.2"), converter=_fraction)
     max_bytes: int | None = field(default=None, validator=validators.optional(at_least(1)))
     max_sources: int = field(default=3, validator=at_least(1))
 

@@ -117,4 +117,8 @@ def with_stated_limit(known: Capacity | Missing, limit_tokens: int | None) -> Ca
         return known
     if isinstance(known, Missing) or not known.may_skip:
         return Capacity(limit_tokens, source=Source.REFUSAL)
-    return evolve(known, window_tokens=limit_tokens, source=Source.REFUSAL) if limit_tokens < known.prompt_tokens else known
+    return (
+        evolve(known, window_tokens=limit_tokens, source=Source.REFUSAL)
+        if limit_tokens < known.prompt_tokens
+        else known
+    )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from attrs import evolve, frozen
+from attrs import frozen
 from returns.result import Failure, Result, Success
 
 from routefit_core.capacity import Capacity, Missing, Source
@@ -54,9 +54,10 @@ def _is_own(provider: Provider, endpoint: str) -> bool:
 
 def profile_capacity(catalog: Catalog, route: Route, window: object) -> Capacity | None:
     """Read a framework's profile, unless it merely repeats a well-known name's window at another endpoint."""
-    elsewhere = catalog_capacity(catalog, route) is Missing.ADAPTER
-    if elsewhere and isinstance(catalog_capacity(catalog, evolve(route, endpoint=None)), Capacity):
-        return None
+    if route.endpoint is not None and catalog_capacity(catalog, route) is Missing.ADAPTER:
+        at_home = catalog_capacity(catalog, Route(route.provider, route.model))
+        if isinstance(at_home, Capacity):
+            return None
     return listed(window)
 
 

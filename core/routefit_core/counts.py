@@ -14,7 +14,7 @@ def is_count(value: object) -> TypeGuard[int]:
     return type(value) is int and 0 < value <= MAX_COUNT
 
 
-def at_least(minimum: int) -> Callable[[object, Any, object], None]:
+def at_least(minimum: int) -> Callable[[object, Any, Any], None]:
     """Make an attrs validator for whole numbers."""
 
     def validate(_: object, attribute: Any, value: object) -> None:

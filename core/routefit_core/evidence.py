@@ -65,7 +65,7 @@ def stated_limit(evidence: Evidence | None, now: int, policy: RoutingPolicy) -> 
 def finding_for(
     evidence: Evidence | None, request: Request, digests: Mapping[int, str], now: int, policy: RoutingPolicy
 ) -> Counted | Refused | None:
-    """What the evidence says about this request: nothing, unless it is fresh and the request equals or extends its own."""
+    """Evidence counts only while it is fresh, and this request equals or extends the one that it was taken on."""
     if evidence is None or not _is_fresh(evidence.taken_at, now, policy):
         return None
     mark, finding = evidence.mark, evidence.finding
@@ -91,4 +91,6 @@ def after_overflow(
 ) -> Evidence:
     prompt_alone = refusal.excess_tokens is not None and refusal.excess_tokens >= 0
     finding = Refused(prompt_alone, None if prompt_alone else output_tokens(request))
-    return Evidence(route, mark, finding, now, StatedLimit(refusal.limit_tokens, now) if refusal.limit_tokens else limit)
+    return Evidence(
+        route, mark, finding, now, StatedLimit(refusal.limit_tokens, now) if refusal.limit_tokens else limit
+    )

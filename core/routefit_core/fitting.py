@@ -34,10 +34,14 @@ class Snapshot:
         return self.kept_messages == self.total_messages and not self.shortened_messages
 
 
+def _tagless_json(value: object) -> bytes:
+    return _encode(value).replace(b"<", b"\\u003c")
+
+
 def json_text(text: str) -> bytes:
     """Encode a string so that it can neither hold a tag nor fail as UTF-8."""
     try:
-        return _encode(text).replace(b"<", b"\\u003c")
+        return _tagless_json(text)
     except UnicodeEncodeError:
         return json_text(_SURROGATES.sub("\ufffd", text))
 
@@ -51,22 +55,38 @@ def fit_session(session: Session, max_bytes: int) -> Result[Snapshot, BadInput]:
     """
     if type(max_bytes) is not int:
         return Failure(BadInput(f"max_bytes must be a whole number, not {quoted(max_bytes)}"))
-    opening = b'{"sessionId":%b,"label":%b,"cwd":%b,"capturedThroughSeq":%b,"conversation":[' % (
+    opening = b'{"sessionId":%b,"label":%b,"cwd":%b,"capturedThroughSeq":%b,"conversation":' % (
         json_text(session.id),
         json_text(session.id if session.label is None else session.label),
         b"null" if session.cwd is None else json_text(session.cwd),
         _encode(session.captured_through),
     )
     messages = [message for message in session.messages if message.text]
+    if (data := _whole(opening, messages, max_bytes)) is not None:
+        return Success(Snapshot(session.id, data.decode(), len(data), len(messages), len(messages), 0))
     # Every entry ends in a comma. The last one's byte pays for the closing bracket, which leaves the brace.
-    room = _Room(messages, max_bytes - len(opening) - 1)
+    room = _Room(messages, max_bytes - len(opening) - len(b"[}"))
     if messages:
         room.fill(share=max(_USEFUL_BYTES, max_bytes // _SHARES))
-    if room.left < (0 if messages else 1) or (messages and not room.kept):
+    if not room.kept:
         return Failure(BadInput(f"{max_bytes:,} bytes is too small a budget to show session {quoted(session.id)}"))
-    entries = [room.kept[index] for index in sorted(room.kept)]
-    data = b"".join([opening, *entries[:-1], entries[-1][:-1] if entries else b"", b"]}"])
-    return Success(Snapshot(session.id, data.decode(), len(data), len(messages), len(entries), room.shortened))
+    *entries, last = (room.kept[index] for index in sorted(room.kept))
+    data = b"".join([opening, b"[", *entries, last[:-1], b"]}"])
+    return Success(Snapshot(session.id, data.decode(), len(data), len(messages), len(room.kept), room.shortened))
+
+
+def _whole(opening: bytes, messages: Sequence[Message], max_bytes: int) -> bytes | None:
+    """The usual case, in one call of the encoder: a session that looks as if it fits, and does."""
+    likely_bytes = 0
+    for message in messages:
+        likely_bytes += len(message.text) * (1 if message.text.isascii() else 3)
+        if likely_bytes > max_bytes:
+            return None
+    try:
+        data = opening + _tagless_json([{"role": message.role, "text": message.text} for message in messages]) + b"}"
+    except UnicodeEncodeError:
+        return None
+    return data if len(data) <= max_bytes else None
 
 
 class _Room:
@@ -108,7 +128,7 @@ class _Room:
 
     def _admit(self, pinned: list[int]) -> list[int]:
         """Choose the pinned messages that can each have a useful part of the room, newest first."""
-        admitted, left = [], self.left
+        admitted, left = list[int](), self.left
         for index in pinned:
             if left <= len(_OPENING["user"]):
                 break

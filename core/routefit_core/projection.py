@@ -40,7 +40,9 @@ def read_session(session_id: str, stored: object) -> Result[Session, BadInput]:
     except BadInput as error:
         return Failure(BadInput(f"session {quoted(session_id)}: {error}"))
     label = text_of(holder.get("label") or holder.get("title")) or None
-    return Success(Session(session_id, messages, label, text_of(holder.get("cwd")) or None, len(items) - 1 if items else None))
+    return Success(
+        Session(session_id, messages, label, text_of(holder.get("cwd")) or None, len(items) - 1 if items else None)
+    )
 
 
 def _messages(items: Sequence[object]) -> tuple[Message, ...]:

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from routefit_core.block import OPENING
 from routefit_core.counts import is_count
+from routefit_core.errors import BadInput
 from routefit_core.mentions import Mention, find_mentions
 from routefit_core.shapes import dig, entries, fields, text_of
 
@@ -19,6 +20,17 @@ _NESTED_OUTPUT_KEYS = {
 _INSTRUCTING = ("system", "developer")
 _TOOL_RESULTS = ("toolResult", "functionResponse", "function_response")
 _INLINE_MEDIA = ("inline_data", "inlineData", "file_data", "fileData")
+
+
+def request_problem(request: object, *, streaming: bool) -> BadInput | None:
+    """Say why this can't be routed, if so."""
+    if not isinstance(request, (dict, Mapping)):
+        return BadInput(f"a request is a mapping such as {{'messages': [...]}}, not {type(request).__name__}")
+    if request.get("stream") and not streaming:
+        return BadInput("the request asks for a stream: use stream or astream")
+    if (key := conversation_key(request)) and hasattr(request[key], "__next__"):
+        return BadInput(f"{key!r} is an iterator, which the first route would use up: pass a list")
+    return None
 
 
 def conversation_key(request: Request) -> str | None:
@@ -70,7 +82,9 @@ def is_mid_turn(items: Sequence[Any]) -> bool:
     for item in reversed(items):
         if (role := role_of(item)) not in _INSTRUCTING:
             parts = _parts(item)
-            return role != "user" or (not isinstance(parts[0] if parts else "", str) and any(map(_is_tool_result, parts)))
+            return role != "user" or (
+                not isinstance(parts[0] if parts else "", str) and any(map(_is_tool_result, parts))
+            )
     return False
 
 
@@ -131,7 +145,9 @@ def with_block(request: Request, index: int, block: str) -> Request:
     else:
         record = {name: value for name, value in fields(items[index]).items() if value is not None}
         name = "content" if "content" in record else "parts"
-        items[index] = record | {name: content_with_block(record[name], block, "input_text" if key == "input" else "text")}
+        items[index] = record | {
+            name: content_with_block(record[name], block, "input_text" if key == "input" else "text")
+        }
     return {**request, key: items if isinstance(request[key], list | tuple) else items[0]}
 
 

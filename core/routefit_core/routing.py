@@ -286,5 +286,7 @@ def _served(turn: Turn, progress: Progress, sent: Send, response: object) -> Sta
         if sent.mark and not fell:  # After a fall, the earlier count is still the better lower bound.
             limit = stated_limit(ledger.get(route), turn.now, turn.policy)
             ledger = ledger.record(after_count(route, sent.mark, reading.tokens, turn.now, limit))
-    served = Served(route, response, sent.request, sent.verdict, progress.attempts, sent.references, reading, due, truncated)
+    served = Served(
+        route, response, sent.request, sent.verdict, progress.attempts, sent.references, reading, due, truncated
+    )
     return State(turn, Progress(ledger, (), progress.attempts, (), (), {}), Done(Success(served)))

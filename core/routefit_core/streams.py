@@ -14,7 +14,9 @@ def is_preamble(event: object) -> bool:
     if record.get("error"):
         return False
     if record.get("choices") is not None:
-        deltas = [fields(dig(choice, "delta") or {"text": dig(choice, "text")}) for choice in entries(record["choices"])]
+        deltas = [
+            fields(dig(choice, "delta") or {"text": dig(choice, "text")}) for choice in entries(record["choices"])
+        ]
         return not any(value for delta in deltas for name, value in delta.items() if name != "role")
     if record.get("type") == "content_block_start":
         return dig(record, "content_block", "type") in ("text", "thinking") and not dig(record, "content_block", "text")

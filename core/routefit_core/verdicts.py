@@ -24,7 +24,7 @@ def _threshold(value: float | Fraction) -> Fraction:
 class RoutingPolicy:
     """How full a window may get, how long evidence counts, and the safety margin after a summary."""
 
-    threshold: Fraction = field(default=0.95, converter=_threshold)
+    threshold: Fraction = field(default=Fraction("0.95"), converter=_threshold)
     evidence_seconds: int = field(default=3_600, validator=at_least(0))
     summary_margin_tokens: int = field(default=256, validator=at_least(0))
 

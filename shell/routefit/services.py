@@ -1,0 +1,57 @@
+"""Ask capacity services, strongest first."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import TypeAlias
+
+from returns.result import Failure
+
+from routefit.catalogs import built_in_catalog, models_dev_catalog
+from routefit.effects import STOP_IF_CANCELLED, Program, is_cancellation
+from routefit_core import BadInput, Capacity, LookupFailed, Missing, Route
+from routefit_core.capacity import Lookup, checked, is_settled, stronger
+from routefit_core.catalog import catalog_capacity
+
+Answer: TypeAlias = Capacity | Missing | None
+Service: TypeAlias = Callable[[Route], Answer | Awaitable[Answer]]
+CapacityOption: TypeAlias = Mapping[Route, Capacity] | Service | Sequence[Mapping[Route, Capacity] | Service]
+CatalogOption: TypeAlias = bool | str | PathLike[str]
+
+
+def services_from(capacity: CapacityOption, catalog: CatalogOption) -> tuple[Service, ...]:
+    """Declared windows, then functions in the order given, then a models.dev file, then the built-in catalog."""
+    given = capacity if isinstance(capacity, Sequence) else [capacity]
+    declared = [dict(one) for one in given if isinstance(one, Mapping)]
+    functions = [one for one in given if not isinstance(one, Mapping)]
+    keys = [route for mapping in declared for route in mapping]
+    if not all(map(callable, functions)) or not all(isinstance(route, Route) for route in keys):
+        raise BadInput("capacity must be a mapping from Route to Capacity, a function of a Route, or a list of those")
+    services: list[Service] = [*(mapping.get for mapping in declared), *functions]
+    if not isinstance(catalog, bool):
+        if isinstance(loaded := models_dev_catalog(Path(catalog)), Failure):
+            raise loaded.failure()
+        services.append(partial(catalog_capacity, loaded.unwrap()))
+    return (*services, _built_in) if catalog else tuple(services)
+
+
+def _built_in(route: Route) -> Answer:
+    return catalog_capacity(built_in_catalog(), route)
+
+
+def look_up(services: Sequence[Service], route: Route | None) -> Program[Lookup]:
+    if route is None:
+        return Missing.ROUTE
+    best: Lookup = Missing.SERVICE
+    for service in services:
+        try:
+            answer = checked((yield service(route)), route)
+        except Exception as error:
+            if is_cancellation(error):
+                raise
+            answer = LookupFailed(error, route)
+        yield STOP_IF_CANCELLED
+        if is_settled(best := stronger(best, answer)):
+            break
+    return best

@@ -1,0 +1,129 @@
+"""A stream that has begun to answer."""
+
+from collections import deque
+from typing import Any, Self
+
+from routefit.driver import Run
+from routefit.effects import Program, arun, run
+from routefit_core import Served
+from routefit_core.refusals import refusal_in
+from routefit_core.routing import Answered, Send
+from routefit_core.streams import is_preamble
+
+_END = object()
+
+
+class Stream:
+    """The events of the route that answered, for `for` after `stream` and `async for` after `astream`.
+
+    Use it in `with` or `async with`, so that leaving early closes the connection. `route` and `request` are known from
+    the start, and `served` once the last event has been read.
+    """
+
+    def __init__(self, routing: Run, sent: Send, opened: "Opening") -> None:
+        self.route = sent.route
+        self.request = sent.request
+        self._routing = routing
+        self._source = opened.source
+        self._events = opened.events
+        self._unread = deque(opened.events)
+
+    @property
+    def served(self) -> Served | None:
+        """The outcome, with the list of events as its `response`. `None` until the stream has ended."""
+        return self._routing.served
+
+    def _next(self) -> Program[Any]:
+        if self._unread:
+            return self._unread.popleft()
+        if self._source.closed:
+            return _END
+        event = yield from self._source.next()
+        if event is _END:
+            self._routing.finish(self._events)
+        else:
+            self._events.append(event)
+        return event
+
+    def _close(self) -> Program[None]:
+        self._unread.clear()
+        yield from self._source.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if (event := run(self._next())) is _END:
+            raise StopIteration
+        return event
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if (event := await arun(self._next())) is _END:
+            raise StopAsyncIteration
+        return event
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        run(self._close())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await arun(self._close())
+
+
+class _Source:
+    """A sender's stream, sync or async. It is closed at its end, and on any error or cancellation."""
+
+    def __init__(self, stream: Any, *, is_async: bool) -> None:
+        if hasattr(stream, "keys") or hasattr(stream, "model_fields_set") or isinstance(stream, str):
+            raise TypeError(
+                "the sender was asked for a stream and returned one response: pass on the request's 'stream'"
+            )
+        self._is_async = is_async and hasattr(stream, "__aiter__")
+        self._stream = stream
+        self._iterator = aiter(stream) if self._is_async else iter(stream)
+        self.closed = False
+
+    def next(self) -> Program[Any]:
+        try:
+            event = yield anext(self._iterator, _END) if self._is_async else next(self._iterator, _END)
+        except GeneratorExit:
+            raise
+        except BaseException:
+            yield from self.close()
+            raise
+        if event is _END:
+            yield from self.close()
+        return event
+
+    def close(self) -> Program[None]:
+        if not self.closed:
+            self.closed = True
+            name = "aclose" if self._is_async and hasattr(self._stream, "aclose") else "close"
+            if close := getattr(self._stream, name, None):
+                yield close()
+
+
+class Opening:
+    """Reads a candidate's stream up to its first content, which is as long as it can fall back."""
+
+    source: _Source
+    events: list[Any]
+
+    def read(self, stream: Any, *, is_async: bool) -> Program[Answered | None]:
+        self.source, self.events = _Source(stream, is_async=is_async), []
+        while (event := (yield from self.source.next())) is not _END:
+            self.events.append(event)
+            if refusal_in(event):
+                yield from self.source.close()
+                break
+            if not is_preamble(event):
+                return None
+        return Answered(self.events)
