@@ -29,7 +29,7 @@ except ImportError as error:
 from routefit.adapting import LEDGER_KEY, Adapter, AdapterOptions, Step
 from routefit.driver import Run
 from routefit.effects import Program, arun
-from routefit_core import Mention, NoRoute, Route
+from routefit_core import Mention, NoRoute, References, Route
 from routefit_core.requests import Request, content_with_block, entering_mentions
 from routefit_core.routing import Answered, Raised, Send
 
@@ -70,11 +70,12 @@ class RouteFit(AbstractCapability[Any]):
     ) -> ModelResponse:
         self._step = step = _ModelStep(self._adapter, ctx)
         try:
-            response = await handler(request_context)
+            return await handler(request_context)
+        except BaseException:
+            step.keep_in_history(None)
+            raise
         finally:
             self._step = None
-        step.store(response)
-        return response
 
     def get_wrapper_model(self, model: Model) -> Model | None:
         return _Borrowed(_with_candidates(model, self._step)) if self._step else None
@@ -88,7 +89,7 @@ class _ModelStep(Step):
         super().__init__(adapter, metadata, ctx.conversation_id, ctx)
         self._ctx = ctx
         self._has_source = adapter.sessions is not None
-        self.block: str | None = None
+        self._replaced: tuple[ModelMessage, ModelMessage] | None = None
 
     def mentions(self) -> list[Mention]:
         """Tools return content as user parts too, so beside a tool's result only the run's own prompt is typed."""
@@ -100,11 +101,20 @@ class _ModelStep(Step):
         typed = [_item(part) for part in prompts if not after_tools or part.content == self._ctx.prompt]
         return entering_mentions({"messages": typed})
 
-    def store(self, response: ModelResponse) -> None:
+    def stamp(self, answer: ModelResponse | StreamedResponse) -> None:
         if self.ledger.evidence:
-            response.metadata = {**(response.metadata or {}), LEDGER_KEY: self.ledger.to_json()}
-        if self.block:
-            self._ctx.messages[:] = _with_block(self._ctx.messages, self.block)
+            answer.metadata = {**(answer.metadata or {}), LEDGER_KEY: self.ledger.to_json()}
+
+    def keep_in_history(self, references: References | None) -> None:
+        """Put this block in the run's history, in the place of any that an earlier candidate put there."""
+        history = self._ctx.messages
+        if self._replaced:
+            (typed, rendered), self._replaced = self._replaced, None
+            history[:] = [typed if message is rendered else message for message in history]
+        if references:
+            changed = _with_block(history, references)
+            self._replaced = next((pair for pair in zip(history, changed, strict=True) if pair[0] is not pair[1]), None)
+            history[:] = changed
 
 
 def _with_candidates(model: Model, step: _ModelStep) -> Model:
@@ -145,16 +155,17 @@ class _Candidate(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
-        responses = []
+        answers: list[ModelResponse] = []
 
         def call(sent: Send) -> Program[Answered]:
-            responses.append(
-                (yield self.wrapped.request(self._sending(messages, sent), model_settings, model_request_parameters))
-            )
-            return Answered(_usage(responses[-1]))
+            sending = _with_block(messages, sent.references)
+            answers.append((yield self.wrapped.request(sending, model_settings, model_request_parameters)))
+            self._step.keep_in_history(sent.references)
+            return Answered(_usage(answers[-1]))
 
         await self._attempt(messages, model_settings, model_request_parameters, call)
-        return responses[-1]  # type: ignore[no-any-return]
+        self._step.stamp(answers[-1])
+        return answers[-1]
 
     @asynccontextmanager
     async def request_stream(
@@ -168,23 +179,21 @@ class _Candidate(WrapperModel):
         async with AsyncExitStack() as stack:
 
             def call(sent: Send) -> Program[None]:
-                opening = self.wrapped.request_stream(
-                    self._sending(messages, sent), model_settings, model_request_parameters, run_context
-                )
+                sending = _with_block(messages, sent.references)
+                opening = self.wrapped.request_stream(sending, model_settings, model_request_parameters, run_context)
                 streams.append((yield stack.enter_async_context(opening)))
+                self._step.keep_in_history(sent.references)  # Now: `run_stream` copies the history before the end.
 
             routing = await self._attempt(messages, model_settings, model_request_parameters, call)
+            self._step.stamp(stream := streams[-1])
             try:
-                yield streams[-1]
+                yield stream
             except ModelAPIError as error:
-                if not streams[-1].get().parts:  # A refusal can be the stream's first event.
+                if not stream.get().parts:  # A refusal can be the stream's first event.
                     routing.feed(Raised(error))
                 raise
-        routing.finish(_usage(streams[-1].get()))
-
-    def _sending(self, messages: list[ModelMessage], sent: Send) -> list[ModelMessage]:
-        self._step.block = sent.references.block if sent.references else None
-        return _with_block(messages, self._step.block) if self._step.block else messages
+        routing.finish(_usage(stream.get()))
+        self._step.stamp(stream)
 
     async def _attempt(
         self,
@@ -197,6 +206,7 @@ class _Candidate(WrapperModel):
             return RouteSkipped(self.model_name, f"{failure.attempts[-1]}. {failure.attempts[-1].advice}")
 
         model = self.wrapped
+        self._step.keep_in_history(None)
         request = _request(messages, {**(model.settings or {}), **(settings or {})}, parameters)
         attempt = self._step.attempt(
             route_of(model), lambda: model.context_window, request, self._step.mentions(), call, skip
@@ -257,13 +267,15 @@ def _usage(response: ModelResponse) -> dict[str, Any]:
     return {"usage": usage, "content": [{"type": part.part_kind} for part in response.parts]}
 
 
-def _with_block(messages: list[ModelMessage], block: str) -> list[ModelMessage]:
+def _with_block(messages: list[ModelMessage], references: References | None) -> list[ModelMessage]:
     """Copy the messages, with the block at the start of the last user prompt."""
+    if references is None:
+        return messages
     for at, message in reversed(list(enumerate(messages))):
         if isinstance(message, ModelRequest) and (
             prompts := [part for part in message.parts if isinstance(part, UserPromptPart)]
         ):
-            said = prompts[-1].content
+            said, block = prompts[-1].content, references.block
             prompt = replace(
                 prompts[-1], content=content_with_block(said, block) if isinstance(said, str) else [block, *said]
             )

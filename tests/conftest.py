@@ -1,0 +1,20 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.offline import keep_peers_offline
+from tests.support.provider import Provider
+
+keep_peers_offline()
+
+_shared = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", derandomize=True, max_examples=100, **_shared)
+settings.register_profile("deep", max_examples=5_000, **_shared)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture
+def provider():
+    with Provider() as running:
+        yield running
