@@ -1,8 +1,10 @@
 import os
+from contextlib import closing
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.apis import APIS, WAYS, Api
 from tests.support.offline import keep_peers_offline
 from tests.support.provider import Provider
 
@@ -18,3 +20,9 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 def provider():
     with Provider() as running:
         yield running
+
+
+@pytest.fixture(params=[(name, way) for name in APIS for way in WAYS], ids="-".join)
+def api(request):
+    with closing(Api(*request.param)) as opened:
+        yield opened

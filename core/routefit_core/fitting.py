@@ -50,8 +50,8 @@ def fit_session(session: Session, max_bytes: int) -> Result[Snapshot, BadInput]:
     """Keep as much of a session as `max_bytes` of UTF-8 holds. It fails only when no message at all fits.
 
     >>> talk = Session("a", (Message("user", "first " + "x" * 999 + " last"),))
-    >>> fit_session(talk, 150).unwrap().text[-66:]
-    '[{"role":"user","text":"first xxxxx[…989 bytes cut…]xxxxx last"}]}'
+    >>> print(fit_session(talk, 144).unwrap().text.partition("conversation")[2])
+    ":[{"role":"user","text":"first […997 bytes cut…]xx last"}]}
     """
     if type(max_bytes) is not int:
         return Failure(BadInput(f"max_bytes must be a whole number, not {quoted(max_bytes)}"))

@@ -69,7 +69,7 @@ def _project(item: object, messages: list[Message]) -> bool:
     if speaker is None:
         return False
     role = _SPEAKERS[speaker]
-    checkpoint = len(outer) > 2 and _is_checkpoint(record, outer)
+    checkpoint = _is_checkpoint(record, outer)
     if role is None and not checkpoint:
         return True
     content = record.get("content")
@@ -113,9 +113,9 @@ def _said(record: Mapping[str, Any], role: Role, messages: list[Message]) -> str
     for kind, text in _parts(content if isinstance(content, list | tuple) else [content]):
         if kind == "compaction":
             _add(messages, role, text, True)
-        elif text:
+        else:
             texts.append(text)
-    return "\n".join(texts)
+    return "\n".join(filter(None, map(without_blocks, texts)))
 
 
 def _parts(parts: Sequence[object], *, nested: bool = False) -> Iterator[tuple[str, str]]:

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 
+import msgspec
 from attrs import frozen
 
 from routefit_core.counts import is_count
@@ -20,7 +22,7 @@ _SPOKEN = (
     "base_resp", "status_msg", "innererror", "validationException", "throttlingException", "modelStreamErrorException",
 )  # fmt: skip
 _COUNTED = ("n_prompt_tokens", "n_ctx")
-_NOISE = re.compile(r"\\[nrt]|[\s\\]+")
+_QUOTES = re.compile(r"\\*[`'\"’]|(?P<escape>\\+[nrt]?)")
 _NUMBER = r"(?<![\d.])(?<!\d,)(?:\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?![\dkm]|[.,]\d)"
 _SIZE_IS_NOT_THE_CAUSE = {429: RefusalKind.RATE_LIMIT, 401: RefusalKind.OTHER, 402: RefusalKind.OTHER}
 _PROVIDER_ERRORS = frozenset({
@@ -76,7 +78,7 @@ def read_error(error: BaseException) -> Refusal | None:
         dig(response, "ResponseMetadata", "HTTPStatusCode"),
         getattr(error, "code", None),
     )
-    status = next((status for status in statuses if isinstance(status, int) and 100 <= status <= 599), None)
+    status = next(filter(_is_status, statuses), None)
     known = not _PROVIDER_ERRORS.isdisjoint(base.__name__ for base in type(error).__mro__)
     if not known and (status is None or statuses[:2] == (None, None)):
         return None
@@ -93,12 +95,16 @@ def refusal_in(response: object) -> Refusal | None:
     if not failed and not (len(last) == 1 and str(next(iter(last))).endswith("Exception")):
         return None
     code = dig(last.get("error"), "code")
-    return read_refusal(code if is_count(code) else 200, last)
+    return read_refusal(code if _is_status(code) else 200, last)
+
+
+def _is_status(value: object) -> bool:
+    return isinstance(value, int) and value in range(100, 600)
 
 
 def _wording(body: object) -> str:
     """The provider's own words, normalised. A body past the limits has none."""
-    texts, size, pending = [], 0, [body]
+    texts, size, pending = [], 0, [_parsed(body)]
     for part in pending:
         if isinstance(part, str | bytes):
             size += len(part)
@@ -110,7 +116,14 @@ def _wording(body: object) -> str:
         if size > MAX_BODY_CHARS or len(pending) > _MAX_BODY_PARTS:
             return ""
     joined = " | ".join(text if isinstance(text, str) else text.decode(errors="replace") for text in texts)
-    return " ".join(_NOISE.sub(" ", re.sub(r"\\?[`'\"’]", "", joined.lower())).split())
+    return " ".join(_QUOTES.sub(lambda noise: " " if noise["escape"] else "", joined.lower()).split())
+
+
+def _parsed(body: object) -> object:
+    if isinstance(body, str | bytes) and len(body) <= MAX_BODY_CHARS:
+        with suppress(msgspec.DecodeError, ValueError, RecursionError):
+            return msgspec.json.decode(body)
+    return body
 
 
 @cache

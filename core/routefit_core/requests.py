@@ -69,7 +69,7 @@ def _parts(item: object) -> Sequence[Any]:
 
 def _is_tool_result(part: object) -> bool:
     record = fields(part)
-    return record.get("type") == "tool_result" or any(map(record.get, _TOOL_RESULTS))
+    return bool(record) and (record.get("type") == "tool_result" or any(map(record.get, _TOOL_RESULTS)))
 
 
 def is_user_turn(item: object) -> bool:
@@ -81,10 +81,7 @@ def is_mid_turn(items: Sequence[Any]) -> bool:
     """Say whether the assistant has spoken since the user's last turn."""
     for item in reversed(items):
         if (role := role_of(item)) not in _INSTRUCTING:
-            parts = _parts(item)
-            return role != "user" or (
-                not isinstance(parts[0] if parts else "", str) and any(map(_is_tool_result, parts))
-            )
+            return role != "user" or any(map(_is_tool_result, _parts(item)))
     return False
 
 
@@ -144,7 +141,7 @@ def with_block(request: Request, index: int, block: str) -> Request:
         items[index] = content_with_block(items[index], block)
     else:
         record = {name: value for name, value in fields(items[index]).items() if value is not None}
-        name = "content" if "content" in record else "parts"
+        name = "content" if record.get("content") else "parts"
         items[index] = record | {
             name: content_with_block(record[name], block, "input_text" if key == "input" else "text")
         }

@@ -16,8 +16,9 @@ from returns.result import Failure, Result, Success
 from routefit_core.block import References, render_references
 from routefit_core.budget import DEFAULT_BUDGET, BudgetPolicy, Explicit, reference_budget, sendable_bytes
 from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, Source, with_stated_limit
+from routefit_core.counts import is_count
 from routefit_core.digests import prefix_digests
-from routefit_core.errors import BadInput, RoutefitError
+from routefit_core.errors import BadInput, RoutefitError, quoted
 from routefit_core.evidence import Counted, Mark, Refused, after_count, after_overflow, finding_for, stated_limit
 from routefit_core.ledger import Ledger
 from routefit_core.mentions import Mention, select_sources
@@ -165,6 +166,8 @@ def _checked_mentions(turn: Turn) -> Result[tuple[Mention, ...], BadInput]:
         return Failure(BadInput(f"the request is pinned to {turn.pin}, which is not in the chain"))
     if turn.summary_tokens is not None and turn.pin is None:
         return Failure(BadInput("a summary must be pinned to the route that holds its prefix"))
+    if turn.summary_tokens is not None and not is_count(turn.summary_tokens):
+        return Failure(BadInput(f"summary_tokens must be a positive whole number, not {quoted(turn.summary_tokens)}"))
     if not turn.cited:
         return Success(())
     if entering_index(turn.request) is None:

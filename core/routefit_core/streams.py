@@ -9,10 +9,8 @@ _PREAMBLES = (
 
 
 def is_preamble(event: object) -> bool:
-    """Say whether an event carries neither content nor an error. An unknown event is taken for content."""
+    """Say whether an event carries no content. An unknown event is taken for content."""
     record = fields(event)
-    if record.get("error"):
-        return False
     if record.get("choices") is not None:
         deltas = [
             fields(dig(choice, "delta") or {"text": dig(choice, "text")}) for choice in entries(record["choices"])

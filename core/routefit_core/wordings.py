@@ -80,7 +80,7 @@ WORDINGS: tuple[tuple[RefusalKind | None, str], ...] = (
     (OVERFLOW, rf"(?:prompt has|you passed) {{n}} (?:input )?tokens.{{0,80}}{_WINDOW}"),
     (OVERFLOW, r"(?:上下文|输入|prompt) ?(?:长度)?(?:超长|过长|超过|超出)"),
     # Numbers, wherever they stand.
-    (None, rf"{_WINDOW}(?: limit)?(?: is| of|:|=)?(?: only)? \(?{{limit}}(?= tok|\)|[.,;]|$| \|)"),
+    (None, rf"{_WINDOW}(?: limit)?(?: is| of|:|=)?(?: only)? \(?{{limit}}(?= tok|\)|[.,;}}]|$| \|)"),
     (None, r"the limit for this model is {limit} tokens|while limit is {limit}"),
     (None, r"(?:messages resulted in|(?:request|prompt) (?:contains|has)|you passed) (?:at least )?{prompt} (?:input )?tokens"),
     (None, r"(?:request|input|prompt) \((?:length )?{prompt}(?: tokens\)|\) is longer)"),

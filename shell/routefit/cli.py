@@ -21,7 +21,8 @@ from routefit_core.overview import Observed, Overview, overview, read_saved
 
 T = TypeVar("T")
 _ROUTE_HELP = "PROVIDER/MODEL, with =WINDOW in tokens to declare its window"
-_SSE_DATA = re.compile(r"^data: ?([{\[].*)$", re.MULTILINE)
+_SSE_DATA = re.compile(r"^data: ?(\{.*)$", re.MULTILINE)
+_JSON_START = re.compile(r'\s*(?:["{]|\[\s*[{\]]|\Z)')
 
 
 class _Parser(argparse.ArgumentParser):
@@ -156,7 +157,7 @@ def _saved(route: Route, path: Path) -> Observed:
     """A body is JSON, JSON Lines, server-sent events or plain text."""
     text = _value(files.text_in(path, _value(files.read_bytes(path))))
     text = "\n".join(_SSE_DATA.findall(text)) or text
-    saved = _value(files.parse(path, text.encode())) if text.lstrip()[:1] in '{["' else text
+    saved = _value(files.parse(path, text.encode())) if _JSON_START.match(text) else text
     return _value(read_saved(route, saved).alt(lambda error: files.problem(path, error)))
 
 

@@ -31,8 +31,8 @@ class Together:
     programs: Sequence[Program[Any]]
 
 
-def is_cancellation(error: Exception) -> bool:
-    """`concurrent.futures` cancels with an ordinary `Exception`, which must not become a value."""
+def is_cancellation(error: BaseException) -> bool:
+    """asyncio's, or that of `concurrent.futures`, which is an ordinary `Exception` and must not become a value."""
     return type(error).__name__ == "CancelledError"
 
 

@@ -28,12 +28,16 @@ def services_from(capacity: CapacityOption, catalog: CatalogOption) -> tuple[Ser
     keys = [route for mapping in declared for route in mapping]
     if not all(map(callable, functions)) or not all(isinstance(route, Route) for route in keys):
         raise BadInput("capacity must be a mapping from Route to Capacity, a function of a Route, or a list of those")
-    services: list[Service] = [*(mapping.get for mapping in declared), *functions]
+    services: list[Service] = [*(partial(_declared, mapping) for mapping in declared if mapping), *functions]
     if not isinstance(catalog, bool):
         if isinstance(loaded := models_dev_catalog(Path(catalog)), Failure):
             raise loaded.failure()
         services.append(partial(catalog_capacity, loaded.unwrap()))
     return (*services, _built_in) if catalog else tuple(services)
+
+
+def _declared(windows: Mapping[Route, Capacity], route: Route) -> Answer:
+    return windows.get(route, Missing.ADAPTER)
 
 
 def _built_in(route: Route) -> Answer:

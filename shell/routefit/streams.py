@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any, Self
 
 from routefit.driver import Run
-from routefit.effects import Program, arun, run
+from routefit.effects import Program, arun, is_cancellation, run
 from routefit_core import Served
 from routefit_core.refusals import refusal_in
 from routefit_core.routing import Answered, Send
@@ -108,7 +108,12 @@ class _Source:
             self.closed = True
             name = "aclose" if self._is_async and hasattr(self._stream, "aclose") else "close"
             if close := getattr(self._stream, name, None):
-                yield close()
+                try:
+                    yield close()
+                except BaseException as error:
+                    if is_cancellation(error):
+                        yield close()  # Cancelled half way: finish before the cancellation goes on.
+                    raise
 
 
 class Opening:

@@ -1,0 +1,127 @@
+import copy
+
+import pytest
+
+from routefit_core.block import OPENING
+from routefit_core.requests import (
+    entering_index,
+    entering_mentions,
+    has_images,
+    is_mid_turn,
+    is_user_turn,
+    output_tokens,
+    request_problem,
+    with_block,
+)
+from routefit_core.streams import is_preamble
+from tests.support.provider import assistant, chunk, user
+
+A, B = "@[](session:a)", "@[](session:b)"
+RESULT = {"type": "tool_result", "content": B}
+SYSTEM = {"role": "system", "content": B}
+
+
+def text(value, kind="text"):
+    return {"type": kind, "text": value}
+
+
+@pytest.mark.parametrize(
+    ("messages", "ids"),
+    [
+        ([user(B), assistant(B), user(A)], "a"),
+        ([SYSTEM, user(A), SYSTEM, user([text(B), text(A)]), SYSTEM], "aba"),
+        ([user(A), assistant("a prefill")], "a"),
+        ([{"parts": [{"text": A}]}, {"role": "model", "parts": []}], "a"),
+        ([user(A), assistant(), {"role": "tool", "content": B}], ""),
+        ([user(A), {"role": "tool", "content": B}], ""),
+        ([user(A), assistant(), user([RESULT])], ""),
+        ([user(B), assistant(), user([RESULT, text(A)])], "a"),
+        ([user(B) | {"checkpoint": True}, user(A)], "a"),
+        ([user(B), user(f"{OPENING} {B}"), user(A)], "a"),
+        ([A], "a"),
+    ],
+)
+def test_only_what_the_user_typed_in_the_entering_turn_is_scanned(messages, ids):
+    assert [mention.session_id for mention in entering_mentions({"messages": messages})] == list(ids)
+
+
+@pytest.mark.parametrize(
+    ("key", "before", "after"),
+    [
+        ("messages", [SYSTEM, user("Q") | {"name": "n"}, SYSTEM], [SYSTEM, user("BLOCK\n\nQ") | {"name": "n"}, SYSTEM]),
+        ("messages", [user([RESULT, text("Q")])], [user([RESULT, text("BLOCK"), text("Q")])]),
+        ("messages", [user([{"text": "Q"}]) | {"name": None}], [user([{"text": "BLOCK"}, {"text": "Q"}])]),
+        ("input", "Q", "BLOCK\n\nQ"),
+        ("input", [user([{"type": "input_image"}])], [user([text("BLOCK", "input_text"), {"type": "input_image"}])]),
+        ("contents", ({"parts": ["Q"]},), [{"parts": ["BLOCK", "Q"]}]),
+    ],
+)
+def test_a_block_joins_the_entering_message_in_its_own_format(key, before, after):
+    request = {key: copy.deepcopy(before), "seed": 1}
+    assert with_block(request, entering_index(request), "BLOCK") == {key: after, "seed": 1}
+    assert request[key] == before
+
+
+def test_tool_results_in_the_user_s_role_are_no_user_turn():
+    for result in (RESULT, {"toolResult": {"a": 1}}, {"functionResponse": {"a": 1}}):
+        assert not is_user_turn(user([result]))
+        assert is_user_turn(user([result, text("and")]))
+        assert is_mid_turn([user("Q"), assistant(), user([result, text("and")]), SYSTEM])
+    assert is_mid_turn([user("Q"), {"type": "function_call_output"}])
+    assert not any(map(is_mid_turn, ([assistant(), user("Q"), SYSTEM], [SYSTEM], [user([text("Q")])], [user([])])))
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        user([text("Q"), {"type": "image_url"}]),
+        user([{"type": "tool_result", "content": [{"type": "image"}]}]),
+        {"type": "function_call_output", "output": [{"type": "input_image"}]},
+        {"parts": [{"inlineData": {"mimeType": "image/png"}}]},
+        {"parts": [{"file_data": {"mime_type": "image/png"}}]},
+        user([{"image": {"format": "png"}}]),
+        user("Q") | {"images": ["..."]},
+    ],
+)
+def test_images_are_found_in_every_format(message):
+    assert has_images({"messages": [user("first"), message]})
+    assert not has_images({"contents": [user("image"), {"parts": [{"inlineData": {"mimeType": "audio/wav"}}]}]})
+
+
+def test_the_requested_output_is_read_under_each_name():
+    for settings in ({"max_tokens": None, "max_completion_tokens": 9}, {"inferenceConfig": {"maxTokens": 9}}):
+        assert output_tokens(settings) == 9
+    assert output_tokens({"options": {"num_predict": -1}}) is None
+
+
+def test_a_request_that_cannot_be_routed_names_its_cause():
+    assert str(request_problem([], streaming=False)).endswith("{'messages': [...]}, not list")
+    assert (
+        str(request_problem({"stream": True}, streaming=False))
+        == "the request asks for a stream: use stream or astream"
+    )
+    assert "'input' is an iterator" in str(request_problem({"input": iter([])}, streaming=True))
+    assert request_problem({"stream": True}, streaming=True) is request_problem({"input": []}, streaming=False) is None
+
+
+def test_a_stream_has_begun_at_its_first_content_or_unknown_event():
+    def start(**block):
+        return {"type": "content_block_start", "content_block": block}
+
+    quiet = [
+        chunk(),
+        chunk(assistant("")),
+        {"type": "ping"},
+        {"messageStart": {}},
+        start(type="thinking"),
+        start(type="text", text=""),
+    ]
+    begun = [
+        chunk(assistant("a")),
+        chunk({"tool_calls": [{}]}),
+        {"choices": [{"text": "a"}]},
+        start(type="tool_use"),
+        start(type="text", text="a"),
+        "a",
+    ]
+    assert [is_preamble(event) for event in quiet + begun] == [True] * 6 + [False] * 6

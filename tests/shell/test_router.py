@@ -1,0 +1,179 @@
+"""The router through the real SDKs, over loopback."""
+
+import asyncio
+import logging
+
+import openai
+import pytest
+
+from routefit import Router, anthropic_messages, openai_chat, openai_responses
+from routefit_core import BadInput, Capacity, Ledger, Reading, Reason
+from tests.support.provider import LARGE, SMALL, Provider, assistant, chunk, user
+
+HELLO = {"messages": [user("hello")], "max_tokens": 9}
+TOO_LONG = {"message": "prompt is too long", "code": "context_length_exceeded"}
+
+
+def router(provider, sender=None, **options):
+    return Router(dict.fromkeys([SMALL, LARGE], sender or openai_chat(provider.openai())), **options)
+
+
+def test_one_doomed_call_then_a_resumed_conversation_skips_until_it_is_compacted(api, provider):
+    shared = router(provider, api.sender(provider.root))
+    chat, history = shared.conversation(), [user("x" * 5_000)]
+    served = api.send(chat, history).unwrap()
+    assert (provider.calls(), served.reading, served.request) == (
+        "small:400 large",
+        Reading(LARGE, 2_501),
+        api.request(history),
+    )
+    resumed = shared.conversation(ledger=Ledger.from_json(chat.ledger.to_json()).unwrap())
+    history += [assistant(), user("more")]
+    assert api.send(resumed, history).unwrap().attempts[0].reason is Reason.REFUSED_BEFORE
+    assert provider.calls() == "large"
+    history[0]["content"] = "a summary"
+    assert api.send(resumed, history).unwrap().route == SMALL
+
+
+def test_a_dead_server_falls_back_and_is_no_evidence(api, provider):
+    with Provider() as dead:
+        pass
+    chat = Router({SMALL: api.sender(dead.root), LARGE: api.sender(provider.root)}).conversation()
+    (attempt,) = api.send(chat, [user("hello")]).unwrap().attempts
+    assert (str(attempt), chat.ledger.get(SMALL)) == ("test/small: failed (APIConnectionError)", None)
+
+
+def test_references_reach_each_api_and_are_never_rendered_again(api, provider):
+    sessions = {"old": [user("x" * 99_999)]}
+    chat = router(provider, api.sender(provider.root)).conversation(sessions=sessions)
+    served = api.send(chat, [user("see @[it](session:old)")], pin=SMALL).unwrap()
+    assert (provider.calls(), served.references.max_bytes) == ("small:400 small", 2_400)
+    history = served.request.get("messages") or served.request["input"]
+    sessions.clear()
+    assert api.send(chat, history).unwrap().verdict.reason is Reason.FITS
+
+
+def test_the_host_can_cite_by_id_and_a_mention_without_a_source_is_text(provider):
+    shared = router(provider)
+    assert shared.conversation(sessions={"old": [user("hi")]}).send(HELLO, cite="old").unwrap().references.snapshots
+    assert shared.conversation().send({"messages": [user("@[a](session:old)")]}).unwrap().references is None
+    assert "no session source" in str(shared.conversation().send(HELLO, cite=["old"]).failure())
+
+
+def test_a_summary_stays_on_its_route_and_rollover_is_reported(provider):
+    chat, history = router(provider, capacity={SMALL: Capacity(1_000)}).conversation(), [user("x" * 2_000)]
+    served = chat.send({"messages": history}).unwrap()
+    summary = {"messages": [*history, assistant(), user("Summarise.")]}
+    assert chat.send(summary, pin=served.route, summary_tokens=200).unwrap().route == SMALL
+    assert "Ask for a shorter summary" in str(chat.send(summary, pin=served.route, summary_tokens=300).failure())
+    assert (served.rollover_due, chat.send({"messages": [user("x" * 3_900)]}).unwrap().rollover_due) == (False, True)
+
+
+def test_evidence_expires_by_the_router_s_clock(provider):
+    now = [0.0]
+    chat = router(provider, clock=lambda: now[0]).conversation()
+    calls = []
+    for now[0] in (0, 3_599, 3_600):
+        chat.send({"messages": [user("x" * 5_000)]})
+        calls.append(provider.calls())
+    assert calls == ["small:400 large", "large", "small:400 large"]
+
+
+@pytest.mark.parametrize(
+    ("sender", "asked", "events"),
+    [
+        (openai_chat, HELLO, [chunk(assistant("")), {"error": TOO_LONG}]),
+        (
+            openai_responses,
+            {"input": "hello"},
+            [{"type": "response.created"}, {"type": "response.failed", "response": {"error": TOO_LONG}}],
+        ),
+        (anthropic_messages, HELLO, [{"type": "message_start", "message": {}}, {"type": "error", "error": TOO_LONG}]),
+    ],
+)
+def test_a_stream_falls_back_on_an_error_before_its_first_content(provider, sender, asked, events):
+    provider.script("small", 200, events)
+    chat = router(
+        provider, sender(provider.anthropic() if sender is anthropic_messages else provider.openai())
+    ).conversation()
+    with chat.stream(asked).unwrap() as stream:
+        assert (stream.route, stream.served) == (LARGE, None)
+        assert list(stream) == stream.served.response
+    assert stream.served.attempts[0].refusal.is_overflow
+
+
+def test_a_stream_never_falls_back_after_its_first_content(provider):
+    provider.script("small", 200, [chunk(assistant("par")), {"error": TOO_LONG}])
+    chat = router(provider).conversation()
+    with chat.stream(HELLO).unwrap() as stream:
+        assert next(stream).choices[0].delta.content == "par"
+        with pytest.raises(openai.APIError):
+            next(stream)
+    assert (provider.calls(), chat.ledger, stream.served) == ("small", Ledger(), None)
+
+
+def test_a_stream_with_no_content_is_served_and_one_left_early_teaches_nothing(provider):
+    provider.script("small", 200, [chunk(usage={"prompt_tokens": 7})])
+    stream = router(provider).conversation().stream(HELLO).unwrap()
+    assert (len(list(stream)), stream.served.reading) == (1, Reading(SMALL, 7))
+    chat = router(provider).conversation()
+    with chat.stream(HELLO).unwrap() as stream:
+        next(stream)
+    assert (list(stream), chat.ledger) == ([], Ledger())
+
+
+def test_an_error_under_http_200_falls_back(provider):
+    provider.script("small", 200, {"error": TOO_LONG})
+    assert router(provider).conversation().send(HELLO).unwrap().route == LARGE
+
+
+def test_a_bug_in_a_sender_propagates_and_a_sender_cannot_spoil_the_request(provider):
+    def careless(route, request):
+        del request["messages"]
+        raise ConnectionError
+
+    with pytest.raises(ZeroDivisionError):
+        router(provider, lambda *_: 1 / 0).conversation().send(HELLO)
+    assert (
+        Router({SMALL: careless, LARGE: openai_chat(provider.openai())}).conversation().send(HELLO).unwrap().route
+        == LARGE
+    )
+
+
+def test_each_decision_is_one_log_line_without_conversation_text_or_keys(provider, caplog):
+    provider.script("large", 400, {"error": {"message": "Bad key sk-secret in 'my secret'"}})
+    chat = router(provider).conversation()
+    with caplog.at_level(logging.INFO, "routefit"):
+        results = [chat.send({"messages": [user("my secret " * 500)]}) for _ in range(2)]
+    records = [record for record in caplog.records if record.name == "routefit"]
+    assert [record.getMessage() for record in records] == [
+        "test/small: try, it has no reading of its own",
+        "test/small: refused as too long (HTTP 400, BadRequestError, 1,251 prompt tokens, limit 1,000)",
+        "test/large: try, it has no reading of its own",
+        "test/large: failed (HTTP 400, BadRequestError)",
+        "test/small: skip, it refused this request, or the start of it, as too long",
+        "test/large: try, it has no reading of its own",
+        "test/large: served, 2,501 prompt tokens",
+    ]
+    assert "secret" not in repr(
+        [results, results[0].failure(), results[1].unwrap(), chat.ledger, list(map(vars, records))]
+    )
+
+
+def test_misuse_names_its_cause(provider):
+    chat = router(provider).conversation()
+    async_chat = router(provider, openai_chat(provider.openai(openai.AsyncOpenAI))).conversation()
+    deaf = router(provider, lambda *_: {"choices": []}).conversation()
+    for call, error, cause in (
+        (lambda: Router({}), BadInput, "at least one Route"),
+        (lambda: Router({"a/m": print}), BadInput, "at least one Route"),
+        (lambda: router(provider).conversation(ledger="{}"), BadInput, "Ledger.from_json"),
+        (lambda: chat.send(HELLO, max_tokens=5), TypeError, "belong in the request"),
+        (lambda: async_chat.send(HELLO), TypeError, "use asend"),
+        (lambda: deaf.stream(HELLO), TypeError, "returned one response"),
+    ):
+        with pytest.raises(error, match=cause):
+            call()
+    assert "not list" in str(asyncio.run(chat.astream([user("hi")])).failure())
+    assert "use stream" in str(chat.send(HELLO | {"stream": True}).failure())
+    assert provider.calls() == ""

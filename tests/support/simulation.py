@@ -1,0 +1,34 @@
+"""Drive the step function with plain values, and no I/O."""
+
+from returns.result import Success
+
+from routefit_core import Ledger, Missing
+from routefit_core.routing import Answered, Loaded, LookUp, Raised, Read, Send, begin, step
+
+
+def counted(tokens):
+    return {"usage": {"prompt_tokens": tokens}}
+
+
+def too_long(tokens=None, limit=None):
+    return {"error": f"prompt is too long: {tokens} tokens > {limit} maximum" if limit else "prompt is too long"}
+
+
+def play(turn, answer, known=None, ledger=Ledger(), sessions=()):  # noqa: B008
+    """Return the last state, and every action before it."""
+    state, actions = begin(turn, ledger), []
+    while isinstance(action := state.action, LookUp | Read | Send):
+        actions.append(action)
+        if isinstance(action, LookUp):
+            event = (known or {}).get(action.route, Missing.CAPACITY)
+        elif isinstance(action, Read):
+            event = Loaded(Success(tuple(sessions)))
+        else:
+            reply = answer(action)
+            event = Raised(reply) if isinstance(reply, Exception) else Answered(reply)
+        state = step(state, event)
+    return state, actions
+
+
+def sends(actions):
+    return [action for action in actions if isinstance(action, Send)]
