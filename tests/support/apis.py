@@ -33,7 +33,8 @@ class Api:
 
     def request(self, messages):
         if self.name == "responses":
-            return {"input": messages, "max_output_tokens": 16}
+            # llama.cpp wants each item's type.
+            return {"input": [{"type": "message"} | message for message in messages], "max_output_tokens": 16}
         return {"messages": messages, "max_tokens": 16}
 
     def send(self, chat, messages, **options):
