@@ -24,7 +24,9 @@ _STATEFUL = frozenset({
 })  # fmt: skip
 _STATEFUL_TYPES = ("compaction", "item_reference")
 _NOISE = frozenset({"id", "timestamp", "created_at", "cache_control", "cachePoint", "prompt_cache_breakpoint"})
-_BATCH = 128
+_TEXT_TYPES = ("text", "input_text")
+_is_clean = (_NOISE | {"type"}).isdisjoint
+_BATCH = 64
 
 
 def prefix_digests(request: Request, lengths: Iterable[int]) -> dict[int, str]:
@@ -36,7 +38,8 @@ def prefix_digests(request: Request, lengths: Iterable[int]) -> dict[int, str]:
     try:
         if not items or _is_stateful(request):
             return {}
-        settings = {key: _setting(value) for key in _PROMPTING.intersection(request) if (value := request[key])}
+        given = {key: request[key] for key in _PROMPTING.intersection(request) if request[key]}
+        settings = {key: _content(value) if type(value) is list else value for key, value in given.items()}
         hasher = xxhash.xxh3_64(_encode(settings))
         digests, start = {}, 0
         for end in sorted({len(items), *[length for length in lengths if length < len(items)]}):
@@ -61,53 +64,48 @@ def _is_stateful(request: Request) -> bool:
     return False
 
 
-def _setting(value: object) -> object:
-    return _content(value) if isinstance(value, (list, tuple)) else value
-
-
 def _messages(items: Sequence[Any]) -> list[Any]:
     return [
-        item if type(item) is dict and len(item) == 2 and type(item.get("content")) is str and "role" in item
-        else _message(item)
+        item if type(item) is dict and _is_clean(item) and type(item.get("content")) is not list else _message(item)
         for item in items
-    ]  # fmt: skip
+    ]
 
 
-def _message(item: object) -> object:
-    if isinstance(item, str):
-        return {"role": "user", "content": item}
-    record = _without_noise(item)
-    if type(record) is dict and type(content := record.get("content")) is list:
-        return record | {"content": _content(content)}
-    return record
+def _message(item: Any) -> object:
+    if type(item) is not dict or not _is_clean(item):
+        item = {"role": "user", "content": item} if isinstance(item, str) else _without_noise(item)
+    return {**item, "content": _content(content)} if type(content := item.get("content")) is list else item
 
 
-def _content(parts: Sequence[Any]) -> object:
+def _content(content: list[Any]) -> object:
     """Text is the same bare or in a lone part, which is the form that it takes to carry a cache mark."""
-    plain = []
-    for part in parts:
-        record = part if type(part) is str else _without_noise(part)
-        if type(record) is dict and len(record) == 2 and record.get("type") in ("text", "input_text"):
-            record = record.get("text", record)
-        if record:
-            plain.append(record)
-    return plain[0] if len(plain) == 1 and type(plain[0]) is str else plain
+    parts = []
+    for part in content:
+        if type(part) is not dict and _is_record(part):
+            part = _without_noise(part)
+        if type(part) is dict:
+            kind = part.get("type")
+            if kind in _STATEFUL_TYPES or not _NOISE.isdisjoint(part):
+                part = _without_noise(part)
+            if kind in _TEXT_TYPES and len(part) == 2:
+                part = part.get("text", part)
+        if part:
+            parts.append(part)
+    return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
 
 
-def _without_noise(value: Any) -> Any:
+def _without_noise(value: object) -> dict[str, Any]:
     """Drop ids, times and cache marks from a message or a part. Deeper down, such names are the user's data."""
-    record = value if type(value) is dict else fields(value) if _is_record(value) else None
-    if record is None:
-        return value
-    if record.get("type") in _STATEFUL_TYPES:
-        raise ValueError("the server holds part of this prompt")
-    if type(record) is dict and _NOISE.isdisjoint(record) and None not in record.values():
-        return record
-    return {name: held for name, held in record.items() if held is not None and name not in _NOISE}
+    record = fields(value)
+    if not record or record.get("type") in _STATEFUL_TYPES:
+        raise ValueError("part of this prompt is out of sight")
+    # An SDK's object has a `None` for every field that it does not send.
+    sends_none = type(value) is dict
+    return {name: held for name, held in record.items() if (sends_none or held is not None) and name not in _NOISE}
 
 
 def _is_record(value: object) -> bool:
-    return hasattr(type(value), "model_fields") or isinstance(value, Mapping | SimpleNamespace)
+    return hasattr(value, "__pydantic_extra__") or isinstance(value, (Mapping, SimpleNamespace))
 
 
 def _encodable(value: Any) -> object:

@@ -50,7 +50,16 @@ def _messages(items: Sequence[object]) -> tuple[Message, ...]:
     recognised = not items
     for number, item in enumerate(items, 1):
         try:
-            recognised |= _project(item, messages)
+            if (
+                type(item) is dict
+                and len(item) == 2
+                and (role := item.get("role")) in ("user", "assistant")
+                and type(text := item.get("content")) is str
+            ):
+                _add(messages, role, text, False)  # Most messages are this plain, and a file can hold a million.
+                recognised = True
+            else:
+                recognised |= _project(item, messages)
         except BadInput as error:
             raise BadInput(f"item {number} {error}") from None
     if not recognised:

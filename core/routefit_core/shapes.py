@@ -3,21 +3,22 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_SCALARS = (str, bytes, int, float, list, tuple, type(None), type)
+_SCALARS = frozenset({str, bytes, int, float, bool, list, tuple, type(None)})
 
 
-def fields(value: object) -> Mapping[str, Any]:
+def fields(value: Any) -> Mapping[str, Any]:
     """The named parts of a mapping or an object. Anything else has none."""
     if type(value) is dict:
         return value
-    if isinstance(value, _SCALARS):
+    if type(value) in _SCALARS:
         return {}
-    if (own := getattr(value, "__dict__", None)) is not None and hasattr(type(value), "model_fields"):
-        extra = getattr(value, "__pydantic_extra__", None)
-        return own | extra if extra else own  # type: ignore[no-any-return]
+    if (extra := getattr(value, "__pydantic_extra__", False)) is not False:
+        return value.__dict__ | extra if extra else value.__dict__  # type: ignore[no-any-return]
     if isinstance(value, Mapping):
         return value
-    return own or {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+    return getattr(value, "__dict__", None) or {
+        name: getattr(value, name, None) for name in getattr(value, "__slots__", ())
+    }
 
 
 def entries(value: object) -> Sequence[Any]:

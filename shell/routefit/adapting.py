@@ -1,5 +1,7 @@
 """What the framework adapters share. The framework owns the chain, so each candidate is routed as a chain of one."""
 
+from __future__ import annotations  # Or each call would evaluate those of its inner functions.
+
 import time
 from collections.abc import Callable, Iterable, Mapping
 from os import PathLike

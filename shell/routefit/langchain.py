@@ -1,5 +1,7 @@
 """routefit for LangChain: `middleware=[ModelFallbackMiddleware(large), RouteFitMiddleware()]`."""
 
+from __future__ import annotations  # Or each call would evaluate those of its inner functions.
+
 import warnings
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -9,7 +11,7 @@ try:
     from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse, ModelRequest, ModelResponse
     from langchain_core.callbacks import BaseCallbackHandler
     from langchain_core.exceptions import ModelError
-    from langchain_core.messages import AIMessage, AnyMessage, BaseMessage
+    from langchain_core.messages import AIMessage, AnyMessage
     from langchain_core.tools import BaseTool
     from langchain_core.tracers.context import register_configure_hook
     from langgraph.types import Command
@@ -179,7 +181,7 @@ def _request(request: ModelRequest[Any]) -> Request:
         "tools": [_tool(tool) if isinstance(tool, BaseTool) else tool for tool in request.tools],
         "tool_choice": request.tool_choice,
         "response_format": getattr(request.response_format, "schema", None),
-        "messages": list(map(_item, request.messages)),
+        "messages": [_item(message.__dict__) for message in request.messages],
     }
 
 
@@ -193,14 +195,13 @@ def _tool(tool: BaseTool) -> object:
     )
 
 
-def _item(message: BaseMessage) -> dict[str, Any]:
-    own = message.__dict__
-    item = {"role": own.get("role") or _ROLES.get(own["type"], own["type"]), "content": own["content"]}
+def _item(own: dict[str, Any]) -> dict[str, Any]:
+    item = {"role": _ROLES.get(own["type"]) or own.get("role", own["type"]), "content": own["content"]}
     if own.get("tool_calls"):
         item["tool_calls"] = own["tool_calls"]
     if extra := own["additional_kwargs"]:
-        # Summaries and notifications have the user's role, but nobody typed them.
-        item |= {"extra": extra.get("reasoning_content"), "checkpoint": "lc_source" in extra or None}
+        item["reasoning"] = extra.get("reasoning_content")
+        item["checkpoint"] = "lc_source" in extra  # Summaries and notices have the user's role, but nobody typed them.
     return item
 
 

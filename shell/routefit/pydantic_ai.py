@@ -1,5 +1,7 @@
 """routefit for pydantic-ai: `Agent(small, capabilities=[ModelFallback(large), RouteFit()])`."""
 
+from __future__ import annotations  # Or each call would evaluate those of its inner functions.
+
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from copy import copy

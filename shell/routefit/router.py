@@ -1,5 +1,7 @@
 """Send each request to the first route that can take it."""
 
+from __future__ import annotations  # Or each call would evaluate those of its inner functions.
+
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypedDict, Unpack, cast
@@ -53,7 +55,7 @@ class Router:
 
     def conversation(
         self, *, ledger: Ledger | None = None, sessions: SessionSource | None = None, session_id: str | None = None
-    ) -> "Conversation":
+    ) -> Conversation:
         """Start a conversation, or resume one from its `ledger`. With `sessions`, its user can cite them."""
         if ledger is not None and not isinstance(ledger, Ledger):
             raise BadInput("ledger must be a Ledger: open stored text with Ledger.from_json(text).unwrap()")

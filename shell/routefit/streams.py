@@ -82,7 +82,7 @@ class _Source:
     """A sender's stream, sync or async. It is closed at its end, and on any error or cancellation."""
 
     def __init__(self, stream: Any, *, is_async: bool) -> None:
-        if hasattr(stream, "keys") or hasattr(stream, "model_fields_set") or isinstance(stream, str):
+        if hasattr(stream, "keys") or hasattr(stream, "__pydantic_extra__") or isinstance(stream, str):
             raise TypeError(
                 "the sender was asked for a stream and returned one response: pass on the request's 'stream'"
             )

@@ -32,8 +32,15 @@ def test_a_small_window_gets_the_floor_and_a_large_one_its_share():
 
 @pytest.mark.parametrize(
     ("window", "fraction", "max_bytes"),
-    [(100_000, 0.29, 116_000), (200_001, 0.1, 80_000), (200_002, 0.2, 160_001), (10**6, 0, 65_536), (10**5, 1, 400_000), (300_000, Fraction(1, 3), 400_000)],
-)  # fmt: skip
+    [
+        (100_000, 0.29, 116_000),
+        (200_001, 0.1, 80_000),
+        (200_002, 0.2, 160_001),
+        (10**6, 0, 65_536),
+        (10**5, 1, 400_000),
+        (300_000, Fraction(1, 3), 400_000),
+    ],
+)
 def test_the_fraction_is_converted_exactly_and_rounded_down(window, fraction, max_bytes):
     assert budget(window, fraction=fraction).max_bytes == max_bytes
 

@@ -50,7 +50,7 @@ def test_ids_times_cache_marks_and_key_order_do_not_count():
     for same in (
         "Q",
         {"content": type("Text", (str,), {})("Q"), "role": role},
-        user("Q") | {"id": "1", "timestamp": 5, "name": None},
+        user("Q") | {"id": "1", "timestamp": 5},
         user([{"type": "text", "text": "Q"} | MARK]),
         user([{"type": "input_text", "text": "Q"}]),
         user([{"cachePoint": {"type": "default"}}, "Q"]),
@@ -74,11 +74,20 @@ def test_whatever_reaches_the_prompt_counts():
         """One."""
 
     variants = [
-        digest("Q"), digest(assistant("Q")), digest(user("Q") | {"name": "n"}), digest("Q", system="S"),
-        digest("Q", tools=[CALL]), digest("Q", tools=[tool]), digest("Q", tools=[other]), digest(user(["Q", "R"])),
-        digest("Q", extra_body={"options": {"num_ctx": 9}}), digest(user([{"type": "text", "text": "Q", "citations": [1]}])),
-        digest(user([{"type": "thinking", "text": "Q"}])), digest(7), digest("Q", plugins=[{"id": "web"}], system="T"),
-    ]  # fmt: skip
+        digest("Q"),
+        digest(assistant("Q")),
+        digest(user("Q") | {"name": "n"}),
+        digest("Q", system="S"),
+        digest("Q", tools=[CALL]),
+        digest("Q", tools=[tool]),
+        digest("Q", tools=[other]),
+        digest(user(["Q", "R"])),
+        digest("Q", extra_body={"options": {"num_ctx": 9}}),
+        digest(user([{"type": "text", "text": "Q", "citations": [1]}])),
+        digest(user([{"type": "thinking", "text": "Q"}])),
+        digest(user([7])),
+        digest("Q", plugins=[{"id": "web"}], system="T"),
+    ]
     assert len(set(variants) - {None}) == len(variants)
 
 

@@ -14,10 +14,15 @@ def loaded(*instances):
 
 
 CONFIGURED = {
-    "llama.cpp": {"models": [{"name": "x"}], "data": [{"id": "x.gguf", "owned_by": "llamacpp", "meta": {"n_ctx": 4096, "n_ctx_train": 9}}]},
+    "llama.cpp": {
+        "models": [{"name": "x"}],
+        "data": [{"id": "x.gguf", "owned_by": "llamacpp", "meta": {"n_ctx": 4096, "n_ctx_train": 9}}],
+    },
     "llama.cpp props": {"default_generation_settings": {"n_ctx": 4096}, "total_slots": 4},
     "vllm": data(max_model_len=4096),
-    "vllm lora": {"data": [{"id": "m", "parent": "base", "max_model_len": None}, {"id": "base", "max_model_len": 4096}]},
+    "vllm lora": {
+        "data": [{"id": "m", "parent": "base", "max_model_len": None}, {"id": "base", "max_model_len": 4096}]
+    },
     "ollama": {"models": [{"name": "m:latest", "context_length": 4096}]},
     "ollama by model": {"models": [{"model": "m", "context_length": 4096}]},
     "lm studio": loaded(("x", 4096)),
@@ -31,7 +36,7 @@ CONFIGURED = {
     "gemini": {"models": [{"name": "models/m", "inputTokenLimit": 4096, "outputTokenLimit": 9}]},
     "one model": {"name": "m", "max_input_tokens": 4096},
     "a bare list": [{"id": "m", "context_length": 4096}],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("server", CONFIGURED)

@@ -30,21 +30,29 @@ FORMATS = {
         {"role": "user", "content": " \n"},
         {"role": "assistant", "content": "<think>R</think>\nA", "reasoning_content": "R"},
     ],
-    "responses": {"instructions": "S", "input": [
-        {"type": "message", "role": "user", "content": [text("Q", "input_text")]},
-        {"type": "reasoning", "content": [text("R", "reasoning_text")]},
-        {"type": "function_call_output", "output": "T"},
-        {"type": "message", "role": "assistant", "content": [text("A", "output_text")]},
-    ]},
-    "anthropic": {"system": "S", "messages": [
-        {"role": "user", "content": [{"type": "tool_result", "content": [text("T")]}, text("Q")]},
-        {"role": "assistant", "content": [{"type": "thinking", "thinking": "R"}, text("A"), {"type": "tool_use"}]},
-    ]},
-    "gemini": {"contents": [
-        {"parts": [{"text": "Q"}, {"inlineData": {}}]},
-        {"role": "user", "parts": [{"functionResponse": {"response": {"text": "T"}}}]},
-        {"role": "model", "parts": [{"text": "R", "thought": True}, {"text": "A"}]},
-    ]},
+    "responses": {
+        "instructions": "S",
+        "input": [
+            {"type": "message", "role": "user", "content": [text("Q", "input_text")]},
+            {"type": "reasoning", "content": [text("R", "reasoning_text")]},
+            {"type": "function_call_output", "output": "T"},
+            {"type": "message", "role": "assistant", "content": [text("A", "output_text")]},
+        ],
+    },
+    "anthropic": {
+        "system": "S",
+        "messages": [
+            {"role": "user", "content": [{"type": "tool_result", "content": [text("T")]}, text("Q")]},
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": "R"}, text("A"), {"type": "tool_use"}]},
+        ],
+    },
+    "gemini": {
+        "contents": [
+            {"parts": [{"text": "Q"}, {"inlineData": {}}]},
+            {"role": "user", "parts": [{"functionResponse": {"response": {"text": "T"}}}]},
+            {"role": "model", "parts": [{"text": "R", "thought": True}, {"text": "A"}]},
+        ]
+    },
     "event log": [
         {"started": 1},
         {},
@@ -56,16 +64,25 @@ FORMATS = {
         {"type": "constructor", "kwargs": {"type": "ai", "content": ["A"]}},
     ],
     "pydantic-ai": [
-        {"kind": "request", "parts": [
-            {"part_kind": "system-prompt", "content": "S"},
-            {"part_kind": "user-prompt", "content": [{"kind": "text-content", "content": "Q"}, {"content": ["deep"]}]},
-        ]},
-        {"kind": "response", "parts": [{"part_kind": "thinking", "content": "R"}, {"part_kind": "text", "content": "A"}]},
+        {
+            "kind": "request",
+            "parts": [
+                {"part_kind": "system-prompt", "content": "S"},
+                {
+                    "part_kind": "user-prompt",
+                    "content": [{"kind": "text-content", "content": "Q"}, {"content": ["deep"]}],
+                },
+            ],
+        },
+        {
+            "kind": "response",
+            "parts": [{"part_kind": "thinking", "content": "R"}, {"part_kind": "text", "content": "A"}],
+        },
     ],
     "loose": [{"role": "User", "text": "Q"}, MappingProxyType({"role": "assistant", "content": text("A")})],
     "openai objects": [Slotted("user", "Q"), ChatCompletionMessage(role="assistant", content="A")],
     "anthropic objects": (TALK[0], AnthropicMessage.construct(role="assistant", type="message", content=[text("A")])),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -15,12 +15,20 @@ WINDOW = "This model's maximum context length is 8192 tokens. However, "
 OVERFLOWS = [
     (TOO_LONG, 9000, 8192),
     (WINDOW + "your messages resulted in 9,000 tokens (8800 in the messages, 200 in the functions).", 9000, 8192),
-    (WINDOW + "you requested 9500 tokens (8000 in the messages, 1000 in the functions, and 500 in the completion).", 9000, 8192),
+    (
+        WINDOW + "you requested 9500 tokens (8000 in the messages, 1000 in the functions, and 500 in the completion).",
+        9000,
+        8192,
+    ),
     (WINDOW + "you requested about 9000 tokens (8000 of text input, 1000 of image input).", 9000, 8192),
     (WINDOW + "you requested 9000 tokens in the messages, Please reduce the length.", 9000, 8192),
     (WINDOW + "you requested 9500 tokens.", None, 8192),
     (WINDOW + "your prompt contains 90000 characters.", None, 8192),
-    ("You passed 9000 input tokens and requested 0 output tokens. However, the model's context length is only 8192 tokens", 9000, 8192),
+    (
+        "You passed 9000 input tokens and requested 0 output tokens. However, the model's context length is only 8192 tokens",
+        9000,
+        8192,
+    ),
     ("input length and `max_tokens` exceed context limit: 7000 + 2000 > 8192", 7000, 8192),
     ("The input token count (9000) exceeds the maximum number of tokens allowed (8192).", 9000, 8192),
     ("Unable to submit request because the input token count is 9000 but model only supports up to 8192.", 9000, 8192),
@@ -38,7 +46,7 @@ OVERFLOWS = [
     ("输入长度超过模型限制", None, None),
     (f"{TOO_LONG}; then: prompt is too long: 9000 tokens > 4096 maximum", 9000, None),
     ("prompt is too long: 0 tokens > 0 maximum", None, None),
-]  # fmt: skip
+]
 LOOK_ALIKES = [
     (413, "Request too large on tokens per minute (TPM): Limit 6000, Requested 9000, reduce your message size", RATE),
     (400, "ThrottlingException: Too many tokens, please wait before trying again.", RATE),
@@ -57,7 +65,7 @@ LOOK_ALIKES = [
     (500, "Context size has been exceeded.", OTHER),
     (504, "context deadline exceeded", OTHER),
     (529, "Overloaded", OTHER),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("message", "prompt", "limit"), OVERFLOWS)

@@ -36,18 +36,33 @@ def test_the_three_readings_call_the_small_route_twice_and_the_large_once():
 @pytest.mark.parametrize(
     ("known", "tokens", "verdict", "words"),
     [
-        (Capacity(1_000), 950, (Reason.FITS, 950, 1_000, 1_000), "try, its own 950 tokens need a window of 1,000, and it has 1,000"),
-        (Capacity(1_000), 951, (Reason.TOO_FULL, 951, 1_002, 1_000), "skip, its own 951 tokens need a window of 1,002, and it has 1,000"),
+        (
+            Capacity(1_000),
+            950,
+            (Reason.FITS, 950, 1_000, 1_000),
+            "try, its own 950 tokens need a window of 1,000, and it has 1,000",
+        ),
+        (
+            Capacity(1_000),
+            951,
+            (Reason.TOO_FULL, 951, 1_002, 1_000),
+            "skip, its own 951 tokens need a window of 1,002, and it has 1,000",
+        ),
         (Capacity(9_000, 1_000), 951, (Reason.TOO_FULL, 951, 1_002, 1_000), "skip"),
         (Capacity(1_000, 9_000), 951, (Reason.TOO_FULL, 951, 1_002, 1_000), "skip"),
         (Capacity(1_000), 0, (Reason.FITS, 0, 0, 1_000), "try"),
         (Capacity(1_000), None, (Reason.NO_READING, None, None, 1_000), "try, it has no reading of its own"),
-        (Missing.CAPACITY, 951, (Reason.NO_CAPACITY, 951, 1_002, None), "try, it counted 951 tokens, but its window is unknown"),
+        (
+            Missing.CAPACITY,
+            951,
+            (Reason.NO_CAPACITY, 951, 1_002, None),
+            "try, it counted 951 tokens, but its window is unknown",
+        ),
         (Capacity(0), 951, (Reason.NO_CAPACITY, 951, 1_002, None), "try"),
         (Capacity(1_000, source="catalog"), 951, (Reason.CATALOG_ONLY, 951, 1_002, 1_000), "try, its own 951"),
         (Capacity(1_000, source="catalog"), 950, (Reason.FITS, 950, 1_000, 1_000), "try"),
     ],
-)  # fmt: skip
+)
 def test_every_verdict_carries_its_reason_and_numbers(known, tokens, verdict, words):
     (given,) = verdicts([S], {S: known}, [] if tokens is None else [Reading(S, tokens)])
     assert given == Verdict(S, *verdict)

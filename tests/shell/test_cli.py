@@ -44,9 +44,13 @@ def test_plan_gives_programs_every_number(routefit):
         8_422,
         8_000,
     )
-    assert [(one["budget"]["kind"], one["budget"]["max_bytes"], one["budget"]["send_bytes"]) for one in shown["routes"]] == [
-        ("floor", 65_536, 19_660), ("scaled", 256_000, 256_000), ("floor", 65_536, 65_536),
-    ]  # fmt: skip
+    assert [
+        (one["budget"]["kind"], one["budget"]["max_bytes"], one["budget"]["send_bytes"]) for one in shown["routes"]
+    ] == [
+        ("floor", 65_536, 19_660),
+        ("scaled", 256_000, 256_000),
+        ("floor", 65_536, 65_536),
+    ]
     assert (gpt["verdict"]["reason"], unknown["window"]) == ("catalog_only", {"tokens": None, "missing": "adapter"})
     assert [(one["id"], one["kept_messages"]) for one in small["sessions"]] == [("talk", 2)]
 

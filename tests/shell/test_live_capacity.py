@@ -51,5 +51,5 @@ def test_a_local_server_is_asked_where_it_keeps_its_window(provider, owner, path
 
 
 def test_endless_paging_ends(provider):
-    provider.pages = dict.fromkeys(["/v1/models", "/v1/models?after_id=a"], {"has_more": True, "last_id": "a"})
+    provider.pages["/v1/models"] = provider.pages["/v1/models?after_id=a"] = {"has_more": True, "last_id": "a"}
     assert live_capacity({SMALL: provider.openai()})(SMALL) is Missing.CAPACITY

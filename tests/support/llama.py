@@ -18,7 +18,7 @@ CHATML = (
 # The tokenizer's repository, llama.cpp's name for its pre-tokenizer, and the window that the model claims.
 TOKENIZERS = {
     "smol": ("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm", 8_192),
-    "gpt2": ("openai-community/gpt2", "gpt-2", 65_536),
+    "gpt2": ("openai-community/gpt2", "gpt-2", 262_144),
 }
 
 
