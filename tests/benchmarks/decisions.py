@@ -1,5 +1,6 @@
 """What each library decides, on real llama.cpp servers."""
 
+import json
 import logging
 import threading
 import urllib.error
@@ -24,11 +25,19 @@ from tests.support.texts import chat, text
 
 SMALL_WINDOW, LARGE_WINDOW = 2_048, 32_768
 TURNS, TURNS_AFTER_TRIM = 20, 5
+OUTAGE = "The small server is down for this turn."
+# Chosen because SmolLM2 needs fewer tokens for such words than OpenAI's tokenizer does.
+BIOLOGY = (
+    "Photosynthesis in chloroplasts and respiration in mitochondria sustain eukaryotic phytoplankton and zooplankton. "
+)
 CONVERSATIONS = {
     **{
         kind: [text(kind, size, turn) for turn in range(TURNS)]
         for kind, size in (("english", 900), ("python", 650), ("chinese", 300))
     },
+    "biology": [BIOLOGY * 4] * TURNS,
+    "brim": [" a" * 1_740, *["Go on."] * (TURNS - 1)],
+    "outage": [OUTAGE, *["Go on."] * (TURNS - 1)],
     "paste": [text("english", 15_000), *["Go on."] * (TURNS - 1)],
 }
 
@@ -48,7 +57,8 @@ def recorded(server, calls):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["content-length"]))
-            status, reply = post(server.root + self.path, body)
+            is_down = server.window == SMALL_WINDOW and json.loads(body)["messages"][-1]["content"] == OUTAGE
+            status, reply = (503, b"{}") if is_down else post(server.root + self.path, body)
             calls.append((server, status, body))
             self.send_response(status)
             self.send_header("content-type", "application/json")
@@ -171,18 +181,19 @@ def references():
 def chart(totals):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True, sharex=True)
-    colours = ["#1f6feb" if "routefit" in name.lower() else "#9aa0a6" for name in totals]
-    for panel, kind, title in zip(
-        panels, ("doomed", "skipped"), ("Doomed calls", "Skips that would have fitted"), strict=True
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    panel = figure.subplots()
+    doomed, skipped = ([found[kind] for found in totals.values()] for kind in ("doomed", "skipped"))
+    for counts, left, label, colour in (
+        (doomed, 0, "doomed calls", "#c2410c"),
+        (skipped, doomed, "skips that would have fitted", "#1d4ed8"),
     ):
-        panel.bar_label(panel.barh(list(totals), [found[kind] for found in totals.values()], color=colours), padding=3)
-        panel.set(title=f"{title}, in {len(CONVERSATIONS) * (TURNS + TURNS_AFTER_TRIM)} turns", xticks=[])
-        panel.title.set_fontsize(10)
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-        panel.margins(x=0.12)
-    panels[0].invert_yaxis()
+        bars = panel.barh(list(totals), counts, left=left, label=label, color=colour)
+        panel.bar_label(bars, [count or "" for count in counts], label_type="center", color="white")
+    panel.set(title=f"Mistakes in {len(CONVERSATIONS) * (TURNS + TURNS_AFTER_TRIM)} turns (fewer is better)", xticks=[])
+    panel.spines[["top", "right", "bottom"]].set_visible(False)
+    panel.legend(frameon=False)
+    panel.invert_yaxis()
     figure.savefig(Path(__file__).with_name("decisions.png"), dpi=120, metadata={"Software": None})
 
 

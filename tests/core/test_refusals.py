@@ -25,7 +25,7 @@ OVERFLOWS = [
     (WINDOW + "you requested 9500 tokens.", None, 8192),
     (WINDOW + "your prompt contains 90000 characters.", None, 8192),
     (
-        "You passed 9000 input tokens and requested 0 output tokens. However, the model's context length is only 8192 tokens",
+        "You passed 9000 input tokens and requested 0. However, the model's context length is only 8192 tokens",
         9000,
         8192,
     ),
