@@ -14,6 +14,13 @@ def is_count(value: object) -> TypeGuard[int]:
     return type(value) is int and 0 < value <= MAX_COUNT
 
 
+def as_number(value: object) -> object:
+    """Read 8000.0 and "8000" as 8000, which is how some encoders write it. Leave anything else as it is."""
+    if type(value) is float and value.is_integer():
+        return int(value)
+    return int(value) if type(value) is str and len(value) < 16 and value.isdecimal() else value
+
+
 def at_least(minimum: int) -> Callable[[object, Any, Any], None]:
     """Make an attrs validator for whole numbers."""
 

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from routefit_core.capacity import Capacity, Missing, Source
-from routefit_core.counts import is_count
+from routefit_core.counts import as_number, is_count
 from routefit_core.refusals import read_error
 from routefit_core.shapes import dig, entries, fields, text_of
 
@@ -102,7 +102,7 @@ def _window(entry: Mapping[str, Any], model: str) -> int | None:
     found += [dig(entry, *path) for path in _WINDOWS]
     if not any(name in entry for name in _LM_STUDIO):
         found.append(entry.get("max_context_length"))
-    return next(filter(is_count, found), None)
+    return next(filter(is_count, map(as_number, found)), None)
 
 
 def _vision(entry: Mapping[str, Any]) -> bool | None:

@@ -46,7 +46,7 @@ def read_saved(route: Route, saved: object) -> Result[Observed, BadInput]:
         return Success(refusal)
     if any(name in fields(event) for event in entries(saved) or [saved] for name in _RESPONSE_FIELDS):
         return Success(usage.failure())
-    return Failure(BadInput("it holds neither a model's response nor a refusal that routefit knows"))
+    return Failure(BadInput("it holds neither a model's response, as JSON, nor a refusal that routefit knows"))
 
 
 def overview(

@@ -94,7 +94,7 @@ def _has_content(record: Mapping[str, Any]) -> bool:
 
 def _speaker(record: Mapping[str, Any], outer: Mapping[str, Any]) -> str | None:
     if (role := record.get("role")) is not None:
-        if (name := text_of(role).lower()) not in _SPEAKERS:
+        if (name := text_of(role).strip().lower()) not in _SPEAKERS:
             raise BadInput(f"has the unknown role {quoted(role) if isinstance(role, str) else type(role).__name__}")
         return name
     kind = text_of(record.get("type") or record.get("kind") or outer.get("type")).lower()

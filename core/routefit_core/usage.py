@@ -6,7 +6,7 @@ from typing import Any
 from attrs import frozen
 from returns.result import Failure, Result, Success
 
-from routefit_core.counts import is_count
+from routefit_core.counts import as_number, is_count
 from routefit_core.errors import RoutefitError
 from routefit_core.shapes import dig, entries, fields, text_of
 
@@ -83,7 +83,9 @@ def _bodies(event: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 def _merge(counts: dict[str, object], holder: Mapping[str, Any]) -> None:
     """Later counts replace earlier ones, but a placeholder of zeros replaces nothing."""
     if not _COUNT_NAMES.isdisjoint(holder):
-        found = {name: holder[name] for name in _COUNT_NAMES.intersection(holder) if holder[name] is not None}
+        found = {
+            name: as_number(holder[name]) for name in _COUNT_NAMES.intersection(holder) if holder[name] is not None
+        }
         if holder.get("input_tokens_details") is not None and "input_tokens" in found:
             found = {"input_tokens": found["input_tokens"]}  # Responses, through a gateway that repeats the cache
         if any(found.values()) or not counts:

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 from routefit_core import Capacity, LookupFailed, Missing, Route, Source
@@ -35,6 +37,7 @@ def test_an_impossible_answer_is_a_failure(answer, cause):
 
 def test_a_failed_lookup_keeps_its_cause_without_showing_its_words():
     assert FAILED.cause is FAILED.__cause__
+    assert repr(pickle.loads(pickle.dumps(FAILED))) == repr(FAILED)
     assert repr(FAILED) == "LookupFailed('a/m: the capacity lookup failed (KeyError)')"
     assert str(LookupFailed(OSError())) == "the capacity lookup failed (OSError)"
 
@@ -46,6 +49,7 @@ def test_the_stronger_answer_wins_in_either_order():
             assert stronger(weak, strong) == stronger(strong, weak) == strong
     assert stronger(CATALOG, FAILED) is stronger(FAILED, SERVER) is FAILED
     assert stronger(DECLARED, SERVER) is DECLARED
+    assert stronger(FAILED, CATALOG) is FAILED
     assert stronger(CATALOG, listed(5)) is CATALOG
     assert stronger(Missing.SERVICE, Missing.ADAPTER) is Missing.ADAPTER
     assert [is_settled(one) for one in (*ladder, FAILED)] == [False, False, False, True, True]

@@ -2,6 +2,7 @@ import enum
 import io
 
 import pytest
+from anthropic.types import TextBlock
 from hypothesis import given
 from hypothesis import strategies as st
 from openai import omit
@@ -53,9 +54,11 @@ def test_ids_times_cache_marks_and_key_order_do_not_count():
         user("Q") | {"id": "1", "timestamp": 5},
         user([{"type": "text", "text": "Q"} | MARK]),
         user([{"type": "input_text", "text": "Q"}]),
+        user([TextBlock(type="text", text="Q")]),
         user([{"cachePoint": {"type": "default"}}, "Q"]),
     ):
         assert digest(same) == digest(user("Q"))
+    assert digest(assistant(None) | {"id": "1"}) == digest(assistant(None))
     assert digest("Q", system=[{"type": "text", "text": "S"} | MARK]) == digest("Q", system="S")
     assert digest("Q", tools=[{"name": "f"} | MARK]) == digest("Q", tools=[{"name": "f"}])
     assert digest("Q", temperature=1, max_tokens=5, metadata={"a": 1}, tools=omit, truncation="disabled") == digest("Q")
@@ -78,6 +81,10 @@ def test_whatever_reaches_the_prompt_counts():
         digest(assistant("Q")),
         digest(user("Q") | {"name": "n"}),
         digest("Q", system="S"),
+        digest("Q", thinking={"type": "on"}),
+        digest("Q", thinking={"type": "off"}),
+        digest(user([{"type": "text", "value": "Q"}])),
+        digest(user([{"type": "text", "value": "R"}])),
         digest("Q", tools=[CALL]),
         digest("Q", tools=[tool]),
         digest("Q", tools=[other]),

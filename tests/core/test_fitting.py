@@ -105,6 +105,15 @@ def test_a_paste_holds_half_the_room_if_it_is_the_newest_and_a_sixteenth_if_not(
     assert least - 100 < len(paste) < least + 50
 
 
+def test_at_most_sixteen_pastes_share_the_room():
+    snapshot = fit_session(session(*["x" * 99_999] * 40, "end"), 16_200).unwrap()
+    assert (snapshot.kept_messages, snapshot.shortened_messages) == (16, 15)
+
+
+def test_short_checkpoints_are_all_kept_beside_a_paste():
+    assert len(kept(session(*["c"] * 100, "x" * 99_999, checkpoints=range(100)), 4_096)) == 101
+
+
 def test_an_ordinary_chat_is_cut_in_one_place():
     snapshot = fit_session(session(*["x" * 1_000] * 100), 20_500).unwrap()
     assert (snapshot.kept_messages, snapshot.shortened_messages) == (20, 1)

@@ -52,6 +52,7 @@ def test_the_configured_window_is_read(server):
         data(state="not-loaded", max_context_length=262_144),
         data(max_input_tokens=None, max_tokens=64_000),
         data(context_length=0),
+        data(context_length=-1),
         loaded(),
         loaded(("a", 1), ("b", 2)),
         {"model_info": {"llama.context_length": 40_960}},
@@ -67,6 +68,10 @@ def test_input_caps_and_vision_are_read_where_stated():
     limits = {"max_context_window_tokens": 264, "max_prompt_tokens": 128}
     assert read_listing(data(capabilities={"limits": limits, "vision": False}), "m") == Capacity(
         264, 128, False, "server"
+    )
+    assert (
+        read_listing(data(context_length="9", capabilities={"limits": {"max_prompt_tokens": 0}}), "m").input_tokens
+        is None
     )
     for inputs, vision in ((["text"], False), (["text", "image"], True)):
         assert read_listing(data(context_length=9, architecture={"input_modalities": inputs}), "m").vision is vision

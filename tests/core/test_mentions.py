@@ -33,6 +33,10 @@ def test_code_and_look_alikes_cite_nothing(text, ids):
     assert [mention.session_id for mention in find_mentions(text)] == list(ids)
 
 
+def test_an_id_is_percent_encoded():
+    assert str(Mention("a/X b")) == "@[](session:a%2FX%20b)"
+
+
 def test_a_snapshot_cites_nothing():
     block = render_references([Session("s", [Message("user", A)])], Explicit(999)).unwrap().block
     assert find_mentions(f"{block}\n\n{B}") == [Mention("b", "y")]

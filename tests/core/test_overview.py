@@ -30,7 +30,7 @@ def test_a_saved_body_is_a_reading_a_refusal_or_unknown():
     assert str(read_saved(ROUTE, passes).unwrap()) == "the server ran several passes, so its count is not the request's"
     assert (
         str(read_saved(ROUTE, {"name": 1}).failure())
-        == "it holds neither a model's response nor a refusal that routefit knows"
+        == "it holds neither a model's response, as JSON, nor a refusal that routefit knows"
     )
 
 

@@ -59,9 +59,11 @@ FORMATS = {
         {"type": "user", "message": {"role": "user", "content": "Q"}},
         {"type": "response_item", "payload": {"type": "message", "role": "assistant", "content": [text("A")]}},
     ],
+    "enveloped": [{"data": {"parts": [{"text": "Q"}]}}, {"data": {"role": "assistant", "text": "A"}}],
     "langchain": [
         {"type": "human", "data": {"content": "Q"}},
-        {"type": "constructor", "kwargs": {"type": "ai", "content": ["A"]}},
+        {"type": "constructor", "kwargs": {"type": "ai", "content": ["", "A"]}},
+        {"type": "ended"},
     ],
     "pydantic-ai": [
         {
@@ -70,7 +72,11 @@ FORMATS = {
                 {"part_kind": "system-prompt", "content": "S"},
                 {
                     "part_kind": "user-prompt",
-                    "content": [{"kind": "text-content", "content": "Q"}, {"content": ["deep"]}],
+                    "content": [
+                        {"kind": "text-content", "content": "Q"},
+                        {"content": ["deep"]},
+                        {"kind": "binary", "content": "B"},
+                    ],
                 },
             ],
         },
@@ -79,7 +85,7 @@ FORMATS = {
             "parts": [{"part_kind": "thinking", "content": "R"}, {"part_kind": "text", "content": "A"}],
         },
     ],
-    "loose": [{"role": "User", "text": "Q"}, MappingProxyType({"role": "assistant", "content": text("A")})],
+    "loose": [{"role": " User", "text": "Q"}, MappingProxyType({"role": "assistant", "content": text("A")})],
     "openai objects": [Slotted("user", "Q"), ChatCompletionMessage(role="assistant", content="A")],
     "anthropic objects": (TALK[0], AnthropicMessage.construct(role="assistant", type="message", content=[text("A")])),
 }
@@ -94,6 +100,8 @@ def test_every_format_projects_to_what_was_said(name):
     ("stored", "role"),
     [
         ({"role": "system", "content": "C", "checkpoint": True}, "user"),
+        ({"role": "user", "content": "C", "checkpoint": True, "data": {"content": "other"}}, "user"),
+        ({"role": "user", "content": "C", "checkpoint": True}, "user"),
         ({"role": "system", "content": [{"type": "compaction", "content": "C"}], "checkpoint": True}, "user"),
         ({"type": "user", "isCompactSummary": True, "message": {"role": "user", "content": "C"}}, "user"),
         ({"message": {"role": "user", "content": "C", "checkpoint": True}}, "user"),

@@ -1,5 +1,6 @@
 import json
 import urllib.error
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -109,7 +110,14 @@ def test_a_body_past_the_limits_is_judged_by_its_status_alone():
     looped["error"] = looped
     assert read_refusal(400, TOO_LONG.ljust(MAX_BODY_CHARS)).kind is OVERFLOW
     assert read_refusal(400, [TOO_LONG] * 999).kind is OVERFLOW
-    for body in (TOO_LONG.ljust(MAX_BODY_CHARS + 1), [TOO_LONG] * 1_000, [TOO_LONG, " " * MAX_BODY_CHARS], looped):
+    for body in (
+        TOO_LONG.ljust(MAX_BODY_CHARS + 1),
+        [TOO_LONG] * 1_000,
+        [TOO_LONG, " " * MAX_BODY_CHARS],
+        looped,
+        "[" * 50_000,
+        "\ud800",
+    ):
         assert read_refusal(400, body).kind is OTHER
 
 
@@ -122,6 +130,7 @@ def test_provider_and_connection_errors_are_told_from_bugs():
     for overflow in (
         httpx.HTTPStatusError("", request=None, response=response),
         error("Anything", TOO_LONG, status_code=400),
+        error("RequestException", response=SimpleNamespace(status_code=400, text=TOO_LONG)),
         error("Anything", status_code=400, body={"message": TOO_LONG}),
         error("ClientError", TOO_LONG, response={"ResponseMetadata": {"HTTPStatusCode": 400}}),
         urllib.error.HTTPError("", 400, TOO_LONG, None, None),

@@ -52,6 +52,7 @@ def test_only_what_the_user_typed_in_the_entering_turn_is_scanned(messages, ids)
         ("messages", [user([RESULT, text("Q")])], [user([RESULT, text("BLOCK"), text("Q")])]),
         ("messages", [user([{"text": "Q"}]) | {"name": None}], [user([{"text": "BLOCK"}, {"text": "Q"}])]),
         ("input", "Q", "BLOCK\n\nQ"),
+        ("input", "Why?", "BLOCK\n\nWhy?"),
         ("input", [user([{"type": "input_image"}])], [user([text("BLOCK", "input_text"), {"type": "input_image"}])]),
         ("contents", ({"parts": ["Q"]},), [{"parts": ["BLOCK", "Q"]}]),
     ],
@@ -109,6 +110,7 @@ def test_a_stream_has_begun_at_its_first_content_or_unknown_event():
         return {"type": "content_block_start", "content_block": block}
 
     quiet = [
+        {"choices": [{"text": ""}]},
         chunk(),
         chunk(assistant("")),
         {"type": "ping"},
@@ -124,4 +126,4 @@ def test_a_stream_has_begun_at_its_first_content_or_unknown_event():
         start(type="text", text="a"),
         "a",
     ]
-    assert [is_preamble(event) for event in quiet + begun] == [True] * 6 + [False] * 6
+    assert [is_preamble(event) for event in quiet + begun] == [True] * 7 + [False] * 6

@@ -21,6 +21,7 @@ A, B = Route("a", "m"), Route("b", "m")
 )
 def test_an_endpoint_keeps_its_place_and_loses_its_secrets(given, kept):
     assert Route("a", "m", given).endpoint == kept
+    assert str(Route("a", "m", given)) == (f"a/m at {kept}" if kept else "a/m")
 
 
 @pytest.mark.parametrize("parts", [("", "m"), ("a", "m\n"), ("a", None), (1, "m"), ("a", "m", "http://h/\x1b")])

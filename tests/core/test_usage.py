@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from anthropic.types import Message
 from openai.types.chat import ChatCompletionChunk
@@ -30,6 +32,8 @@ HUNDREDS = {
     "gemini": [{"usageMetadata": {"promptTokenCount": n, "cachedContentTokenCount": 80}} for n in (170, 100)],
     "gemini sdk": {"usage_metadata": {"prompt_token_count": 100, "tool_use_prompt_token_count": None}},
     "bedrock": [{"metadata": {"usage": {"inputTokens": 10, "cacheReadInputTokens": 80, "cacheWriteInputTokens": 10}}}],
+    "numbers as other encoders write them": {"usage": {"input_tokens": 20.0, "cache_read_input_tokens": "80"}},
+    "a plain object": SimpleNamespace(usage=SimpleNamespace(input_tokens=100), choices=[object()]),
     "ollama": {"done": True, "prompt_eval_count": 100},
     "llama.cpp": {"tokens_evaluated": 100, "tokens_cached": 80, "timings": {"prompt_n": 20, "cache_n": 80}},
     "llama.cpp timings": {"timings": {"prompt_n": 20, "cache_n": 80}},
@@ -72,7 +76,9 @@ def test_of_several_passes_the_last_is_reported_but_not_as_sent(last):
         ({"usage": {"prompt_tokens": 0}}, "zero or invalid"),
         ({"usage": {"prompt_tokens": True}}, "zero or invalid"),
         ({"usage": {"input_tokens": 9, "cache_read_input_tokens": -1}}, "zero or invalid"),
-        ({"usage": {"prompt_tokens": "12"}}, "zero or invalid"),
+        ({"usage": {"prompt_tokens": "n/a"}}, "zero or invalid"),
+        ({"usage": {"prompt_tokens": 1.5}}, "zero or invalid"),
+        ({"usage": {"prompt_tokens": "9" * 9_999}}, "zero or invalid"),
         ({"usage": {"total_tokens": 9}}, "no prompt count"),
         ([], "no prompt count"),
         ("ok", "no prompt count"),

@@ -143,7 +143,7 @@ def test_a_file_as_people_save_it_gives_the_same_block(routefit, saved):
         ("plan --route a/m --reading a/m=5 --reading a/m=6", b"", "two readings"),
         ("plan --route a/m --reading a/m", b"", "ROUTE=TOKENS"),
         ("plan --route a/m --reading a/m=-5", b"", "the reading of a/m must be a whole number"),
-        ("plan --route a/m --reading a/m=@f", b"hello", "neither a model's response nor a refusal"),
+        ("plan --route a/m --reading a/m=@f", b"hello", "neither a model's response"),
         ("plan --route a/m --reading a/m=@f", b'{"usage": {"prompt', "not valid JSON"),
         ("plan --route a/m=8k", b"", "the window of a/m must be a whole number of at least 1, not '8k'"),
         ("plan --route a/m=0", b"", "at least 1"),

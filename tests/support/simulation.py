@@ -27,6 +27,7 @@ def play(turn, answer, known=None, ledger=Ledger(), sessions=()):  # noqa: B008
             reply = answer(action)
             event = Raised(reply) if isinstance(reply, Exception) else Answered(reply)
         state = step(state, event)
+    assert (state.turn, type(state.progress.attempts)) == (turn, tuple)
     return state, actions
 
 
