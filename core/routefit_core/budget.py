@@ -91,5 +91,5 @@ def reference_budget(lookup: Lookup, policy: BudgetPolicy = DEFAULT_BUDGET) -> R
 def sendable_bytes(budget: Budget, sources: int) -> int:
     """Cap a budget for sending: floor-sized references together take at most 60% of a known window."""
     if isinstance(budget, Floor) and isinstance(budget.capacity, Capacity):
-        return min(budget.max_bytes, budget.capacity.prompt_tokens * BYTES_PER_TOKEN * FLOOR_SHARE // sources)
+        return min(budget.max_bytes, budget.capacity.limit_tokens * BYTES_PER_TOKEN * FLOOR_SHARE // sources)
     return budget.max_bytes

@@ -49,7 +49,7 @@ class Capacity:
     source: Source = field(default=Source.DECLARED, converter=Source)
 
     @property
-    def prompt_tokens(self) -> int:
+    def limit_tokens(self) -> int:
         """The most that a prompt can take."""
         return min(self.window_tokens, self.input_tokens or self.window_tokens)
 
@@ -118,7 +118,5 @@ def with_stated_limit(known: Capacity | Missing, limit_tokens: int | None) -> Ca
     if isinstance(known, Missing) or not known.may_skip:
         return Capacity(limit_tokens, source=Source.REFUSAL)
     return (
-        evolve(known, window_tokens=limit_tokens, source=Source.REFUSAL)
-        if limit_tokens < known.prompt_tokens
-        else known
+        evolve(known, window_tokens=limit_tokens, source=Source.REFUSAL) if limit_tokens < known.limit_tokens else known
     )

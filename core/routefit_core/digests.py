@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from routefit_core.requests import Request, items_of
+from routefit_core.requests import OUTPUT_KEYS, Request, items_of
 from routefit_core.shapes import dig, entries, fields
 
 # Besides the messages, these settings put text in the prompt or change the room for it.
@@ -15,13 +15,16 @@ _PROMPTING = frozenset({
     "system", "instructions", "system_instruction", "systemInstruction", "tools", "functions", "tool_choice",
     "function_call", "tool_config", "toolConfig", "mcp_servers", "documents", "response_format", "text", "format",
     "output_config", "output_format", "thinking", "think", "reasoning", "reasoning_effort", "chat_template_kwargs",
-    "config", "options", "extra_body", "betas",
+    "config", "options", "extra_body", "betas", "num_ctx",
 })  # fmt: skip
 # With these the server adds to the prompt, or takes from it, out of our sight.
 _STATEFUL = frozenset({
     "previous_response_id", "previous_message_id", "conversation", "prompt", "context", "context_management",
     "cached_content", "cachedContent", "truncation", "truncate", "truncate_prompt_tokens", "transforms", "plugins",
+    "conversation_id",
 })  # fmt: skip
+_TELLING = _PROMPTING | _STATEFUL | OUTPUT_KEYS | {"extra_headers"}
+_COMMON_WORDS = ("prompt", "context", "config", "options", "text", "format", "tools")
 _STATEFUL_TYPES = ("compaction", "item_reference")
 _NOISE = frozenset({"id", "timestamp", "created_at", "cache_control", "cachePoint", "prompt_cache_breakpoint"})
 _TEXT_TYPES = ("text", "input_text")
@@ -38,8 +41,9 @@ def prefix_digests(request: Request, lengths: Iterable[int]) -> dict[int, str]:
     try:
         if not items or _is_stateful(request):
             return {}
-        given = {key: request[key] for key in _PROMPTING.intersection(request) if request[key]}
-        settings = {key: _content(value) if type(value) is list else value for key, value in given.items()}
+        given = {key: request[key] for key in _PROMPTING.intersection(request)}
+        given["beta"] = dig(request.get("extra_headers"), "anthropic-beta")  # It can widen the window.
+        settings = {key: _content(value) if type(value) is list else value for key, value in given.items() if value}
         hasher = xxhash.xxh3_64(_encode(settings))
         digests, start = {}, 0
         for end in sorted({len(items), *[length for length in lengths if length < len(items)]}):
@@ -51,6 +55,16 @@ def prefix_digests(request: Request, lengths: Iterable[int]) -> dict[int, str]:
     except (TypeError, ValueError, OverflowError, RecursionError):
         return {}
     return digests
+
+
+def telling_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick from a framework's settings those that evidence depends on. `openai_truncation` is `truncation`."""
+    picked = {}
+    for name, value in settings.items():
+        key = name if name in _TELLING else name.partition("_")[2]
+        if value is not None and key in _TELLING and (key == name or key not in _COMMON_WORDS):
+            picked[key] = value
+    return picked
 
 
 def _is_stateful(request: Request) -> bool:

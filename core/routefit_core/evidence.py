@@ -81,9 +81,9 @@ def finding_for(
     return finding
 
 
-def after_count(route: Route, mark: Mark, tokens: int, now: int, limit: StatedLimit | None) -> Evidence:
-    """Record a count. One above the stated limit shows that the limit is out of date."""
-    return Evidence(route, mark, Counted(tokens), now, limit if limit and tokens <= limit.tokens else None)
+def limit_after(tokens: int, limit: StatedLimit | None) -> StatedLimit | None:
+    """A count above the stated limit shows that the limit is out of date."""
+    return limit if limit and tokens <= limit.tokens else None
 
 
 def after_overflow(

@@ -21,6 +21,7 @@ _SPEAKERS: dict[str, Role | None] = {
 }
 _LISTS = ("messages", "input", "contents", "history", "conversation", "items")
 _ENVELOPES = ("message", "payload", "data", "kwargs")
+_CONTENT_KEYS = ("content", "parts", "text", "message")
 _TEXT_TYPES = ("", "text", "input_text", "output_text", "text-content", "user-prompt")
 
 
@@ -115,7 +116,9 @@ def _is_checkpoint(record: Mapping[str, Any], outer: Mapping[str, Any]) -> bool:
 
 def _said(record: Mapping[str, Any], role: Role, messages: list[Message]) -> str:
     """Join a message's text parts. A compaction part goes to `messages`, as a checkpoint of its own."""
-    content = next((record[name] for name in ("content", "parts", "text") if record.get(name) is not None), ())
+    if role == "user" and not any(name in record for name in _CONTENT_KEYS):
+        raise BadInput("has no content")
+    content = next((record[name] for name in _CONTENT_KEYS if record.get(name) is not None), ())
     if not isinstance(content, str | list | tuple) and not fields(content):
         raise BadInput(f"has {type(content).__name__} content, not text or a list of parts")
     texts = []
@@ -135,7 +138,8 @@ def _parts(parts: Sequence[object], *, nested: bool = False) -> Iterator[tuple[s
         record = fields(part)
         kind = text_of(record.get("type") or record.get("part_kind") or record.get("kind"))
         if (kind in _TEXT_TYPES and not record.get("thought")) or kind == "compaction":
-            held = record.get("text") or record.get("content")
+            held = record.get("text") or record.get("content") or dig(record, "citationsContent", "content")
+            held = fields(held).get("value", held)  # OpenAI's Assistants
             if isinstance(held, str):
                 yield kind, held
             elif not nested:
@@ -144,8 +148,8 @@ def _parts(parts: Sequence[object], *, nested: bool = False) -> Iterator[tuple[s
 
 def _add(messages: list[Message], role: Role, text: str, checkpoint: bool) -> None:
     if "<" in text:
-        if role == "assistant" and text.startswith("<think>"):
-            text = text.partition("</think>")[2].lstrip() if "</think>" in text else text
+        if role == "assistant" and "</think>" in text and text.lstrip().startswith("<think>"):
+            text = text.partition("</think>")[2].lstrip()
         if OPENING in text:
             text = without_blocks(text)
     if text and not text.isspace():

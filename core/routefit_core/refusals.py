@@ -1,5 +1,6 @@
 """Read what a provider's error says."""
 
+import errno
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,7 +10,7 @@ import msgspec
 from attrs import frozen
 
 from routefit_core.counts import is_count
-from routefit_core.shapes import dig, entries, fields
+from routefit_core.shapes import dig, entries, fields, text_of
 from routefit_core.wordings import WORDINGS, RefusalKind
 
 MAX_BODY_CHARS = 65_536
@@ -24,10 +25,12 @@ _SPOKEN = (
 _COUNTED = ("n_prompt_tokens", "n_ctx")
 _QUOTES = re.compile(r"\\*[`'\"’]|(?P<escape>\\+[nrt]?)")
 _NUMBER = r"(?<![\d.])(?<!\d,)(?:\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?![\dkm]|[.,]\d)"
-_SIZE_IS_NOT_THE_CAUSE = {429: RefusalKind.RATE_LIMIT, 401: RefusalKind.OTHER, 402: RefusalKind.OTHER}
+_SIZE_IS_NOT_THE_CAUSE = {429: RefusalKind.RATE_LIMIT} | dict.fromkeys((401, 402, 408, 504), RefusalKind.OTHER)
+_UNREACHABLE = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN, errno.EHOSTDOWN)
 _PROVIDER_ERRORS = frozenset({
     "APIError", "ModelAPIError", "ModelError", "ConnectionError", "TimeoutError", "TransportError", "URLError",
     "RequestException", "ClientError", "HTTPClientError", "HTTPException", "ResponseError", "gaierror", "SSLError",
+    "HTTPError",
 })  # fmt: skip
 
 
@@ -80,19 +83,28 @@ def read_error(error: BaseException) -> Refusal | None:
     )
     status = next(filter(_is_status, statuses), None)
     known = not _PROVIDER_ERRORS.isdisjoint(base.__name__ for base in type(error).__mro__)
+    known = known or (isinstance(error, OSError) and error.errno in _UNREACHABLE)
     if not known and (status is None or statuses[:2] == (None, None)):
         return None
     # httpx and requests keep the body on the response, and give it only once it is read.
     is_read = getattr(response, "is_stream_consumed", True)
-    body = getattr(error, "body", None) or (getattr(response, "text", None) if is_read else None)
+    body = getattr(error, "body", None) or (is_read and text_of(getattr(response, "text", None)))
     return read_refusal(status, body or str(error))
 
 
 def refusal_in(response: object) -> Refusal | None:
     """Find an error that arrived under HTTP 200, in a response or in the last of a stream's events."""
     last = fields(events[-1] if (events := entries(response)) else response)
-    failed = last.get("error") or last.get("type") in ("error", "response.failed") or last.get("object") == "error"
-    if not failed and not (len(last) == 1 and str(next(iter(last))).endswith("Exception")):
+    if (choices := entries(last.get("choices"))) and (first := fields(choices[0])).get("error"):
+        last = first  # OpenRouter
+    failed = (
+        last.get("error")
+        or last.get("type") in ("error", "response.failed")
+        or last.get("object") == "error"
+        or dig(last.get("base_resp"), "status_code")  # MiniMax
+        or (len(last) == 1 and str(next(iter(last))).endswith("Exception"))  # Bedrock
+    )
+    if not failed:
         return None
     code = dig(last.get("error"), "code")
     return read_refusal(code if _is_status(code) else 200, last)

@@ -7,16 +7,16 @@ from routefit_core.block import OPENING
 from routefit_core.counts import is_count
 from routefit_core.errors import BadInput
 from routefit_core.mentions import Mention, find_mentions
-from routefit_core.shapes import dig, entries, fields, text_of
+from routefit_core.shapes import entries, fields, text_of
 
 Request: TypeAlias = Mapping[str, Any]
 
-CONVERSATION_KEYS = ("messages", "input", "contents")
-_OUTPUT_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-_NESTED_OUTPUT_KEYS = {
-    "config": "max_output_tokens", "generationConfig": "maxOutputTokens", "inferenceConfig": "maxTokens",
-    "options": "num_predict",
-}  # fmt: skip
+OUTPUT_KEYS = frozenset({
+    "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict",
+    "maxOutputTokens", "maxTokens",
+})  # fmt: skip
+_OUTPUT_HOLDERS = ("config", "generation_config", "generationConfig", "inferenceConfig", "options")
+_CONVERSATION_KEYS = ("messages", "input", "contents")
 _INSTRUCTING = ("system", "developer")
 _TOOL_RESULTS = ("toolResult", "functionResponse", "function_response")
 _INLINE_MEDIA = ("inline_data", "inlineData", "file_data", "fileData")
@@ -34,7 +34,7 @@ def request_problem(request: object, *, streaming: bool) -> BadInput | None:
 
 
 def conversation_key(request: Request) -> str | None:
-    for key in CONVERSATION_KEYS:
+    for key in _CONVERSATION_KEYS:
         if request.get(key) is not None:
             return key
     return None
@@ -50,9 +50,9 @@ def items_of(request: Request) -> Sequence[Any]:
 
 def output_tokens(request: Request) -> int | None:
     """The output room that a request asks for, if it names any."""
-    asked = [request.get(key) for key in _OUTPUT_KEYS]
-    asked += [dig(request.get(key), name) for key, name in _NESTED_OUTPUT_KEYS.items()]
-    return next(filter(is_count, asked), None)
+    holders = [request, *(fields(request.get(name)) for name in _OUTPUT_HOLDERS)]
+    asked = [holder[key] for holder in holders for key in OUTPUT_KEYS.intersection(holder)]
+    return min(filter(is_count, asked), default=None)
 
 
 def role_of(item: object) -> str:
@@ -86,9 +86,11 @@ def is_mid_turn(items: Sequence[Any]) -> bool:
 
 
 def has_images(request: Request) -> bool:
+    """Look only where APIs put images. A tool's own data may use the same words."""
     for item in items_of(request):
-        outer = [item, *_parts(item), *entries(fields(item).get("output"))]
-        if any(map(_is_image, outer + [inner for part in outer[1:] for inner in _parts(part)])):
+        parts = list(_parts(item) if role_of(item) else entries(fields(item).get("output")))
+        parts += [inner for part in parts if _is_tool_result(part) for inner in _parts(part)]
+        if fields(item).get("images") or any(map(_is_image, parts)):
             return True
     return False
 
@@ -98,13 +100,17 @@ def _is_image(part: object) -> bool:
     media = [fields(record.get(name)) for name in _INLINE_MEDIA]
     return (
         record.get("type") in ("image", "image_url", "input_image")
-        or bool(record.get("image") or record.get("images"))
+        or "source" in fields(record.get("image"))
         or any(text_of(one.get("mime_type") or one.get("mimeType")).startswith("image/") for one in media)
     )
 
 
 def _texts(item: object) -> list[str]:
     return [part if isinstance(part, str) else text_of(fields(part).get("text")) for part in _parts(item)]
+
+
+def has_block(item: object) -> bool:
+    return any(text.startswith(OPENING) for text in _texts(item))
 
 
 def _entering(items: Sequence[Any]) -> Iterator[int]:
@@ -122,10 +128,9 @@ def entering_mentions(request: Request) -> list[Mention]:
     """The mentions that the user typed in the entering turn, unless a block already answers them."""
     items, typed = items_of(request), list[list[str]]()
     for index in _entering(items):
-        texts = _texts(items[index])
-        if any(text.startswith(OPENING) for text in texts):
+        if has_block(items[index]):
             break
-        typed.append(texts)
+        typed.append(_texts(items[index]))
     return [mention for texts in reversed(typed) for text in texts for mention in find_mentions(text)]
 
 

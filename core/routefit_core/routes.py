@@ -7,7 +7,11 @@ from attrs import field, frozen
 from routefit_core.counts import at_least
 from routefit_core.errors import BadInput, quoted
 
-_URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]*://)?(?:[^/?#]*@)?(?P<host>[^/?#]*)(?P<path>[^?#]*).*", re.DOTALL)
+# The second form of credentials is a password with a bare "/", "?" or "#": what follows its colon is no port.
+_URL = re.compile(
+    r"(?P<scheme>[A-Za-z][\w+.-]*://)?(?:[^/?#]*@|[^/:@\[]*:(?!\d+(?:[/?#]|$)).*@)?(?P<host>[^/?#]*)(?P<path>[^?#]*).*",
+    re.DOTALL,
+)
 
 
 def _without_secrets(endpoint: object) -> str | None:

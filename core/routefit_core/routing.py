@@ -8,23 +8,33 @@
 """
 
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias, assert_never
+from typing import TypeAlias
 
 from attrs import evolve, field, frozen
 from returns.result import Failure, Result, Success
 
 from routefit_core.block import References, render_references
 from routefit_core.budget import DEFAULT_BUDGET, BudgetPolicy, Explicit, reference_budget, sendable_bytes
-from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, Source, with_stated_limit
+from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, with_stated_limit
 from routefit_core.counts import is_count
 from routefit_core.digests import prefix_digests
 from routefit_core.errors import BadInput, RoutefitError, quoted
-from routefit_core.evidence import Counted, Mark, Refused, after_count, after_overflow, finding_for, stated_limit
+from routefit_core.evidence import (
+    Counted,
+    Evidence,
+    Mark,
+    Refused,
+    StatedLimit,
+    after_overflow,
+    finding_for,
+    limit_after,
+    stated_limit,
+)
 from routefit_core.ledger import Ledger
 from routefit_core.mentions import Mention, select_sources
 from routefit_core.outcomes import Failed, Served
 from routefit_core.refusals import Refusal, read_error, refusal_in
-from routefit_core.requests import Request, entering_index, has_images, is_mid_turn, items_of, with_block
+from routefit_core.requests import Request, entering_index, has_block, has_images, is_mid_turn, items_of, with_block
 from routefit_core.routes import Reading, Route
 from routefit_core.sessions import Session
 from routefit_core.usage import read_usage
@@ -63,7 +73,7 @@ class Read:
 
     mentions: tuple[Mention, ...]
     candidate: LookUp
-    known: Capacity | Missing
+    lookup: Capacity | Missing
 
 
 @frozen
@@ -75,7 +85,8 @@ class Send:
     references: References | None
     verdict: Verdict
     candidate: LookUp
-    known: Capacity | Missing
+    lookup: Capacity | Missing
+    limit: StatedLimit | None
     mark: Mark | None
     earlier: Reading | None
 
@@ -119,11 +130,11 @@ class Progress:
     """What a turn has gathered. `digests` belong to the request without references."""
 
     ledger: Ledger
-    waiting: tuple[LookUp, ...]
-    attempts: tuple[Attempt, ...]
-    mentions: tuple[Mention, ...]
-    sessions: tuple[Session, ...]
-    digests: Mapping[int, str]
+    attempts: tuple[Attempt, ...] = ()
+    waiting: tuple[LookUp, ...] = ()
+    mentions: tuple[Mention, ...] = ()
+    sessions: tuple[Session, ...] = ()
+    digests: Mapping[int, str] = field(factory=dict)
 
 
 @frozen
@@ -135,14 +146,13 @@ class State:
 
 def begin(turn: Turn, ledger: Ledger) -> State:
     """Check a turn and start on its chain."""
-    waiting = tuple(map(LookUp, turn.chain))
     checked = _checked_mentions(turn)
     if isinstance(checked, Failure):
-        return State(turn, Progress(ledger, waiting, (), (), (), {}), Done(Failure(checked.failure())))
+        return State(turn, Progress(ledger), Done(Failure(checked.failure())))
+    first, *waiting = map(LookUp, turn.chain)
     mentions = checked.unwrap()
     digests = {} if mentions else _digests(turn.request, ledger)
-    first = Progress(ledger, waiting[1:], (), mentions, (), digests)
-    return _consider(turn, first, waiting[0])
+    return _consider(turn, Progress(ledger, waiting=tuple(waiting), mentions=mentions, digests=digests), first)
 
 
 def step(state: State, event: Event) -> State:
@@ -155,7 +165,7 @@ def step(state: State, event: Event) -> State:
     if isinstance(action, Read) and isinstance(event, Loaded):
         if isinstance(event.sessions, Failure):
             return State(turn, progress, Done(Failure(event.sessions.failure())))
-        return _decide(turn, evolve(progress, sessions=event.sessions.unwrap()), action.candidate, action.known)
+        return _decide(turn, evolve(progress, sessions=event.sessions.unwrap()), action.candidate, action.lookup)
     raise TypeError(f"{type(event).__name__} is no answer to {type(action).__name__}")
 
 
@@ -170,8 +180,10 @@ def _checked_mentions(turn: Turn) -> Result[tuple[Mention, ...], BadInput]:
         return Failure(BadInput(f"summary_tokens must be a positive whole number, not {quoted(turn.summary_tokens)}"))
     if not turn.cited:
         return Success(())
-    if entering_index(turn.request) is None:
+    if (entering := entering_index(turn.request)) is None:
         return Failure(BadInput("sessions are cited, but the request does not end in a user message"))
+    if has_block(items_of(turn.request)[entering]):
+        return Failure(BadInput("sessions are cited, but the last user message already has its references"))
     return select_sources(turn.cited, max_sources=turn.budget.max_sources, own_id=turn.own_id)
 
 
@@ -197,16 +209,21 @@ def _move_on(turn: Turn, progress: Progress, attempt: Attempt, refits: Iterable[
 def _looked_up(turn: Turn, progress: Progress, candidate: LookUp, lookup: Lookup) -> State:
     if isinstance(lookup, LookupFailed):
         return _move_on(turn, progress, lookup)
-    limit = stated_limit(progress.ledger.get(candidate.route), turn.now, turn.policy)
-    known = with_stated_limit(lookup, limit.tokens if limit else None)
     if progress.mentions and not progress.sessions:
-        return State(turn, progress, Read(progress.mentions, candidate, known))
-    return _decide(turn, progress, candidate, known)
+        return State(turn, progress, Read(progress.mentions, candidate, lookup))
+    return _decide(turn, progress, candidate, lookup)
 
 
-def _decide(turn: Turn, progress: Progress, candidate: LookUp, known: Capacity | Missing) -> State:
+def _known(lookup: Capacity | Missing, limit: StatedLimit | None) -> Capacity | Missing:
+    return with_stated_limit(lookup, limit.tokens if limit else None)
+
+
+def _decide(turn: Turn, progress: Progress, candidate: LookUp, lookup: Capacity | Missing) -> State:
     """Build the request that this route would get, and judge the route on its own evidence about that request."""
     route, request, digests, references = candidate.route, turn.request, progress.digests, None
+    evidence = progress.ledger.get(route)
+    limit = stated_limit(evidence, turn.now, turn.policy)
+    known = _known(lookup, limit)
     entering = entering_index(request) if progress.sessions else None
     if entering is not None:
         budget = reference_budget(known, turn.budget).unwrap()
@@ -219,7 +236,6 @@ def _decide(turn: Turn, progress: Progress, candidate: LookUp, known: Capacity |
         references = rendered.unwrap()
         request = with_block(request, entering, references.block)
         digests = _digests(request, progress.ledger)
-    evidence = progress.ledger.get(route)
     finding = finding_for(evidence, request, digests, turn.now, turn.policy)
     earlier = Reading(route, finding.tokens) if isinstance(finding, Counted) else None
     verdict = judge(
@@ -228,7 +244,7 @@ def _decide(turn: Turn, progress: Progress, candidate: LookUp, known: Capacity |
         earlier,
         turn.policy,
         refused=isinstance(finding, Refused),
-        has_images=is_blind(known) and has_images(request),
+        has_images=is_blind(known) and has_images(request),  # The first test only saves the scan.
         summary_tokens=turn.summary_tokens,
     )
     if verdict.skip:
@@ -237,7 +253,7 @@ def _decide(turn: Turn, progress: Progress, candidate: LookUp, known: Capacity |
         return _move_on(turn, progress, verdict, _refit(candidate, references, known) if had_them else ())
     items = items_of(request)
     mark = Mark(digests[len(items)], len(items), is_mid_turn(items)) if digests else None
-    return State(turn, progress, Send(route, request, references, verdict, candidate, known, mark, earlier))
+    return State(turn, progress, Send(route, request, references, verdict, candidate, lookup, limit, mark, earlier))
 
 
 def _refit(
@@ -249,47 +265,48 @@ def _refit(
     sizes = [snapshot.size_bytes for snapshot in sent.snapshots]
     if refusal and (refusal.excess_tokens or 0) > sum(sizes):  # No token is shorter than a byte.
         return []
-    # A trusted window has brought the size near the mark already, or will now. Without one, go down faster.
-    is_near = (isinstance(known, Capacity) and known.source is not Source.CATALOG) or (refusal and refusal.limit_tokens)
+    # With a trusted window the cap has brought the size near the mark. Without one, go down faster.
+    is_near = isinstance(known, Capacity) and known.may_skip
     return [LookUp(candidate.route, candidate.refits + 1, max(sizes) // (2 if is_near else 4))]
 
 
 def _called(turn: Turn, progress: Progress, sent: Send, event: Answered | Raised) -> State:
-    match event:
-        case Answered():
-            refusal, cause = None if event.committed else refusal_in(event.response), event.response
-            if refusal is None:
-                return _served(turn, progress, sent, event.response)
-        case Raised():
-            refusal, cause = read_error(event.error), event.error
-            if refusal is None:
-                return State(turn, progress, Propagate(event.error))
-        case _:
-            assert_never(event)
-    failed = Failed(sent.route, refusal, cause)
+    if isinstance(event, Raised):
+        if (refusal := read_error(event.error)) is None:
+            return State(turn, progress, Propagate(event.error))
+        return _refused(turn, progress, sent, Failed(sent.route, refusal, event.error))
+    if (refusal := refusal_in(event.response)) is None:
+        return _served(turn, progress, sent, event.response)
+    failed = Failed(sent.route, refusal, event.response)
+    if event.committed:  # The prompt was taken, so this is no evidence about it.
+        return _move_on(turn, evolve(progress, waiting=()), failed)
+    return _refused(turn, progress, sent, failed)
+
+
+def _refused(turn: Turn, progress: Progress, sent: Send, failed: Failed) -> State:
+    refusal = failed.refusal
     if not refusal.is_overflow:
         return _move_on(turn, progress, failed)
     if sent.mark:
-        limit = stated_limit(progress.ledger.get(sent.route), turn.now, turn.policy)
-        evidence = after_overflow(sent.route, sent.mark, sent.request, refusal, turn.now, limit)
+        evidence = after_overflow(sent.route, sent.mark, sent.request, refusal, turn.now, sent.limit)
         progress = evolve(progress, ledger=progress.ledger.record(evidence))
-    return _move_on(turn, progress, failed, _refit(sent.candidate, sent.references, sent.known, refusal))
+    known = with_stated_limit(_known(sent.lookup, sent.limit), refusal.limit_tokens)
+    return _move_on(turn, progress, failed, _refit(sent.candidate, sent.references, known, refusal))
 
 
 def _served(turn: Turn, progress: Progress, sent: Send, response: object) -> State:
-    route, known, ledger = sent.route, sent.known, progress.ledger
+    route, ledger, attempts = sent.route, progress.ledger, progress.attempts
     usage = read_usage(response).value_or(None)
     reading = Reading(route, usage.prompt_tokens) if usage and usage.as_sent else None
     truncated = due = False
     if reading:
+        limit = limit_after(reading.tokens, sent.limit)
+        known = _known(sent.lookup, limit)
         fell = sent.earlier is not None and reading.tokens < sent.earlier.tokens
         # A prompt that takes the very last token of the window was cut to it.
         truncated = fell or (isinstance(known, Capacity) and reading.tokens == known.window_tokens)
         due = truncated or (isinstance(known, Capacity) and turn.policy.is_past(reading, known))
         if sent.mark and not fell:  # After a fall, the earlier count is still the better lower bound.
-            limit = stated_limit(ledger.get(route), turn.now, turn.policy)
-            ledger = ledger.record(after_count(route, sent.mark, reading.tokens, turn.now, limit))
-    served = Served(
-        route, response, sent.request, sent.verdict, progress.attempts, sent.references, reading, due, truncated
-    )
-    return State(turn, Progress(ledger, (), progress.attempts, (), (), {}), Done(Success(served)))
+            ledger = ledger.record(Evidence(route, sent.mark, Counted(reading.tokens), turn.now, limit))
+    served = Served(route, response, sent.request, sent.verdict, attempts, sent.references, reading, due, truncated)
+    return State(turn, Progress(ledger, attempts), Done(Success(served)))

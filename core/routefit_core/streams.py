@@ -1,5 +1,8 @@
 """When a stream has begun to answer. Until then it can still fall back."""
 
+from enum import Enum
+
+from routefit_core.refusals import refusal_in
 from routefit_core.shapes import dig, entries, fields
 
 _PREAMBLES = (
@@ -8,8 +11,18 @@ _PREAMBLES = (
 )  # fmt: skip
 
 
-def is_preamble(event: object) -> bool:
-    """Say whether an event carries no content. An unknown event is taken for content."""
+class Stage(Enum):
+    PREAMBLE = "preamble"
+    ERROR = "error"
+    CONTENT = "content"
+
+
+def stage_of(event: object) -> Stage:
+    """Say what an event does to a stream that has had no content yet. An unknown event is taken for content."""
+    return Stage.ERROR if refusal_in(event) else Stage.PREAMBLE if _is_preamble(event) else Stage.CONTENT
+
+
+def _is_preamble(event: object) -> bool:
     record = fields(event)
     if record.get("choices") is not None:
         deltas = [

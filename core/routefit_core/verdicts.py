@@ -8,7 +8,7 @@ from typing import Protocol
 from attrs import field, frozen
 from returns.result import Failure, Result, Success
 
-from routefit_core.capacity import Capacity, Lookup, checked
+from routefit_core.capacity import Capacity, Lookup, Source, checked
 from routefit_core.counts import at_least, exact_share
 from routefit_core.errors import BadInput, RoutefitError
 from routefit_core.routes import Reading, Route
@@ -34,7 +34,7 @@ class RoutingPolicy:
 
     def is_past(self, reading: Reading, capacity: Capacity) -> bool:
         """The one test behind both the preflight and rollover."""
-        return self.required_tokens(reading) > capacity.prompt_tokens
+        return self.required_tokens(reading) > capacity.limit_tokens
 
 
 DEFAULT_ROUTING = RoutingPolicy()
@@ -152,7 +152,7 @@ def judge(
 ) -> Verdict:
     """Judge one route. `known`, `reading` and `refused` must be that route's own."""
     capacity = known if isinstance(known, Capacity) else None
-    limit = capacity.prompt_tokens if capacity else None
+    limit = capacity.limit_tokens if capacity else None
     if pin is not None and route != pin:
         return Verdict(route, Reason.NOT_PINNED)
     if has_images and is_blind(capacity):
@@ -163,7 +163,8 @@ def judge(
     if capacity is None:
         return Verdict(route, Reason.NO_CAPACITY, reading.tokens, required)
     reason = Reason.TOO_FULL if policy.is_past(reading, capacity) else Reason.FITS
-    if reason is Reason.FITS and summary_tokens is not None:
+    # A refusal's limit may be an input cap, which leaves the room for output unknown.
+    if reason is Reason.FITS and summary_tokens is not None and capacity.source is not Source.REFUSAL:
         with_summary = reading.tokens + summary_tokens + policy.summary_margin_tokens
         if with_summary > capacity.window_tokens:
             reason, required, limit = Reason.NO_SUMMARY_ROOM, with_summary, capacity.window_tokens

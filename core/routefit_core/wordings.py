@@ -23,7 +23,7 @@ class RefusalKind(StrEnum):
 
 OVERFLOW, RATE, OUTPUT, PAYLOAD, OTHER = RefusalKind
 
-_WINDOW = r"(?:context[ _-]?(?:length|window|size|limit)|model[ _]len(?:gth)?|sequence length|n_ctx)"
+_WINDOW = r"(?:context[ _-]?(?:length|window|size|limit)|model[ _]len(?:gth)?|sequence length|max_seq_len|n_ctx)"
 _INPUT = r"(?:prompt|input|messages?|conversation|history|context)"
 _OUTPUT = r"max(?:imum)?[ _]?(?:new|output|completion)?[ _]?tokens(?:_to_sample)?"
 _OVER = r"(?:exceed(?:s|ed|ing)?|(?:longer|larger|greater|more) than|too (?:long|large|big)|(?:not|n.?t) fit)"
@@ -39,6 +39,8 @@ WORDINGS: tuple[tuple[RefusalKind | None, str], ...] = (
     (OTHER, r"context size has been exceeded|physical batch size|kv cache|out of memory"),
     # A setting or a single field is out of range, whatever the conversation's size.
     (OTHER, r"(?:string|array)[ _](?:too[ _]long|above_max)|budget_tokens|\bnum_ctx ~exceed"),
+    # A validator's report, which quotes the request.
+    (OTHER, r"\d validation errors?\b|field required|input_value=|, input: [\[{]"),
     # The prompt, or the prompt with the output, against the window.
     (OVERFLOW, r"max(?:imum)? (?:context|prompt) length is {limit}"),
     (OVERFLOW, r"prompt is too long: {prompt} tokens > {limit}"),
@@ -56,13 +58,16 @@ WORDINGS: tuple[tuple[RefusalKind | None, str], ...] = (
     (OVERFLOW, r"exceeded model token limit:? {limit}"),
     (OVERFLOW, r"max input tokens ?[=:] ?{limit}, (?:got=|request input token count: ){prompt}"),
     (OVERFLOW, r"tokens in the prompt cannot exceed {limit} - received {prompt}"),
-    (OVERFLOW, r"too many tokens: size limit exceeded"),
+    (OVERFLOW, r"too many tokens: size limit exceeded|\(prompt and prediction\) cannot exceed {limit}"),
+    (OVERFLOW, r"(?:prompt_tokens \({prompt}\)|max_total_tokens \({n}\)) must be less than ~max_seq_len \({limit}\)"),
     (OVERFLOW, r"messages have {prompt} tokens, which exceeds the max limit of {limit}"),
     (OVERFLOW, r"input tokens {prompt} cannot exceed the total tokens limit {limit}"),
     (OVERFLOW, r"input length \(?{prompt}(?: tokens)?\)? exceeds ~(?:token size|length(?: of)?) \(?{limit}(?= tok|[^ ]|$)"),
     (OVERFLOW, r"n_keep:? \(?{n}\)? ?>= n_ctx:? \(?{limit}"),
     (OVERFLOW, rf"{_INPUT}~ (?:\+|plus|and) (?:the )?(?:requested )?{_OUTPUT}~{_OVER}"),
     (OVERFLOW, r"reduce the length of the messages|context_length_exceeded|too_many_prompt_tokens|exceed_context_size"),
+    # Faults of the server or the network that borrow the words of the broad rows below.
+    (OTHER, r"deadline exceeded|timed? ?out|failed to load|try again later|user-specified|\berrno\b|tokens remaining|must be at least"),
     # A cap on the output alone, which fails whatever the prompt.
     (OUTPUT, rf"(?<!input ){_OUTPUT}[ =:(]{{1,3}}(?:{{n}}\)? ?)?(?:is too large|must be|should be|value|>|cannot|exceed)"),
     (OUTPUT, rf"(?:range of|invalid(?: value for)?:?) {_OUTPUT}|tokens you requested exceed"),
@@ -76,7 +81,7 @@ WORDINGS: tuple[tuple[RefusalKind | None, str], ...] = (
     (OVERFLOW, rf"\b{_INPUT}(?: length| size| tokens?)?(?: is| was| are)? too (?:long|large)"),
     (OVERFLOW, r"too many (?:input|prompt) tokens|max_prompt_tokens_exceeded|exceed max message tokens"),
     (OVERFLOW, rf"\b{_INPUT}\b~{_OVER}~(?:tokens?\b|max(?:imum)? (?:allowed )?(?:input |prompt )?length)"),
-    (OVERFLOW, rf"(?:input|prompt) tokens?~{_OVER}~(?:limit|max)"),
+    (OVERFLOW, rf"(?:input|prompt) tokens?~{_OVER}~(?:limit|max)|(?:input|prompt) tokens? limit exceeded"),
     (OVERFLOW, rf"(?:prompt has|you passed) {{n}} (?:input )?tokens.{{0,80}}{_WINDOW}"),
     (OVERFLOW, r"(?:上下文|输入|prompt) ?(?:长度)?(?:超长|过长|超过|超出)"),
     # Numbers, wherever they stand.

@@ -21,6 +21,7 @@ except ImportError as error:
 from routefit.adapting import LEDGER_KEY, Adapter, AdapterOptions, Step
 from routefit.effects import Program, arun, run
 from routefit_core import Ledger, NoRoute, Route
+from routefit_core.digests import telling_settings
 from routefit_core.requests import Request, content_with_block, entering_index, entering_mentions
 from routefit_core.routing import Answered, Send
 from routefit_core.shapes import dig
@@ -39,15 +40,7 @@ _ENDPOINTS = (
     "endpoint_url",
     "endpoint",
 )
-_SETTINGS = (
-    "max_tokens",
-    "max_output_tokens",
-    "truncation",
-    "context_management",
-    "extra_body",
-    "thinking",
-    "reasoning",
-)
+_UNNAMED = "unnamed"
 _STEP_KEY = "routefit_step"
 
 
@@ -57,13 +50,26 @@ class RouteSkipped(ModelError):
 
 def route_of(model: Any) -> Route:
     """The route that `RouteFitMiddleware` knows a chat model by. Use it as the key when declaring a capacity."""
-    model = getattr(model, "bound", model)
-    own = vars(model)
-    provider = type(model).__module__.partition(".")[0].removeprefix("langchain_")
-    # Nothing says that two models without a name are the same, so they share no evidence.
-    name = next((own[key] for key in _NAMES if isinstance(own.get(key), str) and own[key]), f"unnamed-{id(model):x}")
+    own = _settings(model)
+    provider = type(vars(model).get("bound", model)).__module__.partition(".")[0].removeprefix("langchain_")
+    name = next(iter(_names(own)), _UNNAMED)
     stated = next((own[key] for key in _ENDPOINTS if own.get(key)), None)
     return Route(provider, name, getattr(own.get("root_client"), "base_url", stated))
+
+
+def _settings(model: Any) -> dict[str, Any]:
+    """A chat model's fields, with whatever `bind` has put over them."""
+    if (inner := vars(model).get("bound")) is None:
+        return vars(model)
+    return {
+        **_settings(inner),
+        **model.kwargs,
+        **({"model_name": model.kwargs["model"]} if "model" in model.kwargs else {}),
+    }
+
+
+def _names(own: dict[str, Any]) -> list[str]:
+    return [name for key in _NAMES if isinstance(name := own.get(key), str) and name]
 
 
 class _Witness(BaseCallbackHandler):
@@ -81,7 +87,7 @@ class _Witness(BaseCallbackHandler):
         if not self.started:
             return False
         (name, last), first = self.started[-1], self.started[0]
-        names = [own for key in _NAMES if isinstance(own := vars(getattr(model, "bound", model)).get(key), str)]
+        names = _names(_settings(model))
         same_name = not names or not isinstance(name, str) or any(own.endswith(name) for own in names)
         return not same_name or last != first[1]
 
@@ -120,6 +126,8 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]
     ) -> Program[ModelResponse[Any] | ExtendedModelResponse[Any]]:
         step, plain, route = self._step(request), _request(request), route_of(request.model)
+        if route.model == _UNNAMED:  # Nothing tells it from another such model, so it must leave no evidence.
+            plain = {**plain, "conversation": "out of sight"}
         calls: list[tuple[Send, ModelResponse[Any]]] = []
 
         def call(sent: Send) -> Program[Answered | None]:
@@ -170,13 +178,10 @@ def _warn_of_order(route: Route) -> None:
 
 def _request(request: ModelRequest[Any]) -> Request:
     """The request in the core's terms, with one item for each message."""
-    own = vars(getattr(request.model, "bound", request.model))
+    own = _settings(request.model)
     return {
-        **{name: own.get(name) for name in _SETTINGS},
-        "previous_response_id": own.get("use_previous_response_id"),
-        "options": {"num_ctx": own.get("num_ctx"), "num_predict": own.get("num_predict")},
-        **(own.get("model_kwargs") or {}),
-        **request.model_settings,
+        **telling_settings({**own, **(own.get("model_kwargs") or {}), **request.model_settings}),
+        "config": None,  # On a chat model, this is its HTTP client's.
         "system": request.system_message and request.system_message.content,
         "tools": [_tool(tool) if isinstance(tool, BaseTool) else tool for tool in request.tools],
         "tool_choice": request.tool_choice,

@@ -32,6 +32,7 @@ from routefit.adapting import LEDGER_KEY, Adapter, AdapterOptions, Step
 from routefit.driver import Run
 from routefit.effects import Program, arun
 from routefit_core import Mention, NoRoute, References, Route
+from routefit_core.digests import telling_settings
 from routefit_core.requests import Request, content_with_block, entering_mentions
 from routefit_core.routing import Answered, Raised, Send
 
@@ -217,15 +218,10 @@ class _Candidate(WrapperModel):
 
 
 def _request(messages: Sequence[ModelMessage], settings: dict[str, Any], parameters: ModelRequestParameters) -> Request:
-    """The request in the core's terms. A provider's setting, such as `openai_truncation`, loses its prefix."""
+    """The request in the core's terms."""
     tools = (*parameters.function_tools, *parameters.output_tools)
     return {
-        **{
-            name.partition("_")[2]: value
-            for name, value in settings.items()
-            if name.startswith(("openai_", "anthropic_", "google_"))
-        },
-        **settings,
+        **telling_settings(settings),
         "instructions": [part.content for part in parameters.instruction_parts or ()],
         "tools": [(tool.name, tool.description, tool.parameters_json_schema, tool.defer_loading) for tool in tools],
         "mcp_servers": [tool.unique_id for tool in parameters.native_tools],

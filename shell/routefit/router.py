@@ -12,7 +12,7 @@ from routefit.driver import Run
 from routefit.effects import Program, arun, run
 from routefit.services import CapacityOption, CatalogOption, services_from
 from routefit.sources import SessionSource
-from routefit.streams import Opening, Stream
+from routefit.streams import Source, Stream
 from routefit_core import BadInput, BudgetPolicy, Ledger, Route, RoutefitError, RoutingPolicy, Served
 from routefit_core.budget import DEFAULT_BUDGET
 from routefit_core.requests import Request, entering_mentions, request_problem
@@ -121,17 +121,15 @@ class Conversation:
     def _stream(
         self, request: Request, options: SendOptions, *, is_async: bool
     ) -> Program[Result[Stream, RoutefitError]]:
-        opening, calls = Opening(), list[Send]()
+        sources: list[Source] = []
 
         def call(sent: Send) -> Program[Answered | None]:
-            calls.append(sent)
             stream = yield self._router._senders[sent.route](sent.route, {**sent.request, "stream": True})
-            return (yield from opening.read(stream, is_async=is_async))
+            sources.append(Source(sent, stream, is_async=is_async))
+            return (yield from sources[-1].open())
 
         if problem := request_problem(request, streaming=True):
             return Failure(problem)
         routing = self._begin(request, options)
         outcome = yield from routing.drive(call)
-        return (
-            Failure(outcome.failure()) if isinstance(outcome, Failure) else Success(Stream(routing, calls[-1], opening))
-        )
+        return Failure(outcome.failure()) if isinstance(outcome, Failure) else Success(Stream(routing, sources[-1]))

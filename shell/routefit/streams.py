@@ -6,9 +6,8 @@ from typing import Any, Self
 from routefit.driver import Run
 from routefit.effects import Program, arun, is_cancellation, run
 from routefit_core import Served
-from routefit_core.refusals import refusal_in
 from routefit_core.routing import Answered, Send
-from routefit_core.streams import is_preamble
+from routefit_core.streams import Stage, stage_of
 
 _END = object()
 
@@ -20,17 +19,16 @@ class Stream:
     the start, and `served` once the last event has been read.
     """
 
-    def __init__(self, routing: Run, sent: Send, opened: "Opening") -> None:
-        self.route = sent.route
-        self.request = sent.request
+    def __init__(self, routing: Run, source: "Source") -> None:
+        self.route = source.sent.route
+        self.request = source.sent.request
         self._routing = routing
-        self._source = opened.source
-        self._events = opened.events
-        self._unread = deque(opened.events)
+        self._source = source
+        self._unread = deque(source.events)
 
     @property
     def served(self) -> Served | None:
-        """The outcome, with the list of events as its `response`. `None` until the stream has ended."""
+        """The outcome, with the list of events as its `response`. `None` unless the stream has ended well."""
         return self._routing.served
 
     def _next(self) -> Program[Any]:
@@ -40,9 +38,7 @@ class Stream:
             return _END
         event = yield from self._source.next()
         if event is _END:
-            self._routing.finish(self._events)
-        else:
-            self._events.append(event)
+            self._routing.finish(self._source.events)
         return event
 
     def _close(self) -> Program[None]:
@@ -66,6 +62,8 @@ class Stream:
         return event
 
     def __enter__(self) -> Self:
+        if self._source.is_async:
+            raise TypeError("this stream is async: use `async with`")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -78,22 +76,34 @@ class Stream:
         await arun(self._close())
 
 
-class _Source:
+class Source:
     """A sender's stream, sync or async. It is closed at its end, and on any error or cancellation."""
 
-    def __init__(self, stream: Any, *, is_async: bool) -> None:
+    def __init__(self, sent: Send, stream: Any, *, is_async: bool) -> None:
         if hasattr(stream, "keys") or hasattr(stream, "__pydantic_extra__") or isinstance(stream, str):
             raise TypeError(
                 "the sender was asked for a stream and returned one response: pass on the request's 'stream'"
             )
-        self._is_async = is_async and hasattr(stream, "__aiter__")
+        self.is_async = is_async and hasattr(stream, "__aiter__")
         self._stream = stream
-        self._iterator = aiter(stream) if self._is_async else iter(stream)
+        self._iterator = aiter(stream) if self.is_async else iter(stream)
+        self.sent = sent
+        self.events: list[Any] = []
         self.closed = False
+
+    def open(self) -> Program[Answered | None]:
+        """Read for as long as the stream can fall back. The answer is `None` once it has content."""
+        while (event := (yield from self.next())) is not _END:
+            if (stage := stage_of(event)) is Stage.CONTENT:
+                return None
+            if stage is Stage.ERROR:
+                yield from self.close()
+                break
+        return Answered(self.events)
 
     def next(self) -> Program[Any]:
         try:
-            event = yield anext(self._iterator, _END) if self._is_async else next(self._iterator, _END)
+            event = yield anext(self._iterator, _END) if self.is_async else next(self._iterator, _END)
         except GeneratorExit:
             raise
         except BaseException:
@@ -101,12 +111,14 @@ class _Source:
             raise
         if event is _END:
             yield from self.close()
+        else:
+            self.events.append(event)
         return event
 
     def close(self) -> Program[None]:
         if not self.closed:
             self.closed = True
-            name = "aclose" if self._is_async and hasattr(self._stream, "aclose") else "close"
+            name = "aclose" if self.is_async and hasattr(self._stream, "aclose") else "close"
             if close := getattr(self._stream, name, None):
                 try:
                     yield close()
@@ -114,21 +126,3 @@ class _Source:
                     if is_cancellation(error):
                         yield close()  # Cancelled half way: finish before the cancellation goes on.
                     raise
-
-
-class Opening:
-    """Reads a candidate's stream up to its first content, which is as long as it can fall back."""
-
-    source: _Source
-    events: list[Any]
-
-    def read(self, stream: Any, *, is_async: bool) -> Program[Answered | None]:
-        self.source, self.events = _Source(stream, is_async=is_async), []
-        while (event := (yield from self.source.next())) is not _END:
-            self.events.append(event)
-            if refusal_in(event):
-                yield from self.source.close()
-                break
-            if not is_preamble(event):
-                return None
-        return Answered(self.events)

@@ -15,7 +15,7 @@ class Waterfall:
         self._listeners: dict[object, tuple[bool, Listener]] = {}
 
     def listen(self, listener: Listener, *, outermost: bool = False) -> Callable[[], object]:
-        """Add a listener inside the earlier ones, or outside all ordinary ones. Return a function that removes it."""
+        """Add a listener inside the earlier ones, or outside them. Return a function that removes it."""
         key = object()
         self._listeners[key] = (outermost, listener)
         return lambda: self._listeners.pop(key, None)
@@ -28,7 +28,10 @@ class Waterfall:
         return await _arun(self._in_order(), agent, assembly)
 
     def _in_order(self) -> list[Listener]:
-        return [listener for _, listener in sorted(self._listeners.copy().values(), key=lambda entry: not entry[0])]
+        listeners = list(self._listeners.values())
+        return [one for outermost, one in reversed(listeners) if outermost] + [
+            one for outermost, one in listeners if not outermost
+        ]
 
 
 def _run(listeners: Sequence[Listener], agent: object, assembly: Any) -> Any:

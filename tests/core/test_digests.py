@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from openai import omit
 from openai.types.chat import ChatCompletionMessage
 
-from routefit_core.digests import prefix_digests
+from routefit_core.digests import prefix_digests, telling_settings
 from tests.support.provider import assistant, user
 
 MARK = {"cache_control": {"type": "ephemeral"}}
@@ -61,7 +61,27 @@ def test_ids_times_cache_marks_and_key_order_do_not_count():
     assert digest(assistant(None) | {"id": "1"}) == digest(assistant(None))
     assert digest("Q", system=[{"type": "text", "text": "S"} | MARK]) == digest("Q", system="S")
     assert digest("Q", tools=[{"name": "f"} | MARK]) == digest("Q", tools=[{"name": "f"}])
-    assert digest("Q", temperature=1, max_tokens=5, metadata={"a": 1}, tools=omit, truncation="disabled") == digest("Q")
+    assert digest(
+        "Q",
+        temperature=1,
+        max_tokens=5,
+        metadata={"a": 1},
+        extra_headers={"x-trace": "1"},
+        tools=omit,
+        truncation="disabled",
+    ) == digest("Q")
+
+
+def test_a_framework_s_settings_lose_their_prefix():
+    settings = {
+        "xai_previous_response_id": "r",
+        "max_tokens": 9,
+        "text": "t",
+        "cache_prompt": True,
+        "seed": 1,
+        "thinking": None,
+    }
+    assert telling_settings(settings) == {"previous_response_id": "r", "max_tokens": 9, "text": "t"}
 
 
 def test_an_sdk_object_equals_its_stored_form():
@@ -82,6 +102,7 @@ def test_whatever_reaches_the_prompt_counts():
         digest(user("Q") | {"name": "n"}),
         digest("Q", system="S"),
         digest("Q", thinking={"type": "on"}),
+        digest("Q", extra_headers={"anthropic-beta": "context-1m"}),
         digest("Q", thinking={"type": "off"}),
         digest(user([{"type": "text", "value": "Q"}])),
         digest(user([{"type": "text", "value": "R"}])),

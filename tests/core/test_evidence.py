@@ -8,9 +8,9 @@ from routefit_core.evidence import (
     Mark,
     Refused,
     StatedLimit,
-    after_count,
     after_overflow,
     finding_for,
+    limit_after,
     stated_limit,
 )
 from tests.support.provider import assistant, user
@@ -71,8 +71,7 @@ def test_a_stated_limit_outlives_its_request_until_it_expires_or_a_count_exceeds
     limit = StatedLimit(100, 4_000)
     assert refused(earlier=limit).limit is limit
     assert refused(earlier=limit).finding == Refused(False, None)
-    kept = after_count(ROUTE, MARK, 100, 5_000, limit)
-    assert kept == Evidence(ROUTE, MARK, Counted(100), 5_000, limit)
+    kept = Evidence(ROUTE, MARK, Counted(100), 5_000, limit)
     assert [stated_limit(kept, now, POLICY) for now in (7_599, 7_600)] == [limit, None]
-    assert after_count(ROUTE, MARK, 101, 5_000, limit).limit is None
+    assert [limit_after(tokens, limit) for tokens in (100, 101)] == [limit, None]
     assert stated_limit(COUNT, 5_000, POLICY) is stated_limit(None, 5_000, POLICY) is None

@@ -54,7 +54,7 @@ PARSERS = {
     ledger: (lambda value: Ledger.from_json(json.dumps({"version": 1, "evidence": value})), Result),
     requests: (routable, dict),
     digests: (lambda value: digests.prefix_digests(value if isinstance(value, dict) else {"input": value}, [1]), dict),
-    streams: (streams.is_preamble, bool),
+    streams: (streams.stage_of, streams.Stage),
     overview: (lambda value: overview.read_saved(Route("a", "m"), value), Result),
 }
 

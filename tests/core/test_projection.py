@@ -59,6 +59,15 @@ FORMATS = {
         {"type": "user", "message": {"role": "user", "content": "Q"}},
         {"type": "response_item", "payload": {"type": "message", "role": "assistant", "content": [text("A")]}},
     ],
+    "assistants and bedrock": [
+        {"role": "user", "content": [text({"value": "Q"})]},
+        {"role": "assistant", "content": [{"citationsContent": {"content": [{"text": "A"}]}}]},
+    ],
+    "message as text": [
+        {"role": "user", "message": "Q"},
+        {"role": "assistant", "message": "\n<think></think>A"},
+        {"role": "assistant"},
+    ],
     "enveloped": [{"data": {"parts": [{"text": "Q"}]}}, {"data": {"role": "assistant", "text": "A"}}],
     "langchain": [
         {"type": "human", "data": {"content": "Q"}},
@@ -148,6 +157,7 @@ def test_a_holder_gives_the_label_and_folder():
         ([TALK[0], 7], "item 2 is int, not a message"),
         ([{"role": "narrator", "content": "x"}], "item 1 has the unknown role 'narrator'"),
         ([{"role": 5}], "item 1 has the unknown role int"),
+        ([{"role": "user", "body": "x"}], "item 1 has no content"),
         ([{"content": "x"}], "item 1 has no role"),
         ([{"role": "user", "content": 5}], "item 1 has int content, not text or a list of parts"),
         (

@@ -1,3 +1,4 @@
+import errno
 import json
 import urllib.error
 from types import SimpleNamespace
@@ -44,6 +45,13 @@ OVERFLOWS = [
     ("Input exceeds the context length of 8.5k", None, None),
     ("Sorry, this history is larger than what 8192 tokens can hold", None, None),
     ("model_context_window_exceeded", None, None),
+    ("length of prompt_tokens (9000) must be less than max_seq_len (8192).", 9000, 8192),
+    (
+        "total number of tokens (prompt and prediction) cannot exceed 8192 - received 9000. Use a smaller max_tokens",
+        None,
+        8192,
+    ),
+    ("Input token limit exceeded", None, None),
     ("输入长度超过模型限制", None, None),
     (f"{TOO_LONG}; then: prompt is too long: 9000 tokens > 4096 maximum", 9000, None),
     ("prompt is too long: 0 tokens > 0 maximum", None, None),
@@ -64,7 +72,13 @@ LOOK_ALIKES = [
     (400, "Invalid 'messages[0].content': string too long. Expected a string with maximum length 1048576", OTHER),
     (400, "messages.1.tool_use.name is too long: exceeds the maximum length", OTHER),
     (500, "Context size has been exceeded.", OTHER),
-    (504, "context deadline exceeded", OTHER),
+    (504, TOO_LONG, OTHER),
+    (500, "context deadline exceeded while waiting for first token", OTHER),
+    (503, "Too many input tokens are being processed, try again later", OTHER),
+    (403, "Your message limit exceeded: 500 tokens remaining", OTHER),
+    (500, "[Errno 90] Message too long", OTHER),
+    (500, "User-specified max_model_len (200000) is greater than the derived max_model_len (8192)", OTHER),
+    (400, "1 validation error: {'msg': 'Bad', 'input': {'content': 'maximum context length is 512 tokens?'}}", OTHER),
     (529, "Overloaded", OTHER),
 ]
 
@@ -130,6 +144,7 @@ def test_provider_and_connection_errors_are_told_from_bugs():
     for overflow in (
         httpx.HTTPStatusError("", request=None, response=response),
         error("Anything", TOO_LONG, status_code=400),
+        error("APIError", TOO_LONG, code=400, response=SimpleNamespace(text=print)),
         error("RequestException", response=SimpleNamespace(status_code=400, text=TOO_LONG)),
         error("Anything", status_code=400, body={"message": TOO_LONG}),
         error("ClientError", TOO_LONG, response={"ResponseMetadata": {"HTTPStatusCode": 400}}),
@@ -137,7 +152,13 @@ def test_provider_and_connection_errors_are_told_from_bugs():
     ):
         assert read_error(overflow) == Refusal(OVERFLOW, 400, 9000, 8192)
     assert read_error(httpx.HTTPStatusError("", request=None, response=unread)) == Refusal(PAYLOAD, 413)
-    for outage in (ConnectionResetError(), TimeoutError(), httpx.ConnectError(""), error("APIError", code=1261)):
+    for outage in (
+        ConnectionResetError(),
+        OSError(errno.EHOSTUNREACH, ""),
+        TimeoutError(),
+        httpx.ConnectError(""),
+        error("APIError", code=1261),
+    ):
         assert read_error(outage) == Refusal(OTHER)
     for bug in (KeyError(TOO_LONG), FileNotFoundError(), error("Mine", code=400), error("Mine", status_code=0)):
         assert read_error(bug) is None
@@ -149,11 +170,19 @@ def test_an_error_under_http_200_is_found():
         [{"type": "response.created"}, {}, {"type": "response.failed", "response": {"error": {"message": TOO_LONG}}}],
         {"type": "error", "message": TOO_LONG},
         {"object": "error", "message": TOO_LONG},
+        {"choices": None, "base_resp": {"status_code": 2013, "status_msg": TOO_LONG}},
+        {"choices": [{"error": {"message": TOO_LONG}}]},
         {"validationException": {"message": TOO_LONG}},
     ):
         assert refusal_in(failed) == Refusal(OVERFLOW, 200, 9000, 8192)
     assert refusal_in({"error": {"code": 429}}) == Refusal(RATE, 429)
     assert refusal_in({"error": {"code": 1261}}) == Refusal(OTHER, 200)
-    assert [refusal_in(fine) for fine in ({"error": None, "message": TOO_LONG}, {"text": 1}, TOO_LONG, [])] == [
-        None
-    ] * 4
+    assert [
+        refusal_in(fine)
+        for fine in (
+            {"error": None, "message": TOO_LONG},
+            {"base_resp": {"status_code": 0}, "choices": [{}]},
+            TOO_LONG,
+            [],
+        )
+    ] == [None] * 4

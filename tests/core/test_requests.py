@@ -13,7 +13,7 @@ from routefit_core.requests import (
     request_problem,
     with_block,
 )
-from routefit_core.streams import is_preamble
+from routefit_core.streams import Stage, stage_of
 from tests.support.provider import assistant, chunk, user
 
 A, B = "@[](session:a)", "@[](session:b)"
@@ -80,7 +80,7 @@ def test_tool_results_in_the_user_s_role_are_no_user_turn():
         {"type": "function_call_output", "output": [{"type": "input_image"}]},
         {"parts": [{"inlineData": {"mimeType": "image/png"}}]},
         {"parts": [{"file_data": {"mime_type": "image/png"}}]},
-        user([{"image": {"format": "png"}}]),
+        user([{"image": {"source": {}}}]),
         user("Q") | {"images": ["..."]},
     ],
 )
@@ -89,8 +89,19 @@ def test_images_are_found_in_every_format(message):
     assert not has_images({"contents": [user("image"), {"parts": [{"inlineData": {"mimeType": "audio/wav"}}]}]})
 
 
+def test_a_tool_s_own_data_is_no_image():
+    data = [{"image": "nginx:1.27"}, {"type": "image"}]
+    assert not has_images(
+        {"messages": [{"type": "tool-return", "content": data}, user(data[:1]), user([{"content": data}])]}
+    )
+
+
 def test_the_requested_output_is_read_under_each_name():
-    for settings in ({"max_tokens": None, "max_completion_tokens": 9}, {"inferenceConfig": {"maxTokens": 9}}):
+    for settings in (
+        {"max_tokens": None, "max_completion_tokens": 9},
+        {"inferenceConfig": {"maxTokens": 9}},
+        {"n_predict": 9, "max_tokens": 99},
+    ):
         assert output_tokens(settings) == 9
     assert output_tokens({"options": {"num_predict": -1}}) is None
 
@@ -126,4 +137,6 @@ def test_a_stream_has_begun_at_its_first_content_or_unknown_event():
         start(type="text", text="a"),
         "a",
     ]
-    assert [is_preamble(event) for event in quiet + begun] == [True] * 7 + [False] * 6
+    assert {stage_of(event) for event in quiet} == {Stage.PREAMBLE}
+    assert {stage_of(event) for event in begun} == {Stage.CONTENT}
+    assert stage_of(chunk(error={"message": "down"})) is Stage.ERROR

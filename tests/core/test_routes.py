@@ -11,6 +11,8 @@ A, B = Route("a", "m"), Route("b", "m")
     ("given", "kept"),
     [
         ("HTTP://me:p@ss@Host:80/V1/?key=secret#top", "http://host:80/V1"),
+        ("https://me:ab/c?d@host/v1", "https://host/v1"),
+        ("https://host:80/@team", "https://host:80/@team"),
         ("localhost:11434", "localhost:11434"),
         ("https://host/X/", "https://host/X"),
         ("https://api.a.com", None),

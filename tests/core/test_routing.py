@@ -20,6 +20,7 @@ from routefit_core import (
     Session,
     Verdict,
 )
+from routefit_core.block import OPENING
 from routefit_core.evidence import Counted, Mark, StatedLimit
 from routefit_core.routing import Answered, Loaded, LookUp, Propagate, Read, Turn, begin, step
 from tests.support.provider import assistant, user
@@ -112,6 +113,8 @@ def test_a_stated_limit_still_skips_and_sizes_after_its_request_is_gone():
     state, _ = play(turn([user("new")]), lambda _: counted(990), ledger=ledger)
     assert served(state).rollover_due
     assert state.progress.ledger.get(S).limit == StatedLimit(1_000, 100)
+    disproved, _ = play(turn([user("new")]), lambda _: counted(5_000), {S: Capacity(9_000)}, ledger)
+    assert (served(disproved).rollover_due, disproved.progress.ledger.get(S).limit) == (False, None)
     again, _ = play(turn([user("other")], (S,), now=200), lambda _: too_long(), ledger=ledger)
     assert again.progress.ledger.get(S).limit == StatedLimit(1_000, 100)
     assert sizes(play(turn(cited=("big",)), lambda _: {}, ledger=ledger, sessions=[BIG])[1]) == [(S, 2_400)]
@@ -179,7 +182,9 @@ def test_a_bug_propagates_and_a_committed_stream_never_falls_back():
     bug = KeyError()
     assert play(turn(), lambda _: bug)[0].action == Propagate(bug)
     sending = step(begin(turn(), Ledger()), Missing.CAPACITY)
-    assert served(step(sending, Answered([too_long()], committed=True))).route == S
+    assert served(step(sending, Answered([counted(9)], committed=True))).route == S
+    broken = step(sending, Answered([too_long()], committed=True))
+    assert ([one.route for one in broken.action.result.failure().attempts], broken.progress.ledger) == ([S], Ledger())
     for state, wrong in ((sending, Missing.CAPACITY), (begin(turn(), Ledger()), Loaded(Failure(bug)))):
         with pytest.raises(TypeError, match=r"^(Missing is no answer to Send|Loaded is no answer to LookUp)$"):
             step(state, wrong)
@@ -249,6 +254,10 @@ def test_a_source_that_cannot_be_read_ends_the_turn():
         ({"summary_tokens": 9}, "a summary must be pinned to the route that holds its prefix"),
         ({"summary_tokens": "9", "pin": S}, "summary_tokens must be a positive whole number, not '9'"),
         ({"cited": ("a",), "messages": []}, "sessions are cited, but the request does not end in a user message"),
+        (
+            {"cited": ("a",), "messages": [user(OPENING)]},
+            "sessions are cited, but the last user message already has its references",
+        ),
         ({"cited": ("a",), "own_id": "a"}, "session 'a' cites itself"),
         ({"cited": tuple("abcd")}, "4 sessions are cited, and max_sources is 3"),
     ],

@@ -106,7 +106,12 @@ def test_a_summary_is_pinned_to_its_prefix_and_has_its_own_room_check():
     assert plan_summary(Reading(S, 951), WINDOWS, 1).failure().attempts[0].reason is Reason.TOO_FULL
     assert plan_summary(Reading(S, 500), {S: Capacity(2_000, 600)}, 1_000).unwrap().routes == (S,)
     assert plan_summary(Reading(S, 500), {S: Capacity(2_000, 600)}, 1_500).failure().attempts[0].limit_tokens == 2_000
-    for unsure in ({}, {S: Capacity(1_000, source="catalog")}, {S: Capacity(9_000, vision=False)}):
+    for unsure in (
+        {},
+        {S: Capacity(1_000, source="refusal")},
+        {S: Capacity(1_000, source="catalog")},
+        {S: Capacity(9_000, vision=False)},
+    ):
         assert plan_summary(Reading(S, 500), unsure, 999).unwrap().routes == (S,)
 
 

@@ -8,6 +8,8 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelFallbackMiddleware, SummarizationMiddleware, wrap_model_call
 from langchain_anthropic import ChatAnthropic
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
 from routefit.langchain import RouteFitMiddleware, route_of
@@ -104,3 +106,10 @@ def test_anthropic_s_cached_tokens_count_once(provider):
 
 def test_a_model_at_its_provider_s_own_endpoint_has_the_plain_route():
     assert route_of(LangChain.model("gpt-5", "https://api.openai.com/v1").bind(seed=1)) == Route("openai", "gpt-5")
+    assert route_of(LangChain.model("gpt-5", "http://h").bind(model="other")) == Route("openai", "other", "http://h")
+
+
+def test_a_model_with_no_name_leaves_no_evidence():
+    answer = AIMessage("ok", usage_metadata={"input_tokens": 9, "output_tokens": 1, "total_tokens": 10})
+    agent = create_agent(GenericFakeChatModel(messages=iter([answer])), middleware=[RouteFitMiddleware()])
+    assert "routefit_ledger" not in say(agent, "hi")[-1].response_metadata

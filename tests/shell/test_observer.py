@@ -32,7 +32,7 @@ def test_the_route_is_the_one_that_the_completed_assembly_captured(waterfall):
         runs.append(agent)
         return proceed(assembly) | {"route": selected[0]}
 
-    waterfall.listen(select)
+    waterfall.listen(select, outermost=True)
     with RouteObserver(waterfall) as observer:
         waterfall.listen(lambda agent, assembly, proceed: proceed(assembly | {"route": OPTIONS, "late": True}))
         assert observer.route_for(agent, OPTIONS) == OPTIONS
