@@ -119,7 +119,7 @@ def _without_noise(value: object) -> dict[str, Any]:
 
 
 def _is_record(value: object) -> bool:
-    return hasattr(value, "__pydantic_extra__") or isinstance(value, (Mapping, SimpleNamespace))
+    return hasattr(type(value), "__pydantic_extra__") or isinstance(value, (Mapping, SimpleNamespace))
 
 
 def _encodable(value: Any) -> object:

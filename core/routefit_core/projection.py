@@ -13,15 +13,15 @@ from routefit_core.shapes import dig, entries, fields, text_of
 
 Role = Literal["user", "assistant"]
 
-# `None` is a speaker whose words are dropped. "request" and "response" are pydantic-ai's kinds.
+# `None` is a speaker whose words are dropped. "request" and "response" are pydantic-ai's, "compacted" Codex's.
 _SPEAKERS: dict[str, Role | None] = {
-    **dict.fromkeys(("user", "human", "request", "humanmessagechunk"), "user"),
-    **dict.fromkeys(("assistant", "model", "ai", "response", "aimessagechunk"), "assistant"),
+    **dict.fromkeys(("user", "compacted", "human", "request", "humanmessagechunk"), "user"),
+    **dict.fromkeys(("assistant", "model", "gemini", "ai", "response", "aimessagechunk"), "assistant"),
     **dict.fromkeys(("system", "developer", "tool", "function", "toolresult", "ipython")),
 }
 _LISTS = ("messages", "input", "contents", "history", "conversation", "items")
 _ENVELOPES = ("message", "payload", "data", "kwargs")
-_CONTENT_KEYS = ("content", "parts", "text", "message")
+_CONTENT_KEYS = ("content", "parts", "blocks", "text", "message")
 _TEXT_TYPES = ("", "text", "input_text", "output_text", "text-content", "user-prompt")
 
 
@@ -34,6 +34,8 @@ def read_session(session_id: str, stored: object) -> Result[Session, BadInput]:
     """
     if isinstance(stored, Session):
         return Success(evolve(stored, id=session_id))
+    if isinstance(stored, str | bytes):
+        return Failure(BadInput(f"session {quoted(session_id)} is text, not messages: if it is JSON, parse it first"))
     holder = fields(stored)
     items = next((held for held in (stored, *map(holder.get, _LISTS)) if isinstance(held, list | tuple)), [stored])
     try:
@@ -70,11 +72,20 @@ def _messages(items: Sequence[object]) -> tuple[Message, ...]:
 
 def _project(item: object, messages: list[Message]) -> bool:
     """Add what one item says to `messages`. Return whether it is a message at all: logs hold other events too."""
+    if isinstance(item, tuple | list) and len(item) == 2:  # LangChain's (role, text)
+        item = {"role": item[0], "content": item[1]}
     outer = record = fields(item)
     if "role" not in record:
         if not record and not isinstance(item, Mapping):
             raise BadInput(f"is {type(item).__name__}, not a message")
-        record = next((inner for name in _ENVELOPES if _has_content(inner := fields(record.get(name)))), record)
+        if record.get("object") == "response":  # A whole answer of the Responses API
+            answers = [one for one in map(fields, entries(record.get("output"))) if "role" in one]
+            record = {"role": "assistant", "content": [part for one in answers for part in entries(one.get("content"))]}
+        record = next(
+            (inner for inner in _enveloped(record) if any(map(inner.__contains__, ("role", *_CONTENT_KEYS)))), record
+        )
+    if outer.get("isMeta") or outer.get("isSidechain"):  # Claude Code's own notes, and its subagents
+        return True
     speaker = _speaker(record, outer)
     if speaker is None:
         return False
@@ -89,8 +100,12 @@ def _project(item: object, messages: list[Message]) -> bool:
     return True
 
 
-def _has_content(record: Mapping[str, Any]) -> bool:
-    return "content" in record or "parts" in record or "role" in record
+def _enveloped(record: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """The places where a log's event, or a whole response, keeps its message."""
+    for name in _ENVELOPES:
+        yield fields(record.get(name))
+    for name, inner in (("choices", "message"), ("candidates", "content")):
+        yield from (fields(dig(first, inner)) for first in entries(record.get(name))[:1])
 
 
 def _speaker(record: Mapping[str, Any], outer: Mapping[str, Any]) -> str | None:
@@ -110,6 +125,7 @@ def _is_checkpoint(record: Mapping[str, Any], outer: Mapping[str, Any]) -> bool:
     return (
         record.get("checkpoint") is True
         or outer.get("isCompactSummary") is True
+        or outer.get("type") == "compacted"
         or dig(record.get("additional_kwargs"), "lc_source") == "summarization"
     )
 
@@ -136,7 +152,7 @@ def _parts(parts: Sequence[object], *, nested: bool = False) -> Iterator[tuple[s
             yield "text", part
             continue
         record = fields(part)
-        kind = text_of(record.get("type") or record.get("part_kind") or record.get("kind"))
+        kind = text_of(record.get("type") or record.get("part_kind") or record.get("kind") or record.get("block_type"))
         if (kind in _TEXT_TYPES and not record.get("thought")) or kind == "compaction":
             held = record.get("text") or record.get("content") or dig(record, "citationsContent", "content")
             held = fields(held).get("value", held)  # OpenAI's Assistants

@@ -1,6 +1,7 @@
 """What routing needs to know about a request's shape, and the one change that it makes to one."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 from routefit_core.block import OPENING
@@ -109,7 +110,7 @@ def _texts(item: object) -> list[str]:
     return [part if isinstance(part, str) else text_of(fields(part).get("text")) for part in _parts(item)]
 
 
-def has_block(item: object) -> bool:
+def _has_block(item: object) -> bool:
     return any(text.startswith(OPENING) for text in _texts(item))
 
 
@@ -124,19 +125,23 @@ def _entering(items: Sequence[Any]) -> Iterator[int]:
             return
 
 
+def _typed(items: Sequence[Any]) -> list[tuple[int, list[Mention]]]:
+    """Each entering message that no block answers yet, with its mentions, oldest first."""
+    unanswered = takewhile(lambda index: not _has_block(items[index]), _entering(items))
+    return [(index, [one for text in _texts(items[index]) for one in find_mentions(text)]) for index in unanswered][
+        ::-1
+    ]
+
+
 def entering_mentions(request: Request) -> list[Mention]:
-    """The mentions that the user typed in the entering turn, unless a block already answers them."""
-    items, typed = items_of(request), list[list[str]]()
-    for index in _entering(items):
-        if has_block(items[index]):
-            break
-        typed.append(_texts(items[index]))
-    return [mention for texts in reversed(typed) for text in texts for mention in find_mentions(text)]
+    """The mentions that the user typed in the entering turn."""
+    return [mention for _, mentions in _typed(items_of(request)) for mention in mentions]
 
 
 def entering_index(request: Request) -> int | None:
-    """The position of the message that a block goes into."""
-    return next(_entering(items_of(request)), None)
+    """Where a block goes: the last entering message that cites, or else the last. Hosts add reminders after it."""
+    typed = _typed(items_of(request))
+    return max([index for index, mentions in typed if mentions] or [index for index, _ in typed], default=None)
 
 
 def with_block(request: Request, index: int, block: str) -> Request:

@@ -34,7 +34,7 @@ from routefit_core.ledger import Ledger
 from routefit_core.mentions import Mention, select_sources
 from routefit_core.outcomes import Failed, Served
 from routefit_core.refusals import Refusal, read_error, refusal_in
-from routefit_core.requests import Request, entering_index, has_block, has_images, is_mid_turn, items_of, with_block
+from routefit_core.requests import Request, entering_index, has_images, is_mid_turn, items_of, with_block
 from routefit_core.routes import Reading, Route
 from routefit_core.sessions import Session
 from routefit_core.usage import read_usage
@@ -173,17 +173,18 @@ def _checked_mentions(turn: Turn) -> Result[tuple[Mention, ...], BadInput]:
     if not turn.chain:
         return Failure(BadInput("the chain has no route"))
     if turn.pin is not None and turn.pin not in turn.chain:
-        return Failure(BadInput(f"the request is pinned to {turn.pin}, which is not in the chain"))
+        named = turn.pin if isinstance(turn.pin, Route) else quoted(turn.pin)
+        return Failure(BadInput(f"the request is pinned to {named}, which is not a Route of the chain"))
     if turn.summary_tokens is not None and turn.pin is None:
         return Failure(BadInput("a summary must be pinned to the route that holds its prefix"))
     if turn.summary_tokens is not None and not is_count(turn.summary_tokens):
         return Failure(BadInput(f"summary_tokens must be a positive whole number, not {quoted(turn.summary_tokens)}"))
     if not turn.cited:
         return Success(())
-    if (entering := entering_index(turn.request)) is None:
-        return Failure(BadInput("sessions are cited, but the request does not end in a user message"))
-    if has_block(items_of(turn.request)[entering]):
-        return Failure(BadInput("sessions are cited, but the last user message already has its references"))
+    if entering_index(turn.request) is None:
+        return Failure(
+            BadInput("sessions are cited, but the request does not end in a user message without references")
+        )
     return select_sources(turn.cited, max_sources=turn.budget.max_sources, own_id=turn.own_id)
 
 

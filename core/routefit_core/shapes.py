@@ -10,7 +10,7 @@ def fields(value: Any) -> Mapping[str, Any]:
     """The named parts of a mapping or an object. Anything else has none."""
     if type(value) is dict:
         return value
-    if type(value) in _SCALARS:
+    if type(value) in _SCALARS or isinstance(value, type):
         return {}
     if (extra := getattr(value, "__pydantic_extra__", False)) is not False:
         return value.__dict__ | extra if extra else value.__dict__  # type: ignore[no-any-return]

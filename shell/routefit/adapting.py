@@ -3,9 +3,8 @@
 from __future__ import annotations  # Or each call would evaluate those of its inner functions.
 
 import time
-from collections.abc import Callable, Iterable, Mapping
-from os import PathLike
-from typing import Any, TypeAlias, TypedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypedDict
 
 from returns.result import Failure
 
@@ -14,7 +13,18 @@ from routefit.driver import Run, log
 from routefit.effects import Program
 from routefit.services import CapacityOption, CatalogOption, Service, services_from
 from routefit.sources import SessionSource
-from routefit_core import BudgetPolicy, Capacity, Failed, Ledger, Mention, NoRoute, Route, RoutingPolicy, Session
+from routefit_core import (
+    BadInput,
+    BudgetPolicy,
+    Capacity,
+    Failed,
+    Ledger,
+    Mention,
+    NoRoute,
+    Route,
+    RoutingPolicy,
+    Session,
+)
 from routefit_core.budget import DEFAULT_BUDGET
 from routefit_core.catalog import profile_capacity
 from routefit_core.requests import Request
@@ -22,13 +32,13 @@ from routefit_core.routing import Answered, Send, Turn
 from routefit_core.verdicts import DEFAULT_ROUTING
 
 LEDGER_KEY = "routefit_ledger"
-FrameworkSource: TypeAlias = Mapping[str, Any] | str | PathLike[str] | Callable[[str, Any], Any]
 
 
 class AdapterOptions(TypedDict, total=False):
-    """The router's options, and a session source. A `sessions` function gets an id and the framework's context."""
+    """The router's options, with one session source for all runs, or a function from a run's context to its own."""
 
-    sessions: FrameworkSource | None
+    sessions: SessionSource | None
+    sessions_for: Callable[[Any], SessionSource] | None
     capacity: CapacityOption
     catalog: CatalogOption
     budget: BudgetPolicy
@@ -40,14 +50,17 @@ class Adapter:
     def __init__(
         self,
         *,
-        sessions: FrameworkSource | None = None,
+        sessions: SessionSource | None = None,
+        sessions_for: Callable[[Any], SessionSource] | None = None,
         capacity: CapacityOption = (),
         catalog: CatalogOption = True,
         budget: BudgetPolicy = DEFAULT_BUDGET,
         policy: RoutingPolicy = DEFAULT_ROUTING,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self.sessions = sessions
+        if sessions is not None and sessions_for is not None:
+            raise BadInput("give sessions or sessions_for, not both")
+        self.sessions_for = sessions_for if sessions is None else lambda _: sessions
         self.services = services_from(capacity, False)
         self.catalogs = services_from((), catalog)
         self.budget = budget
@@ -73,7 +86,7 @@ class Step:
         route: Route,
         profile_window: Callable[[], object],
         request: Request,
-        mentions: Iterable[Mention],
+        mentions: Sequence[Mention],
         call: Callable[[Send], Program[Answered | None]],
         skip: Callable[[NoRoute], Exception],
     ) -> Program[Run]:
@@ -96,7 +109,7 @@ class Step:
             policy=adapter.policy,
         )
         services: tuple[Service, ...] = (*adapter.services, profile, *adapter.catalogs)
-        routing = Run(turn, self.ledger, keep, services, self._source())
+        routing = Run(turn, self.ledger, keep, services, self._source(mentions))
         outcome = yield from routing.drive(call)
         self._sessions.update((session.id, session) for session in routing.state.progress.sessions)
         if not isinstance(outcome, Failure):
@@ -106,11 +119,10 @@ class Step:
         errors = [one.error for one in failure.attempts if isinstance(one, Failed) and isinstance(one.error, Exception)]
         raise errors[-1] if errors else skip(failure)
 
-    def _source(self) -> SessionSource | None:
-        sessions = self._adapter.sessions
-        if self._sessions:  # An earlier candidate has read them.
+    def _source(self, cited: Sequence[Mention]) -> SessionSource | None:
+        if all(mention.session_id in self._sessions for mention in cited):  # An earlier candidate has read them.
             return self._sessions
-        return (lambda session_id: sessions(session_id, self._context)) if callable(sessions) else sessions
+        return self._adapter.sessions_for(self._context) if self._adapter.sessions_for else None
 
 
 def _latest_ledger(metadata: Iterable[Mapping[str, Any] | None]) -> Ledger:

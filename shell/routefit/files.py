@@ -53,7 +53,7 @@ def _parse_text(path: Path, text: str) -> Result[object, BadInput]:
             value, position = decoder.raw_decode(text, blank.end())
             values.append(value)
     except json.JSONDecodeError as error:
-        return Failure(problem(path, f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg})"))
+        return Failure(problem(path, f"not valid JSON: {error.msg}: line {error.lineno}, column {error.colno}"))
     except RecursionError:
         return Failure(problem(path, "the JSON is nested too deeply"))
     except ValueError:

@@ -25,9 +25,14 @@ def services_from(capacity: CapacityOption, catalog: CatalogOption) -> tuple[Ser
     given = capacity if isinstance(capacity, Sequence) else [capacity]
     declared = [dict(one) for one in given if isinstance(one, Mapping)]
     functions = [one for one in given if not isinstance(one, Mapping)]
-    keys = [route for mapping in declared for route in mapping]
-    if not all(map(callable, functions)) or not all(isinstance(route, Route) for route in keys):
+    is_declared = all(
+        isinstance(route, Route) and isinstance(known, Capacity) for one in declared for route, known in one.items()
+    )
+    if not is_declared or not all(map(callable, functions)):
         raise BadInput("capacity must be a mapping from Route to Capacity, a function of a Route, or a list of those")
+    for answer in (checked(known, route) for one in declared for route, known in one.items()):
+        if isinstance(answer, LookupFailed):
+            raise BadInput(f"{answer.route}: {answer.cause}")
     services: list[Service] = [*(partial(_declared, mapping) for mapping in declared if mapping), *functions]
     if not isinstance(catalog, bool):
         if isinstance(loaded := models_dev_catalog(Path(catalog)), Failure):

@@ -108,6 +108,8 @@ def test_whatever_reaches_the_prompt_counts():
         digest(user([{"type": "text", "value": "R"}])),
         digest("Q", tools=[CALL]),
         digest("Q", tools=[tool]),
+        digest("Q", response_format=TextBlock),
+        digest("Q", tools=[TextBlock]),
         digest("Q", tools=[other]),
         digest(user(["Q", "R"])),
         digest("Q", extra_body={"options": {"num_ctx": 9}}),

@@ -68,6 +68,24 @@ FORMATS = {
         {"role": "assistant", "message": "\n<think></think>A"},
         {"role": "assistant"},
     ],
+    "whole chat response": [("user", "Q"), {"choices": [{"message": {"role": "assistant", "content": "A"}}, {}]}],
+    "whole gemini response": [
+        ["human", "Q"],
+        {"candidates": [{"content": {"role": "model", "parts": [{"text": "A"}]}}]},
+    ],
+    "whole responses response": [
+        {"role": "user", "blocks": [{"block_type": "thinking", "content": "R"}, {"block_type": "text", "text": "Q"}]},
+        {
+            "object": "response",
+            "output": [{"content": [text("R")]}, {"role": "assistant", "content": [text("A", "output_text")]}],
+        },
+    ],
+    "coding agents": [
+        {"isMeta": True, "message": {"role": "user", "content": "M"}},
+        {"isSidechain": True, "message": {"role": "user", "content": "S"}},
+        {"type": "user", "content": "Q"},
+        {"type": "gemini", "content": "A"},
+    ],
     "enveloped": [{"data": {"parts": [{"text": "Q"}]}}, {"data": {"role": "assistant", "text": "A"}}],
     "langchain": [
         {"type": "human", "data": {"content": "Q"}},
@@ -111,6 +129,7 @@ def test_every_format_projects_to_what_was_said(name):
         ({"role": "system", "content": "C", "checkpoint": True}, "user"),
         ({"role": "user", "content": "C", "checkpoint": True, "data": {"content": "other"}}, "user"),
         ({"role": "user", "content": "C", "checkpoint": True}, "user"),
+        ({"type": "compacted", "payload": {"message": "C"}}, "user"),
         ({"role": "system", "content": [{"type": "compaction", "content": "C"}], "checkpoint": True}, "user"),
         ({"type": "user", "isCompactSummary": True, "message": {"role": "user", "content": "C"}}, "user"),
         ({"message": {"role": "user", "content": "C", "checkpoint": True}}, "user"),
@@ -138,6 +157,10 @@ def test_only_an_assistant_s_closed_leading_thought_is_dropped():
     assert (
         read_session("s", [Message("assistant", "<think></think> </think> ")]).unwrap().messages[0].text == "</think> "
     )
+
+
+def test_unparsed_json_is_named_as_such():
+    assert str(read_session("s", b"[]").failure()) == "session 's' is text, not messages: if it is JSON, parse it first"
 
 
 def test_a_holder_gives_the_label_and_folder():

@@ -51,6 +51,8 @@ def test_only_what_the_user_typed_in_the_entering_turn_is_scanned(messages, ids)
         ("messages", [SYSTEM, user("Q") | {"name": "n"}, SYSTEM], [SYSTEM, user("BLOCK\n\nQ") | {"name": "n"}, SYSTEM]),
         ("messages", [user([RESULT, text("Q")])], [user([RESULT, text("BLOCK"), text("Q")])]),
         ("messages", [user([{"text": "Q"}]) | {"name": None}], [user([{"text": "BLOCK"}, {"text": "Q"}])]),
+        ("messages", [user(A), user(B), user("Q")], [user(A), user(f"BLOCK\n\n{B}"), user("Q")]),
+        ("messages", [user("P"), user("Q")], [user("P"), user("BLOCK\n\nQ")]),
         ("input", "Q", "BLOCK\n\nQ"),
         ("input", "Why?", "BLOCK\n\nWhy?"),
         ("input", [user([{"type": "input_image"}])], [user([text("BLOCK", "input_text"), {"type": "input_image"}])]),

@@ -29,6 +29,7 @@ from tests.support.simulation import counted, play, sends, too_long
 S, L = Route("s", "m"), Route("l", "m")
 KNOWN = {S: Capacity(1_000), L: Capacity(1_000_000)}
 BIG = Session("big", [Message("user", "secret " * 200_000)])
+NO_PLACE = "sessions are cited, but the request does not end in a user message without references"
 FIRST = [user("secret one")]
 SECOND = [*FIRST, assistant(), user("two")]
 
@@ -250,13 +251,14 @@ def test_a_source_that_cannot_be_read_ends_the_turn():
     ("options", "cause"),
     [
         ({"chain": ()}, "the chain has no route"),
-        ({"chain": (S,), "pin": L}, "the request is pinned to l/m, which is not in the chain"),
+        ({"chain": (S,), "pin": L}, "the request is pinned to l/m, which is not a Route of the chain"),
+        ({"pin": "s/m"}, "the request is pinned to 's/m', which is not a Route of the chain"),
         ({"summary_tokens": 9}, "a summary must be pinned to the route that holds its prefix"),
         ({"summary_tokens": "9", "pin": S}, "summary_tokens must be a positive whole number, not '9'"),
-        ({"cited": ("a",), "messages": []}, "sessions are cited, but the request does not end in a user message"),
+        ({"cited": ("a",), "messages": []}, NO_PLACE),
         (
             {"cited": ("a",), "messages": [user(OPENING)]},
-            "sessions are cited, but the last user message already has its references",
+            NO_PLACE,
         ),
         ({"cited": ("a",), "own_id": "a"}, "session 'a' cites itself"),
         ({"cited": tuple("abcd")}, "4 sessions are cited, and max_sources is 3"),

@@ -129,7 +129,11 @@ def test_a_file_as_people_save_it_gives_the_same_block(routefit, saved):
         ("reference --route a/m none.json", b"", "'none.json': No such file"),
         ("reference --route a/m .", b"", "'.': Is a directory"),
         ("reference --route a/m f", b" \n", "'f': the file is empty"),
-        ("reference --route a/m f", LINES.encode() + b'{"role', "not valid JSON at line 3"),
+        (
+            "reference --route a/m f",
+            LINES.encode() + b'{"role',
+            "not valid JSON: Unterminated string starting at: line 3",
+        ),
         ("reference --route a/m f", '["é"]'.encode("cp1252"), "save the file as UTF-8"),
         ("reference --route a/m f", b"[" * 10**6, "nested too deeply"),
         ("reference --route a/m f", b"9" * 9_999, "too many digits"),

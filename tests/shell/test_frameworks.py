@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from routefit_core import BadInput, BudgetPolicy, Capacity, read_session
+from routefit_core import BadInput, BudgetPolicy, Capacity, Route, read_session
 from routefit_core.block import OPENING
 from tests.support.frameworks import FRAMEWORKS, MODES
 from tests.support.provider import Provider, assistant, user
@@ -104,7 +104,7 @@ def test_a_tool_loop_keeps_its_one_rendering_and_reads_the_source_once(framework
 
     reads = []
 
-    def sessions(session_id, context):
+    def sessions(session_id):
         reads.append(session_id)
         return SESSIONS[session_id]
 
@@ -159,6 +159,31 @@ def test_a_skip_with_nowhere_to_go_says_what_to_do(framework, provider):
     host.say("x" * 3_900)
     with pytest.raises(framework.Skipped, match=r"its own 976 tokens.*Compact the conversation"):
         host.say("more")
+
+
+@every_framework
+def test_each_run_can_have_its_own_source(framework, provider):
+    def sessions_for(context):
+        return {"old": [user(f"for {getattr(context, 'prompt', None) or context.execution_info.thread_id}")]}
+
+    framework(chain(provider), sessions_for=sessions_for).say(CITING, CITING)
+    assert f'"text":"for {CITING}"' in provider.requests[0]["messages"][0]["content"]
+
+
+@every_framework
+def test_a_mistyped_citation_does_not_block_the_conversation(framework, provider):
+    host = framework(chain(provider, "large"), sessions=SESSIONS)
+    with pytest.raises(BadInput):
+        host.say("see @[it](session:typo)")
+    assert host.say(CITING) == host.say("thanks") == "ok"
+    assert [json.dumps(request).count(OPENING) for request in provider.requests] == [1, 1]
+
+
+@every_framework
+def test_a_model_s_name_gives_its_route(framework, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    assert framework.route_of("openai:gpt-5") == Route("openai", "gpt-5")
 
 
 @every_framework

@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelFallbackMiddleware, SummarizationMiddleware, wrap_model_call
+from langchain.agents.structured_output import ToolStrategy
 from langchain_anthropic import ChatAnthropic
 from langchain_core.language_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from pydantic import BaseModel
 
 from routefit.langchain import RouteFitMiddleware, route_of
 from routefit_core import Ledger, Route
@@ -89,12 +91,33 @@ def test_a_live_switch_and_a_profile_set_the_budget_and_a_passing_edit_is_not_st
 
     @wrap_model_call
     def switch(request, handler):
-        edited = request.messages[0].model_copy(update={"content": CITING + " for this call only"})
-        return handler(request.override(model=large, messages=[edited]))
+        passing = [HumanMessage(CITING + " for this call only"), HumanMessage("Be brief.")]
+        return handler(request.override(model=large, messages=passing))
 
     asked, _ = say(create_agent(small, middleware=[switch, RouteFitMiddleware(sessions=SESSIONS)]), CITING)
     assert (len(asked.content.split("\n")[2].encode()), provider.calls()) == (160_000, "large")
     assert asked.content.startswith(OPENING) and asked.content.endswith(CITING)
+
+
+def test_a_schema_and_a_middleware_s_side_call_do_not_stop_evidence(provider):
+    class Answer(BaseModel):
+        text: str
+
+    small, large = models(provider)
+
+    @wrap_model_call
+    def side_call(request, handler):
+        large.invoke("Which tools?", {"metadata": {"lc_source": "tool_selection"}})
+        return handler(request)
+
+    middleware = [ModelFallbackMiddleware(large), RouteFitMiddleware(), side_call]
+    agent = create_agent(small, response_format=ToolStrategy(Answer), middleware=middleware)
+    call = {"id": "1", "type": "function", "function": {"name": "Answer", "arguments": '{"text": "ok"}'}}
+    answer = {"index": 0, "finish_reason": "tool_calls", "message": {"role": "assistant", "tool_calls": [call]}}
+    for _ in range(3):
+        provider.script("large", 200, {"choices": [answer], "usage": {"prompt_tokens": 9}})
+    stored = say(agent, "x" * 5_000)[1].response_metadata["routefit_ledger"]
+    assert [one.route.model for one in Ledger.from_json(stored).unwrap().evidence] == ["small", "large"]
 
 
 def test_anthropic_s_cached_tokens_count_once(provider):

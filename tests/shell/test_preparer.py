@@ -117,8 +117,14 @@ def test_services_compose_in_order_of_strength(prepare, tmp_path):
 
 
 def test_a_bad_option_is_refused_when_it_is_given(tmp_path):
-    for options in ({"capacity": {"p/m": Capacity(9)}}, {"capacity": 8_192}, {"catalog": tmp_path / "none.json"}):
-        with pytest.raises(BadInput, match=r"capacity must be|No such file"):
+    for options in (
+        {"capacity": {"p/m": Capacity(9)}},
+        {"capacity": 8_192},
+        {"capacity": {ROUTE: 8_192}},
+        {"capacity": {ROUTE: Capacity(0)}},
+        {"catalog": tmp_path / "none.json"},
+    ):
+        with pytest.raises(BadInput, match=r"capacity must be|positive whole number|No such file"):
             ReferencePreparer({}, **options)
 
 
@@ -170,5 +176,5 @@ def test_a_folder_source_never_leaves_its_folder(prepare, tmp_path):
     for outside in ("../secret", "..\\secret", str(tmp_path / "secret"), "link", "a\0", "missing"):
         assert "there is no session" in str(prepare(folder, cited=[outside]).failure())
     assert "both a .json and a .jsonl" in str(prepare(folder, cited=["c"]).failure())
-    assert "not valid JSON at line 1" in str(prepare(folder, cited=["bad"]).failure())
+    assert "not valid JSON" in str(prepare(folder, cited=["bad"]).failure())
     assert "does not exist" in str(prepare(tmp_path / "typo").failure())

@@ -6,9 +6,16 @@ import json
 import anthropic
 import pytest
 from pydantic_ai import Agent, BinaryContent, CachePoint, ToolReturn
-from pydantic_ai.capabilities import ModelFallback
+from pydantic_ai.capabilities import ModelFallback, ProcessHistory
 from pydantic_ai.exceptions import ModelHTTPError
-from pydantic_ai.messages import ModelResponse, NativeToolCallPart, TextPart
+from pydantic_ai.messages import (
+    ModelRequest,
+    ModelResponse,
+    NativeToolCallPart,
+    SystemPromptPart,
+    TextPart,
+    UserPromptPart,
+)
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
@@ -94,6 +101,16 @@ def test_a_rejected_answer_s_rendering_is_dropped(provider):
         1,
         1,
     )
+
+
+@pytest.mark.parametrize("reminder", [UserPromptPart, SystemPromptPart])
+def test_a_reminder_after_the_prompt_does_not_hide_its_mention(provider, reminder):
+    remind = ProcessHistory(lambda messages: [*messages, ModelRequest([reminder("Be brief.")])])
+    result = Agent(
+        PydanticAI.model("large", provider.url), capabilities=[remind, RouteFit(sessions=SESSIONS)]
+    ).run_sync(CITING)
+    sent = provider.requests[0]["messages"][0]["content"]
+    assert sent.startswith(OPENING) and result.all_messages()[0].parts[0].content == sent
 
 
 def test_content_that_a_tool_returns_is_not_scanned(provider):

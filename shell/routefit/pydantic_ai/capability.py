@@ -1,4 +1,4 @@
-"""routefit for pydantic-ai: `Agent(small, capabilities=[ModelFallback(large), RouteFit()])`."""
+"""Route each candidate that pydantic-ai calls, and keep what was learned in its messages."""
 
 from __future__ import annotations  # Or each call would evaluate those of its inner functions.
 
@@ -6,48 +6,34 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from copy import copy
 from dataclasses import replace
-from typing import Any, Self, Unpack
+from itertools import takewhile
+from typing import Any, Self, Unpack, cast
 
-try:
-    from pydantic_ai import RunContext
-    from pydantic_ai.capabilities import AbstractCapability
-    from pydantic_ai.exceptions import ModelAPIError
-    from pydantic_ai.messages import (
-        CachePoint,
-        ModelMessage,
-        ModelRequest,
-        ModelResponse,
-        TextContent,
-        TextPart,
-        UserPromptPart,
-    )
-    from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
-    from pydantic_ai.models.fallback import FallbackModel
-    from pydantic_ai.models.wrapper import WrapperModel
-    from pydantic_ai.settings import ModelSettings
-except ImportError as error:
-    raise ImportError("routefit.pydantic_ai needs its extra: pip install 'routefit[pydantic-ai]'") from error
+from pydantic_ai import RunContext
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.exceptions import ModelAPIError
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    UserPromptPart,
+)
+from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings
 
 from routefit.adapting import LEDGER_KEY, Adapter, AdapterOptions, Step
 from routefit.driver import Run
 from routefit.effects import Program, arun
-from routefit_core import Mention, NoRoute, References, Route
-from routefit_core.digests import telling_settings
-from routefit_core.requests import Request, content_with_block, entering_mentions
+from routefit.pydantic_ai.translation import core_item, core_request, core_response, route_of
+from routefit_core import Mention, NoRoute, References
+from routefit_core.requests import Request, content_with_block, entering_index, entering_mentions
 from routefit_core.routing import Answered, Raised, Send
-
-__all__ = ["RouteFit", "RouteSkipped", "route_of"]
-
-_NOT_SENT = frozenset({"timestamp", "metadata", "record_id", "origin_run_id", "provider_details"})
 
 
 class RouteSkipped(ModelAPIError):
     """A candidate was not called. It is no overflow error, which would start the framework's compaction."""
-
-
-def route_of(model: Model) -> Route:
-    """The route that `RouteFit` knows a model by. Use it as the key when declaring a capacity."""
-    return Route(model.system, model.model_name, model.base_url)
 
 
 class RouteFit(AbstractCapability[Any]):
@@ -91,18 +77,38 @@ class _ModelStep(Step):
         metadata = (message.metadata for message in reversed(ctx.messages))
         super().__init__(adapter, metadata, ctx.conversation_id, ctx)
         self._ctx = ctx
-        self._has_source = adapter.sessions is not None
+        self._has_source = adapter.sessions_for is not None
         self._replaced: tuple[ModelMessage, ModelMessage] | None = None
 
     def mentions(self) -> list[Mention]:
-        """Tools return content as user parts too, so beside a tool's result only the run's own prompt is typed."""
-        last = self._ctx.messages[-1] if self._has_source and self._ctx.messages else None
-        if not isinstance(last, ModelRequest):
-            return []
-        after_tools = any(hasattr(part, "tool_name") for part in last.parts)
-        prompts = [part for part in last.parts if isinstance(part, UserPromptPart)]
-        typed = [_item(part) for part in prompts if not after_tools or part.content == self._ctx.prompt]
-        return entering_mentions({"messages": typed})
+        return entering_mentions(self._typed(self._ctx.messages)[1]) if self._has_source else []
+
+    def _typed(self, messages: Sequence[ModelMessage]) -> tuple[list[tuple[int, Any]], Request]:
+        """The parts that no response follows, with their messages' positions, and the same in the core's terms."""
+        waiting = takewhile(lambda at: isinstance(messages[at], ModelRequest), range(len(messages) - 1, -1, -1))
+        parts = [(at, part) for at in reversed(list(waiting)) for part in messages[at].parts]
+        # Tools return content as user parts too, so beside a tool's result only the run's own prompt is typed.
+        if any(hasattr(part, "tool_name") for _, part in parts):
+            parts = [
+                (at, part)
+                for at, part in parts
+                if isinstance(part, UserPromptPart) and part.content == self._ctx.prompt
+            ]
+        return parts, {"messages": [core_item(part) for _, part in parts]}
+
+    def with_block(self, messages: list[ModelMessage], references: References | None) -> list[ModelMessage]:
+        """Copy the messages, with the block at the start of the entering prompt."""
+        if references is None:
+            return messages
+        parts, typed = self._typed(messages)
+        if (entering := entering_index(typed)) is None:
+            return messages
+        at, prompt = parts[entering]
+        said, block = prompt.content, references.block
+        cited = replace(prompt, content=content_with_block(said, block) if isinstance(said, str) else [block, *said])
+        holder = cast("ModelRequest", messages[at])
+        changed = replace(holder, parts=[cited if part is prompt else part for part in holder.parts])
+        return [*messages[:at], changed, *messages[at + 1 :]]
 
     def stamp(self, answer: ModelResponse | StreamedResponse) -> None:
         if self.ledger.evidence:
@@ -115,7 +121,7 @@ class _ModelStep(Step):
             (typed, rendered), self._replaced = self._replaced, None
             history[:] = [typed if message is rendered else message for message in history]
         if references:
-            changed = _with_block(history, references)
+            changed = self.with_block(history, references)
             self._replaced = next((pair for pair in zip(history, changed, strict=True) if pair[0] is not pair[1]), None)
             history[:] = changed
 
@@ -161,10 +167,10 @@ class _Candidate(WrapperModel):
         answers: list[ModelResponse] = []
 
         def call(sent: Send) -> Program[Answered]:
-            sending = _with_block(messages, sent.references)
+            sending = self._step.with_block(messages, sent.references)
             answers.append((yield self.wrapped.request(sending, model_settings, model_request_parameters)))
             self._step.keep_in_history(sent.references)
-            return Answered(_usage(answers[-1]))
+            return Answered(core_response(answers[-1]))
 
         await self._attempt(messages, model_settings, model_request_parameters, call)
         self._step.stamp(answers[-1])
@@ -182,7 +188,7 @@ class _Candidate(WrapperModel):
         async with AsyncExitStack() as stack:
 
             def call(sent: Send) -> Program[None]:
-                sending = _with_block(messages, sent.references)
+                sending = self._step.with_block(messages, sent.references)
                 opening = self.wrapped.request_stream(sending, model_settings, model_request_parameters, run_context)
                 streams.append((yield stack.enter_async_context(opening)))
                 self._step.keep_in_history(sent.references)  # Now: `run_stream` copies the history before the end.
@@ -195,7 +201,7 @@ class _Candidate(WrapperModel):
                 if not stream.get().parts:  # A refusal can be the stream's first event.
                     routing.feed(Raised(error))
                 raise
-        routing.finish(_usage(stream.get()))
+        routing.finish(core_response(stream.get()))
         self._step.stamp(stream)
 
     async def _attempt(
@@ -210,73 +216,8 @@ class _Candidate(WrapperModel):
 
         model = self.wrapped
         self._step.keep_in_history(None)
-        request = _request(messages, {**(model.settings or {}), **(settings or {})}, parameters)
+        request = core_request(messages, {**(model.settings or {}), **(settings or {})}, parameters)
         attempt = self._step.attempt(
             route_of(model), lambda: model.context_window, request, self._step.mentions(), call, skip
         )
         return await arun(attempt)
-
-
-def _request(messages: Sequence[ModelMessage], settings: dict[str, Any], parameters: ModelRequestParameters) -> Request:
-    """The request in the core's terms."""
-    tools = (*parameters.function_tools, *parameters.output_tools)
-    return {
-        **telling_settings(settings),
-        "instructions": [part.content for part in parameters.instruction_parts or ()],
-        "tools": [(tool.name, tool.description, tool.parameters_json_schema, tool.defer_loading) for tool in tools],
-        "mcp_servers": [tool.unique_id for tool in parameters.native_tools],
-        "response_format": parameters.output_object and parameters.output_object.json_schema,
-        # One item a part, since the framework merges neighbouring messages.
-        "messages": [
-            {"role": "assistant", "content": part.content} if type(part) is TextPart else _item(part)
-            for message in messages
-            for part in message.parts
-        ],
-    }
-
-
-def _item(part: Any) -> dict[str, Any]:
-    if isinstance(part, UserPromptPart):
-        said = part.content
-        return {
-            "role": "user",
-            "content": said
-            if isinstance(said, str)
-            else [_content(one) for one in said if not isinstance(one, CachePoint)],
-        }
-    sent = {name: value for name, value in vars(part).items() if value is not None and name not in _NOT_SENT}
-    sent["type"] = part.part_kind
-    if part.part_kind in ("system-prompt", "capability"):
-        sent["role"] = "system"
-    return sent
-
-
-def _content(content: Any) -> object:
-    if isinstance(content, str) or type(content) is TextContent:
-        return content if isinstance(content, str) else content.content
-    is_image = content.kind == "image-url" or getattr(content, "is_image", False)
-    return {"type": "image" if is_image else content.kind, "source": content}
-
-
-def _usage(response: ModelResponse) -> dict[str, Any]:
-    """The response in the core's terms. The framework's count includes the cache."""
-    finished = response.state == "complete"  # Some streams open with an estimate.
-    usage = {"prompt_tokens": response.usage.input_tokens} if finished else None
-    return {"usage": usage, "content": [{"type": part.part_kind} for part in response.parts]}
-
-
-def _with_block(messages: list[ModelMessage], references: References | None) -> list[ModelMessage]:
-    """Copy the messages, with the block at the start of the last user prompt."""
-    if references is None:
-        return messages
-    for at, message in reversed(list(enumerate(messages))):
-        if isinstance(message, ModelRequest) and (
-            prompts := [part for part in message.parts if isinstance(part, UserPromptPart)]
-        ):
-            said, block = prompts[-1].content, references.block
-            prompt = replace(
-                prompts[-1], content=content_with_block(said, block) if isinstance(said, str) else [block, *said]
-            )
-            parts = [prompt if part is prompts[-1] else part for part in message.parts]
-            return [*messages[:at], replace(message, parts=parts), *messages[at + 1 :]]
-    return messages
