@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -23,7 +24,12 @@ def read_bytes(path: Path) -> Result[bytes, BadInput]:
         with path.open("rb") as file:
             if (size := path.stat().st_size) > MAX_FILE_BYTES:
                 return too_large
-            data = file.read(size or MAX_FILE_BYTES + 1)  # A pipe has no size.
+            # A pipe has no size, so it is read a MiB at a time.
+            data = (
+                file.read()
+                if size
+                else b"".join(islice(iter(lambda: file.read(1 << 20), b""), (MAX_FILE_BYTES >> 20) + 1))
+            )
     except OSError as error:
         return Failure(problem(path, error.strerror))
     return too_large if len(data) > MAX_FILE_BYTES else Success(data)

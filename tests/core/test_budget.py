@@ -48,6 +48,7 @@ def test_the_fraction_is_converted_exactly_and_rounded_down(window, fraction, ma
 @pytest.mark.parametrize("lookup", [Capacity(10**6), Missing.ROUTE, LookupFailed(OSError())])
 def test_an_explicit_budget_is_exact_whatever_the_lookup(lookup):
     assert reference_budget(lookup, BudgetPolicy(max_bytes=1)).unwrap() == Explicit(1)
+    assert (BudgetPolicy(max_bytes=1).needs_capacity, BudgetPolicy(max_sources=1).needs_capacity) == (False, True)
 
 
 @pytest.mark.parametrize("missing", Missing)

@@ -37,7 +37,8 @@ def test_an_impossible_answer_is_a_failure(answer, cause):
 
 def test_a_failed_lookup_keeps_its_cause_without_showing_its_words():
     assert FAILED.cause is FAILED.__cause__
-    assert repr(pickle.loads(pickle.dumps(FAILED))) == repr(FAILED)
+    assert repr(pickle.loads(pickle.dumps(LookupFailed(FAILED.cause, FAILED.route)))) == repr(FAILED)
+    assert LookupFailed(FAILED.cause, FAILED.route).args == (FAILED.cause, FAILED.route)
     assert repr(FAILED) == "LookupFailed('a/m: the capacity lookup failed (KeyError)')"
     assert str(LookupFailed(OSError())) == "the capacity lookup failed (OSError)"
 

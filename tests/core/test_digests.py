@@ -25,6 +25,7 @@ def test_the_digest_never_changes_between_releases():
         digest(user("héllo"), assistant([{"type": "tool_use", "input": {"b": 1, "a": 2.5}}]), system="S")
         == "693017654c017bea"
     )
+    assert digest("Q", extra_headers={"anthropic-beta": "b"}) == "0f00ad0b5e370e5a"
 
 
 @given(st.integers(1, 300), st.lists(st.integers(1, 320)))

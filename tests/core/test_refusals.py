@@ -1,4 +1,5 @@
 import errno
+import io
 import json
 import urllib.error
 from types import SimpleNamespace
@@ -148,7 +149,7 @@ def test_provider_and_connection_errors_are_told_from_bugs():
         error("RequestException", response=SimpleNamespace(status_code=400, text=TOO_LONG)),
         error("Anything", status_code=400, body={"message": TOO_LONG}),
         error("ClientError", TOO_LONG, response={"ResponseMetadata": {"HTTPStatusCode": 400}}),
-        urllib.error.HTTPError("", 400, TOO_LONG, None, None),
+        urllib.error.HTTPError("", 400, TOO_LONG, None, io.BytesIO()),
     ):
         assert read_error(overflow) == Refusal(OVERFLOW, 400, 9000, 8192)
     assert read_error(httpx.HTTPStatusError("", request=None, response=unread)) == Refusal(PAYLOAD, 413)

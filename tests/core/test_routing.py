@@ -22,7 +22,7 @@ from routefit_core import (
 )
 from routefit_core.block import OPENING
 from routefit_core.evidence import Counted, Mark, StatedLimit
-from routefit_core.routing import Answered, Loaded, LookUp, Propagate, Read, Turn, begin, step
+from routefit_core.routing import Answered, Done, Loaded, LookUp, Propagate, Read, State, Turn, begin, step
 from tests.support.provider import assistant, user
 from tests.support.simulation import counted, play, sends, too_long
 
@@ -56,6 +56,7 @@ def test_a_reading_is_made_from_the_route_that_was_called_and_arrives_with_it():
     assert (result.route, result.reading, result.response) == (L, Reading(L, 4_321), counted(4_321))
     assert (result.request, result.verdict.reason) == ({"messages": FIRST}, Reason.NO_READING)
     assert result.attempts == (Failed(S, Refusal(RefusalKind.OTHER), None),)
+    assert state.progress.attempts == result.attempts
     assert str(result.attempts[0]) == "s/m: failed (ConnectionError)"
     assert str(result) == "l/m: served, 4,321 prompt tokens"
     assert [(one.route, one.finding, one.taken_at) for one in state.progress.ledger.evidence] == [
@@ -185,6 +186,7 @@ def test_a_bug_propagates_and_a_committed_stream_never_falls_back():
     sending = step(begin(turn(), Ledger()), Missing.CAPACITY)
     assert served(step(sending, Answered([counted(9)], committed=True))).route == S
     broken = step(sending, Answered([too_long()], committed=True))
+    assert broken.turn is sending.turn
     assert ([one.route for one in broken.action.result.failure().attempts], broken.progress.ledger) == ([S], Ledger())
     for state, wrong in ((sending, Missing.CAPACITY), (begin(turn(), Ledger()), Loaded(Failure(bug)))):
         with pytest.raises(TypeError, match=r"^(Missing is no answer to Send|Loaded is no answer to LookUp)$"):
@@ -219,6 +221,14 @@ def test_refits_are_bounded_and_stop_when_references_cannot_be_the_cause(known, 
     assert [size for _, size in sizes(actions)] == budgets
 
 
+def test_a_raised_overflow_is_evidence_and_an_earlier_stated_limit_guides_its_refit():
+    ledger = ledger_after(too_long(90_000, 80_000), chain=(S,), messages=[user("other")])
+    error = type("APIError", (Exception,), {})("prompt is too long")
+    state, actions = play(turn(chain=(S,), cited=("big",)), lambda _: error, ledger=ledger, sessions=[BIG])
+    assert [size for _, size in sizes(actions)][:2] == [65_536, 32_768]
+    assert state.progress.ledger.get(S).mark != ledger.get(S).mark
+
+
 def test_a_refit_waits_until_every_route_has_refused_and_never_changes_an_explicit_budget():
     _, actions = play(turn(cited=("big",)), lambda _: too_long(), sessions=[BIG])
     assert [route for route, _ in sizes(actions)] == [S, L] * 4
@@ -244,7 +254,8 @@ def test_a_budget_too_small_for_any_message_skips_a_route_or_fails_if_explicit()
 
 def test_a_source_that_cannot_be_read_ends_the_turn():
     reading = step(begin(turn(cited=("big",)), Ledger()), Missing.CAPACITY)
-    assert step(reading, Loaded(Failure(error := BadInput()))).action.result.failure() is error
+    failed = Failure(BadInput())
+    assert step(reading, Loaded(failed)) == State(reading.turn, reading.progress, Done(failed))
 
 
 @pytest.mark.parametrize(
@@ -266,5 +277,6 @@ def test_a_source_that_cannot_be_read_ends_the_turn():
 )
 def test_a_turn_that_makes_no_sense_fails_before_any_action(options, cause):
     before = ledger_after(counted(5))
-    state = begin(turn(**options), before)
+    state, actions = play(turn(**options), None, ledger=before)
+    assert actions == []
     assert (str(state.action.result.failure()), state.progress.ledger) == (cause, before)

@@ -70,6 +70,11 @@ def test_every_verdict_carries_its_reason_and_numbers(known, tokens, verdict, wo
     assert (given.advice != "") == given.skip
 
 
+def test_the_default_policy():
+    assert RoutingPolicy() == RoutingPolicy(threshold=0.95, evidence_seconds=3_600, summary_margin_tokens=256)
+    assert RoutingPolicy(evidence_seconds=0).evidence_seconds == 0
+
+
 def test_a_route_s_latest_reading_counts():
     assert preflight([S], WINDOWS, [Reading(S, 999), Reading(S, 5)]).unwrap().routes == (S,)
 

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ from tests.support.provider import assistant, user
 TALK = [user("héllo 中 😀"), assistant("line\u2028two")]
 LINES = "".join(json.dumps(message, ensure_ascii=False) + "\n" for message in TALK)
 COMMAND = [sys.executable, "-c", "import sys, routefit.cli; sys.exit(routefit.cli.main())"]
+posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs a POSIX terminal or pipe")
 
 
 @pytest.fixture
@@ -168,17 +168,35 @@ def test_bad_input_gets_one_line_that_names_its_cause(routefit, line, content, c
     assert cause in err
 
 
-def test_a_file_past_the_limit_is_refused_under_a_memory_cap(tmp_path):
+@pytest.mark.parametrize(
+    ("start", "size_bytes", "option", "cause"),
+    [
+        (b"", MAX_FILE_BYTES + 1, "", "larger than the limit of 256 MiB"),
+        (b"[" * 10**7, 10**7, "", "nested too deeply"),
+        (b"prompt is too long " * 10**5, 10**7, "--reading=a/m=@", "nor a refusal that routefit knows"),
+    ],
+    ids=["size", "nesting", "error body"],
+)
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces `ulimit -v`")
+def test_a_file_past_a_limit_is_refused_under_a_memory_cap(tmp_path, start, size_bytes, option, cause):
     with (huge := tmp_path / "huge.json").open("wb") as file:
-        file.truncate(MAX_FILE_BYTES + 1)
+        file.write(start)
+        file.truncate(size_bytes)
     capped = ["sh", "-c", 'ulimit -v 200000; exec "$@"', "sh", *COMMAND]
-    done = subprocess.run([*capped, "reference", "--route", "a/m=9", huge], capture_output=True, text=True)
-    assert (done.returncode, done.stderr.endswith("larger than the limit of 256 MiB\n")) == (2, True)
+    done = subprocess.run([*capped, "plan", "--route", "a/m=9", f"{option}{huge}"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.endswith(f"{cause}\n")) == (2, True)
 
 
+@posix_only
+def test_a_session_can_come_through_a_pipe():
+    shown = subprocess.check_output([*COMMAND, "plan", "--route", "a/m=9", "/dev/stdin"], input=LINES.encode())
+    assert b"stdin: all 2 messages" in shown
+
+
+@posix_only
 def test_text_stays_text_in_a_terminal_and_in_an_ascii_locale(tmp_path):
     (path := tmp_path / "中\x1b[2J.json").write_text(json.dumps([user("a\x1b[2J\x9b2J中")]))
-    reader, writer = pty.openpty()
+    reader, writer = os.openpty()
     subprocess.run([*COMMAND, "reference", "--route", "a/m=9", path], stdout=writer, check=True)
     assert r"a\u001b[2J\u009b2J中" in os.read(reader, 9_999).decode()
     os.close(reader), os.close(writer)
