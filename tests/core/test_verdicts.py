@@ -70,6 +70,11 @@ def test_every_verdict_carries_its_reason_and_numbers(known, tokens, verdict, wo
     assert (given.advice != "") == given.skip
 
 
+def test_exactly_four_reasons_mean_try():
+    tried = [reason for reason in Reason if not Verdict(S, reason).skip]
+    assert tried == [Reason.FITS, Reason.NO_READING, Reason.NO_CAPACITY, Reason.CATALOG_ONLY]
+
+
 def test_the_default_policy():
     assert RoutingPolicy() == RoutingPolicy(threshold=0.95, evidence_seconds=3_600, summary_margin_tokens=256)
     assert RoutingPolicy(evidence_seconds=0).evidence_seconds == 0
