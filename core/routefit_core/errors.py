@@ -1,5 +1,11 @@
 """What a `Failure` holds. Each is an exception, so the traceback of a failed `unwrap()` shows the cause."""
 
+from typing import TypeVar
+
+from returns.result import Failure, Result
+
+T = TypeVar("T")
+
 
 class RoutefitError(Exception):
     """The base of every failure value."""
@@ -7,6 +13,13 @@ class RoutefitError(Exception):
 
 class BadInput(RoutefitError, ValueError):
     """The caller's data can't be used. The message names the cause."""
+
+
+def value_of(result: Result[T, RoutefitError]) -> T:
+    """Like `unwrap`, but raise the failure itself."""
+    if isinstance(result, Failure):
+        raise result.failure()
+    return result.unwrap()
 
 
 def quoted(value: object) -> str:

@@ -37,9 +37,8 @@ def read_saved(route: Route, saved: object) -> Result[Observed, BadInput]:
     """Read a saved response, stream or error body, whose HTTP status is lost."""
     usage = read_usage(saved)
     if isinstance(usage, Success):
-        if not usage.unwrap().as_sent:
-            return Success(UnknownUsage("the server ran several passes, so its count is not the request's"))
-        return Success(Reading(route, usage.unwrap().prompt_tokens))
+        reading = usage.unwrap().reading_on(route)
+        return Success(reading or UnknownUsage("the server ran several passes, so its count is not the request's"))
     if refusal := refusal_in(saved):
         return Success(refusal)
     if (refusal := read_refusal(None, saved)).kind is not RefusalKind.OTHER:

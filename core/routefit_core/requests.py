@@ -127,10 +127,8 @@ def _entering(items: Sequence[Any]) -> Iterator[int]:
 
 def _typed(items: Sequence[Any]) -> list[tuple[int, list[Mention]]]:
     """Each entering message that no block answers yet, with its mentions, oldest first."""
-    unanswered = takewhile(lambda index: not _has_block(items[index]), _entering(items))
-    return [(index, [one for text in _texts(items[index]) for one in find_mentions(text)]) for index in unanswered][
-        ::-1
-    ]
+    unanswered = sorted(takewhile(lambda index: not _has_block(items[index]), _entering(items)))
+    return [(index, [one for text in _texts(items[index]) for one in find_mentions(text)]) for index in unanswered]
 
 
 def entering_mentions(request: Request) -> list[Mention]:

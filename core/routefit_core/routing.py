@@ -298,7 +298,7 @@ def _refused(turn: Turn, progress: Progress, sent: Send, failed: Failed) -> Stat
 def _served(turn: Turn, progress: Progress, sent: Send, response: object) -> State:
     route, ledger, attempts = sent.route, progress.ledger, progress.attempts
     usage = read_usage(response).value_or(None)
-    reading = Reading(route, usage.prompt_tokens) if usage and usage.as_sent else None
+    reading = usage.reading_on(route) if usage else None
     truncated = due = False
     if reading:
         limit = limit_after(reading.tokens, sent.limit)

@@ -8,6 +8,7 @@ from returns.result import Failure, Result, Success
 
 from routefit_core.counts import as_number, is_count
 from routefit_core.errors import RoutefitError
+from routefit_core.routes import Reading, Route
 from routefit_core.shapes import dig, entries, fields, text_of
 
 # The first name is an API's prompt count. Any others are cached tokens, which that count leaves out.
@@ -40,6 +41,10 @@ class Usage:
 
     prompt_tokens: int
     as_sent: bool = True
+
+    def reading_on(self, route: Route) -> Reading | None:
+        """The route's count of the request that it was sent, if this is one."""
+        return Reading(route, self.prompt_tokens) if self.as_sent else None
 
 
 class UnknownUsage(RoutefitError):

@@ -7,19 +7,17 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn, TypeVar
-
-from returns.result import Failure, Result
+from typing import NoReturn
 
 from routefit import files, report
 from routefit.effects import run
 from routefit.services import look_up, services_from
 from routefit_core import BadInput, BudgetPolicy, Capacity, LookupFailed, Reading, Route, RoutefitError, Session
+from routefit_core.budget import DEFAULT_BUDGET
 from routefit_core.counts import MAX_COUNT
-from routefit_core.errors import quoted
+from routefit_core.errors import quoted, value_of
 from routefit_core.overview import Observed, Overview, overview, read_saved
 
-T = TypeVar("T")
 _ROUTE_HELP = "PROVIDER/MODEL, with =WINDOW in tokens to declare its window"
 _SSE_DATA = re.compile(r"^data: ?(\{.*)$", re.MULTILINE)
 _JSON_START = re.compile(r'\s*(?:["{]|\[\s*[{\]]|\Z)')
@@ -43,7 +41,10 @@ def _parser() -> argparse.ArgumentParser:
     reference.add_argument("--route", action="append", required=True, help=_ROUTE_HELP)
     for command, count in ((plan, "*"), (reference, "+")):
         command.add_argument(
-            "--fraction", type=float, default=0.2, help="each session's share of the window (default 0.2)"
+            "--fraction",
+            type=float,
+            default=float(DEFAULT_BUDGET.fraction),
+            help="each session's share of the window (default %(default)s)",
         )
         command.add_argument("--max-bytes", help="an exact budget for each session")
         command.add_argument(
@@ -100,17 +101,11 @@ def _command(arguments: argparse.Namespace) -> None:
     for route in chain:
         if isinstance(known := run(look_up(services, route)), LookupFailed):
             raise known
-        overviews.append(_value(overview(route, known, observed.get(route), sessions, policy)))
+        overviews.append(value_of(overview(route, known, observed.get(route), sessions, policy)))
     if arguments.command == "reference":
         report.print_reference(overviews[0])
     else:
         (report.print_json if arguments.json else report.print_plan)(overviews)
-
-
-def _value(result: Result[T, RoutefitError]) -> T:
-    if isinstance(result, Failure):
-        raise result.failure()
-    return result.unwrap()
 
 
 def _number(text: str, what: str, minimum: int) -> int:
@@ -155,10 +150,10 @@ def _readings(specs: Sequence[str], chain: dict[Route, Capacity | None]) -> dict
 
 def _saved(route: Route, path: Path) -> Observed:
     """A body is JSON, JSON Lines, server-sent events or plain text."""
-    text = _value(files.text_in(path, _value(files.read_bytes(path))))
+    text = value_of(files.text_in(path, value_of(files.read_bytes(path))))
     text = "\n".join(_SSE_DATA.findall(text)) or text
-    saved = _value(files.parse(path, text.encode())) if _JSON_START.match(text) else text
-    return _value(read_saved(route, saved).alt(lambda error: files.problem(path, error)))
+    saved = value_of(files.parse(path, text.encode())) if _JSON_START.match(text) else text
+    return value_of(read_saved(route, saved).alt(lambda error: files.problem(path, error)))
 
 
 def _sessions(paths: Sequence[Path]) -> list[Session]:
@@ -166,4 +161,4 @@ def _sessions(paths: Sequence[Path]) -> list[Session]:
     for path in paths:
         if os.path.realpath(first := by_id.setdefault(path.stem, path)) != os.path.realpath(path):
             raise BadInput(f"{str(first)!r} and {str(path)!r} would both be session {quoted(path.stem)}")
-    return [_value(files.read_session_file(path)) for path in by_id.values()]
+    return [value_of(files.read_session_file(path)) for path in by_id.values()]

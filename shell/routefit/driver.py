@@ -57,7 +57,6 @@ class Run:
             action = self.state.action
             event: Event | None
             if isinstance(action, Done):
-                self._log()
                 return action.result
             if isinstance(action, LookUp):
                 event = yield from look_up(self._services, action.route)
@@ -84,7 +83,10 @@ class Run:
         self.state = step(self.state, event)
         if self.state.progress.ledger is not before:
             self._keep(self.state.progress.ledger)
-        self._log()
+        attempts = self.state.progress.attempts
+        for attempt in attempts[self._logged :]:
+            _say(logging.INFO, attempt)
+        self._logged = len(attempts)
         if served := self.served:
             _say(logging.WARNING if served.truncated else logging.INFO, served)
 
@@ -96,9 +98,3 @@ class Run:
     def served(self) -> Served | None:
         action = self.state.action
         return action.result.unwrap() if isinstance(action, Done) and isinstance(action.result, Success) else None
-
-    def _log(self) -> None:
-        attempts = self.state.progress.attempts
-        for attempt in attempts[self._logged :]:
-            _say(logging.INFO, attempt)
-        self._logged = len(attempts)

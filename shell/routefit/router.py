@@ -12,7 +12,7 @@ from routefit.driver import Run
 from routefit.effects import Program, arun, run
 from routefit.services import CapacityOption, CatalogOption, services_from
 from routefit.sources import SessionSource
-from routefit.streams import Source, Stream
+from routefit.streams import SenderStream, Stream
 from routefit_core import BadInput, BudgetPolicy, Ledger, Route, RoutefitError, RoutingPolicy, Served
 from routefit_core.budget import DEFAULT_BUDGET
 from routefit_core.requests import Request, entering_mentions, request_problem
@@ -121,11 +121,11 @@ class Conversation:
     def _stream(
         self, request: Request, options: SendOptions, *, is_async: bool
     ) -> Program[Result[Stream, RoutefitError]]:
-        sources: list[Source] = []
+        sources: list[SenderStream] = []
 
         def call(sent: Send) -> Program[Answered | None]:
             stream = yield self._router._senders[sent.route](sent.route, {**sent.request, "stream": True})
-            sources.append(Source(sent, stream, is_async=is_async))
+            sources.append(SenderStream(sent, stream, is_async=is_async))
             return (yield from sources[-1].open())
 
         if problem := request_problem(request, streaming=True):

@@ -6,13 +6,12 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
 
-from returns.result import Failure
-
 from routefit.catalogs import built_in_catalog, models_dev_catalog
 from routefit.effects import STOP_IF_CANCELLED, Program, is_cancellation
 from routefit_core import BadInput, Capacity, LookupFailed, Missing, Route
 from routefit_core.capacity import Lookup, checked, is_settled, stronger
 from routefit_core.catalog import catalog_capacity
+from routefit_core.errors import value_of
 
 Answer: TypeAlias = Capacity | Missing | None
 Service: TypeAlias = Callable[[Route], Answer | Awaitable[Answer]]
@@ -25,19 +24,17 @@ def services_from(capacity: CapacityOption, catalog: CatalogOption) -> tuple[Ser
     given = capacity if isinstance(capacity, Sequence) else [capacity]
     declared = [dict(one) for one in given if isinstance(one, Mapping)]
     functions = [one for one in given if not isinstance(one, Mapping)]
-    is_declared = all(
-        isinstance(route, Route) and isinstance(known, Capacity) for one in declared for route, known in one.items()
-    )
-    if not is_declared or not all(map(callable, functions)):
+    windows = [pair for mapping in declared for pair in mapping.items()]
+    is_typed = all(isinstance(route, Route) and isinstance(known, Capacity) for route, known in windows)
+    if not is_typed or not all(map(callable, functions)):
         raise BadInput("capacity must be a mapping from Route to Capacity, a function of a Route, or a list of those")
-    for answer in (checked(known, route) for one in declared for route, known in one.items()):
+    for route, known in windows:
+        answer = checked(known, route)
         if isinstance(answer, LookupFailed):
-            raise BadInput(f"{answer.route}: {answer.cause}")
+            raise BadInput(f"{route}: {answer.cause}")
     services: list[Service] = [*(partial(_declared, mapping) for mapping in declared if mapping), *functions]
     if not isinstance(catalog, bool):
-        if isinstance(loaded := models_dev_catalog(Path(catalog)), Failure):
-            raise loaded.failure()
-        services.append(partial(catalog_capacity, loaded.unwrap()))
+        services.append(partial(catalog_capacity, value_of(models_dev_catalog(Path(catalog)))))
     return (*services, _built_in) if catalog else tuple(services)
 
 

@@ -12,7 +12,7 @@ from returns.result import Failure, Result, Success
 from routefit.effects import Blocking, Program, Together, is_cancellation
 from routefit.files import read_json
 from routefit_core import BadInput, Mention, Session, read_session
-from routefit_core.errors import quoted
+from routefit_core.errors import quoted, value_of
 
 SessionSource: TypeAlias = Mapping[str, Any] | str | PathLike[str] | Callable[[str], Any]
 
@@ -63,6 +63,4 @@ def _from_folder(folder: Path, session_id: str) -> object:
     ]
     if len(found) > 1:
         raise BadInput(f"session {quoted(session_id)} has both a .json and a .jsonl file")
-    if found and isinstance(stored := read_json(found[0]), Failure):
-        raise stored.failure()
-    return stored.unwrap() if found else None
+    return value_of(read_json(found[0])) if found else None

@@ -19,7 +19,7 @@ class Stream:
     the start, and `served` once the last event has been read.
     """
 
-    def __init__(self, routing: Run, source: "Source") -> None:
+    def __init__(self, routing: Run, source: "SenderStream") -> None:
         self.route = source.sent.route
         self.request = source.sent.request
         self._routing = routing
@@ -76,7 +76,7 @@ class Stream:
         await arun(self._close())
 
 
-class Source:
+class SenderStream:
     """A sender's stream, sync or async. It is closed at its end, and on any error or cancellation."""
 
     def __init__(self, sent: Send, stream: Any, *, is_async: bool) -> None:
