@@ -310,4 +310,4 @@ def _served(turn: Turn, progress: Progress, sent: Send, response: object) -> Sta
         if sent.mark and not fell:  # After a fall, the earlier count is still the better lower bound.
             ledger = ledger.record(Evidence(route, sent.mark, Counted(reading.tokens), turn.now, limit))
     served = Served(route, response, sent.request, sent.verdict, attempts, sent.references, reading, due, truncated)
-    return State(turn, Progress(ledger, attempts), Done(Success(served)))
+    return State(turn, Progress(ledger, attempts, sessions=progress.sessions), Done(Success(served)))

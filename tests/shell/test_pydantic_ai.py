@@ -103,6 +103,15 @@ def test_a_rejected_answer_s_rendering_is_dropped(provider):
     )
 
 
+def test_the_source_is_read_once_when_an_answer_is_rejected(provider):
+    cut_off = {"index": 0, "finish_reason": "length", "message": assistant()}
+    provider.script("medium", 200, chunk() | {"object": "chat.completion", "choices": [cut_off]})
+    reads = []
+    chain = [("medium", provider.url), ("large", provider.url)]
+    PydanticAI(chain, sessions=lambda session_id: reads.append(session_id) or SESSIONS[session_id]).say(CITING)
+    assert (provider.calls(), reads) == ("medium large", ["old"])
+
+
 @pytest.mark.parametrize("reminder", [UserPromptPart, SystemPromptPart])
 def test_a_reminder_after_the_prompt_does_not_hide_its_mention(provider, reminder):
     remind = ProcessHistory(lambda messages: [*messages, ModelRequest([reminder("Be brief.")])])
