@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from routefit.cli import main
+from routefit.cli.commands import main
 
 ROOT = Path(__file__).parents[1]
 ADRS = sorted(ROOT.glob("ADR/0*.md"))

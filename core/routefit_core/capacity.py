@@ -5,8 +5,9 @@ from typing import TypeAlias
 
 from attrs import evolve, field, frozen
 
-from routefit_core.counts import is_count
-from routefit_core.errors import BadInput, RoutefitError, quoted
+from routefit_core.checks import is_count
+from routefit_core.errors import BadInput, RoutefitError, portable, quoted
+from routefit_core.remedies import Advises, Remedy
 from routefit_core.routes import Route
 
 
@@ -59,25 +60,28 @@ class Capacity:
         return self.source is not Source.CATALOG
 
 
-class LookupFailed(RoutefitError):
+class LookupFailed(RoutefitError, Advises):
     """A capacity service raised, or gave an impossible answer."""
 
     def __init__(self, cause: Exception, route: Route | None = None) -> None:
         super().__init__(cause, route)
         self.cause = self.__cause__ = cause
         self.route = route
+        # Another program's message can quote a key, so only our own are shown.
+        self._why = str(cause) if isinstance(cause, BadInput) else type(cause).__name__
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return LookupFailed, (portable(self.cause), self.route), {"_why": self._why}
 
     def __str__(self) -> str:
-        # Another program's message can quote a key, so only our own are shown.
-        why = self.cause if isinstance(self.cause, BadInput) else type(self.cause).__name__
-        return (f"{self.route}: " if self.route else "") + f"the capacity lookup failed ({why})"
+        return (f"{self.route}: " if self.route else "") + f"the capacity lookup failed ({self._why})"
 
     def __repr__(self) -> str:
         return f"LookupFailed({str(self)!r})"
 
     @property
-    def advice(self) -> str:
-        return "Check its capacity service, or declare its window."
+    def remedy(self) -> Remedy:
+        return Remedy.CHECK_LOOKUP
 
 
 Lookup: TypeAlias = Capacity | Missing | LookupFailed
@@ -111,12 +115,18 @@ def stronger(earlier: Lookup, later: Lookup) -> Lookup:
     return later
 
 
-def with_stated_limit(known: Capacity | Missing, limit_tokens: int | None) -> Capacity | Missing:
+def with_stated_limit(capacity: Capacity | Missing, limit_tokens: int | None) -> Capacity | Missing:
     """Apply the limit that a refusal stated. It replaces a catalog's window, and only lowers any other."""
     if limit_tokens is None:
-        return known
-    if isinstance(known, Missing) or not known.may_skip:
+        return capacity
+    if isinstance(capacity, Missing) or not capacity.may_skip:
         return Capacity(limit_tokens, source=Source.REFUSAL)
-    return (
-        evolve(known, window_tokens=limit_tokens, source=Source.REFUSAL) if limit_tokens < known.limit_tokens else known
-    )
+    if limit_tokens < capacity.limit_tokens:
+        return evolve(capacity, window_tokens=limit_tokens, source=Source.REFUSAL)
+    return capacity
+
+
+def expect_lookup(value: object) -> None:
+    """Raise `BadInput` for what is no answer about a window at all, such as a bare number."""
+    if value is not None and not isinstance(value, Capacity | Missing | LookupFailed):
+        raise BadInput(f"a window is given as a Capacity, not as {type(value).__name__}")

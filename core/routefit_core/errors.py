@@ -1,10 +1,13 @@
 """What a `Failure` holds. Each is an exception, so the traceback of a failed `unwrap()` shows the cause."""
 
+import pickle
+from collections.abc import Iterable
 from typing import TypeVar
 
-from returns.result import Failure, Result
+from returns.result import Failure, Result, Success
 
 T = TypeVar("T")
+E = TypeVar("E")
 
 
 class RoutefitError(Exception):
@@ -20,6 +23,25 @@ def value_of(result: Result[T, RoutefitError]) -> T:
     if isinstance(result, Failure):
         raise result.failure()
     return result.unwrap()
+
+
+def collect(results: Iterable[Result[T, E]]) -> Result[tuple[T, ...], E]:
+    """Every value, or the first failure."""
+    values = []
+    for result in results:
+        if isinstance(result, Failure):
+            return Failure(result.failure())
+        values.append(result.unwrap())
+    return Success(tuple(values))
+
+
+def portable(error: T) -> T | Exception:
+    """An outside error if it survives pickling, or else a stand-in that names its class. The SDKs' errors don't."""
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__} could not be copied")
+    return error
 
 
 def quoted(value: object) -> str:

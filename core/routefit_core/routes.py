@@ -4,7 +4,7 @@ import re
 
 from attrs import field, frozen
 
-from routefit_core.counts import at_least
+from routefit_core.checks import at_least
 from routefit_core.errors import BadInput, quoted
 
 # The second form of credentials is a password with a bare "/", "?" or "#": what follows its colon is no port.

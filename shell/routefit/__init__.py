@@ -3,15 +3,20 @@
 The framework adapters are `routefit.pydantic_ai` and `routefit.langchain`.
 """
 
-from routefit.live import live_capacity
-from routefit.observer import RouteObserver
-from routefit.preparer import ReferencePreparer
-from routefit.router import Conversation, Router
+from routefit.agents.observer import Listenable, RouteObserver
+from routefit.agents.preparer import ReferencePreparer
+from routefit.agents.waterfall import Listener, Waterfall
+from routefit.router import Conversation, Router, Sender, SendOptions
+from routefit.runtime.adapting import AdapterOptions
 from routefit.senders import anthropic_messages, openai_chat, openai_responses
+from routefit.services.capacity import CapacityOption, CatalogOption, Service
+from routefit.services.live import live_capacity
+from routefit.services.options import BudgetOptions, RoutingOptions
+from routefit.services.sources import SessionSource
 from routefit.streams import Stream
-from routefit.waterfall import Waterfall
 
 __all__ = [
-    "Conversation", "ReferencePreparer", "RouteObserver", "Router", "Stream", "Waterfall", "anthropic_messages",
-    "live_capacity", "openai_chat", "openai_responses",
+    "AdapterOptions", "BudgetOptions", "CapacityOption", "CatalogOption", "Conversation", "Listenable", "Listener",
+    "ReferencePreparer", "RouteObserver", "Router", "RoutingOptions", "SendOptions", "Sender", "Service",
+    "SessionSource", "Stream", "Waterfall", "anthropic_messages", "live_capacity", "openai_chat", "openai_responses",
 ]  # fmt: skip

@@ -1,27 +1,72 @@
 """Ready senders for the official SDKs. Each takes a sync or an async client, and uses the route's model."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from routefit.router import Sender
-from routefit_core import Route
+from routefit_core import BadInput, Route
+
+if TYPE_CHECKING:
+    from anthropic.resources import AsyncMessages, Messages
+    from anthropic.types import Message
+    from openai import AsyncOpenAI, OpenAI
+    from openai.types.chat import ChatCompletion
+    from openai.types.responses import Response
 
 
-def openai_chat(client: Any) -> Sender:
+class AnthropicClient(Protocol):
+    """Anthropic's own client, or its client for Bedrock or Vertex. They share no class."""
+
+    @property
+    def messages(self) -> Messages: ...
+
+
+class AsyncAnthropicClient(Protocol):
+    @property
+    def messages(self) -> AsyncMessages: ...
+
+
+@overload
+def openai_chat(client: OpenAI) -> Sender[ChatCompletion]: ...
+@overload
+def openai_chat(client: AsyncOpenAI) -> Sender[Awaitable[ChatCompletion]]: ...
+def openai_chat(client: object) -> Sender[Any]:
     """Send through Chat Completions. Streams are asked for their usage."""
+    send = _sender(client, "chat.completions.create")
 
-    def send(route: Route, request: dict[str, Any]) -> Any:
+    def send_asking_for_usage(route: Route, request: dict[str, Any]) -> Any:
         if request.get("stream"):
             request = request | {"stream_options": {"include_usage": True, **(request.get("stream_options") or {})}}
-        return client.chat.completions.create(**request | {"model": route.model})
+        return send(route, request)
 
-    return send
+    return send_asking_for_usage
 
 
-def openai_responses(client: Any) -> Sender:
+@overload
+def openai_responses(client: OpenAI) -> Sender[Response]: ...
+@overload
+def openai_responses(client: AsyncOpenAI) -> Sender[Awaitable[Response]]: ...
+def openai_responses(client: object) -> Sender[Any]:
     """Send through the Responses API."""
-    return lambda route, request: client.responses.create(**request | {"model": route.model})
+    return _sender(client, "responses.create")
 
 
-def anthropic_messages(client: Any) -> Sender:
+@overload
+def anthropic_messages(client: AnthropicClient) -> Sender[Message]: ...
+@overload
+def anthropic_messages(client: AsyncAnthropicClient) -> Sender[Awaitable[Message]]: ...
+def anthropic_messages(client: object) -> Sender[Any]:
     """Send through the Messages API."""
-    return lambda route, request: client.messages.create(**request | {"model": route.model})
+    return _sender(client, "messages.create")
+
+
+def _sender(client: object, method: str) -> Sender[Any]:
+    find: Callable[[object], Callable[..., Any]] = attrgetter(method)
+    try:
+        find(client)
+    except AttributeError:
+        raise BadInput(f"this sender needs a client that has {method}, not {type(client).__name__}") from None
+    return lambda route, request: find(client)(**request | {"model": route.model})

@@ -3,11 +3,11 @@
 from collections import deque
 from typing import Any, Self
 
-from routefit.driver import Run
-from routefit.effects import Program, arun, is_cancellation, run
-from routefit_core import Served
-from routefit_core.routing import Answered, Send
-from routefit_core.streams import Stage, stage_of
+from routefit.runtime.driver import Driver, Suspended
+from routefit.runtime.effects import Program, arun, is_cancellation, run
+from routefit_core import Request, Served
+from routefit_core.routing import Replied, Send
+from routefit_core.wire.replies import StreamSoFar
 
 _END = object()
 
@@ -19,17 +19,17 @@ class Stream:
     the start, and `served` once the last event has been read.
     """
 
-    def __init__(self, routing: Run, source: "SenderStream") -> None:
+    def __init__(self, driver: Driver, source: "SenderStream") -> None:
         self.route = source.sent.route
-        self.request = source.sent.request
-        self._routing = routing
+        self.request: Request = source.sent.request
+        self._driver = driver
         self._source = source
-        self._unread = deque(source.events)
+        self._unread = source.unread
 
     @property
-    def served(self) -> Served | None:
-        """The outcome, with the list of events as its `response`. `None` unless the stream has ended well."""
-        return self._routing.served
+    def served(self) -> Served[Any] | None:
+        """The outcome, with the last event as its `response`. `None` unless the stream has ended well."""
+        return self._driver.served
 
     def _next(self) -> Program[Any]:
         if self._unread:
@@ -38,7 +38,7 @@ class Stream:
             return _END
         event = yield from self._source.next()
         if event is _END:
-            self._routing.finish(self._source.events)
+            self._driver.feed(self._source.replied(committed=True))
         return event
 
     def _close(self) -> Program[None]:
@@ -88,18 +88,24 @@ class SenderStream:
         self._stream = stream
         self._iterator = aiter(stream) if self.is_async else iter(stream)
         self.sent = sent
-        self.events: list[Any] = []
+        self.unread: deque[Any] = deque()
+        self._so_far = StreamSoFar()
+        self._last: Any = None
         self.closed = False
 
-    def open(self) -> Program[Answered | None]:
-        """Read for as long as the stream can fall back. The answer is `None` once it has content."""
+    def open(self) -> Program[Replied | Suspended]:
+        """Read for as long as the stream can fall back."""
         while (event := (yield from self.next())) is not _END:
-            if (stage := stage_of(event)) is Stage.CONTENT:
-                return None
-            if stage is Stage.ERROR:
+            self.unread.append(event)
+            if self._so_far.has_content:
+                return Suspended()
+            if self._so_far.refusal:
                 yield from self.close()
                 break
-        return Answered(self.events)
+        return self.replied(committed=False)
+
+    def replied(self, *, committed: bool) -> Replied:
+        return Replied(self._so_far.reply(), self._last, committed)
 
     def next(self) -> Program[Any]:
         try:
@@ -112,7 +118,7 @@ class SenderStream:
         if event is _END:
             yield from self.close()
         else:
-            self.events.append(event)
+            self._so_far, self._last = self._so_far.after(event), event
         return event
 
     def close(self) -> Program[None]:

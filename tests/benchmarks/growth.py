@@ -13,7 +13,7 @@ from routefit_core import (
     read_session,
     read_usage,
 )
-from routefit_core.digests import prefix_digests
+from routefit_core.wire.digests import prefix_digests
 from tests.benchmarks.timing import median_ms, table
 from tests.support.provider import chunk, user
 from tests.support.texts import chat, text

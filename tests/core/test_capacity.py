@@ -4,7 +4,7 @@ import pytest
 
 from routefit_core import Capacity, LookupFailed, Missing, Route, Source
 from routefit_core.capacity import checked, is_settled, stronger, with_stated_limit
-from routefit_core.catalog import Provider, catalog_capacity, listed, profile_capacity, read_models_dev
+from routefit_core.wire.catalogs import Provider, catalog_capacity, listed, profile_capacity, read_models_dev
 
 DECLARED, SERVER, CATALOG = (
     Capacity(8_000, vision=True, source=source) for source in ("declared", "server", "catalog")

@@ -9,35 +9,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from returns.result import Result
 
-from routefit_core import (
-    Capacity,
-    Ledger,
-    Missing,
-    Refusal,
-    Route,
-    catalog,
-    digests,
-    find_mentions,
-    fit_session,
-    ledger,
-    listings,
-    overview,
-    projection,
-    refusals,
-    requests,
-    streams,
-    usage,
-)
+from routefit_core import Capacity, Ledger, Missing, Refusal, Route, find_mentions, fit_session
+from routefit_core.fallback import ledger
+from routefit_core.references.citing import entering_mentions, entering_position
+from routefit_core.routing import overview
+from routefit_core.sessions import reading
+from routefit_core.wire import catalogs, digests, listings, messages, refusals, replies, usage
+from routefit_core.wire import settings as wire_settings
+from tests.support.simulation import digests_of, prompt_of
 from tests.support.strategies import json_values
 
 
 def routable(value):
-    request = value if isinstance(value, dict) else {"messages": value}
-    requests.has_images(request), requests.entering_mentions(request), requests.output_tokens(request)
-    requests.is_mid_turn(requests.items_of(request))
-    if (at := requests.entering_index(request)) is not None:
-        assert "BLOCK" in json.dumps(requests.with_block(request, at, "BLOCK"))
-    return request
+    prompt = prompt_of(value if isinstance(value, dict) else {"messages": value})
+    _ = prompt.has_images, prompt.is_mid_turn, entering_mentions(prompt)
+    if (at := entering_position(prompt)) is not None:
+        prompt = prompt.with_prefix(at, "BLOCK")
+        assert "BLOCK" in json.dumps(prompt.dialect.request(prompt))
+    return prompt.entries
 
 
 def listing(value):
@@ -49,12 +38,13 @@ PARSERS = {
     usage: (usage.read_usage, Result),
     refusals: (lambda value: refusals.refusal_in(value) or refusals.read_refusal(400, value), Refusal),
     listings: (listing, Capacity | Missing),
-    catalog: (catalog.read_models_dev, Result),
-    projection: (lambda value: projection.read_session("s", value).bind(lambda talk: fit_session(talk, 200)), Result),
+    catalogs: (catalogs.read_models_dev, Result),
+    reading: (lambda value: reading.read_session("s", value).bind(lambda talk: fit_session(talk, 200)), Result),
     ledger: (lambda value: Ledger.from_json(json.dumps({"version": 1, "evidence": value})), Result),
-    requests: (routable, dict),
-    digests: (lambda value: digests.prefix_digests(value if isinstance(value, dict) else {"input": value}, [1]), dict),
-    streams: (streams.stage_of, streams.Stage),
+    messages: (routable, tuple),
+    digests: (lambda value: digests_of(value if isinstance(value, dict) else {"input": value}, [1]), dict),
+    replies: (replies.read_response, replies.Answer | Refusal),
+    wire_settings: (lambda value: wire_settings.read_settings(value if isinstance(value, dict) else {}), object),
     overview: (lambda value: overview.read_saved(Route("a", "m"), value), Result),
 }
 

@@ -3,7 +3,7 @@
 import pytest
 
 from routefit_core import read_session
-from routefit_core.block import OPENING
+from routefit_core.wire.frames import BLOCK_OPENING
 from tests.support.frameworks import FRAMEWORKS, MODES
 from tests.support.texts import chat, text
 
@@ -24,5 +24,5 @@ def test_one_doomed_call_in_ten_turns_and_a_trim_lets_the_route_back(framework, 
 def test_a_lone_small_route_serves_a_300_kb_reference(framework, mode, medium):
     host = framework([(medium.model, medium.url)], mode, sessions={"old": chat("chinese", 300, 1_000)})
     assert host.say(asked := "What did @[we](session:old) decide?") == "ok"
-    assert host.saved().count(OPENING) == 1
+    assert host.saved().count(BLOCK_OPENING) == 1
     assert read_session("a", host.history()).unwrap().messages[0].text == asked

@@ -9,7 +9,7 @@ from time import sleep
 
 from routefit import Router
 from routefit_core import Ledger
-from routefit_core.evidence import Counted
+from routefit_core.fallback.evidence import Counted
 from tests.support.provider import LARGE, SMALL, assistant, chunk, user
 from tests.support.simulation import counted, too_long
 

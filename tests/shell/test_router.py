@@ -1,12 +1,17 @@
 """The router through the real SDKs, over loopback."""
 
 import asyncio
+import copy
 import logging
+import pickle
+from functools import partial
 
 import openai
 import pytest
 
-from routefit import Router, anthropic_messages, openai_chat, openai_responses
+from routefit import ReferencePreparer, Router, anthropic_messages, openai_chat, openai_responses
+from routefit.langchain import RouteFitMiddleware
+from routefit.pydantic_ai import RouteFit
 from routefit_core import BadInput, Capacity, Ledger, Reading, Reason
 from tests.support.provider import LARGE, SMALL, Provider, assistant, chunk, user
 
@@ -98,7 +103,7 @@ def test_a_stream_falls_back_on_an_error_before_its_first_content(provider, send
     ).conversation()
     with chat.stream(asked).unwrap() as stream:
         assert (stream.route, stream.served) == (LARGE, None)
-        assert list(stream) == stream.served.response
+        assert list(stream)[-1] == stream.served.response
     assert stream.served.attempts[0].refusal.is_overflow
 
 
@@ -177,3 +182,27 @@ def test_misuse_names_its_cause(provider):
     assert "not list" in str(asyncio.run(chat.astream([user("hi")])).failure())
     assert "use stream" in str(chat.send(HELLO | {"stream": True}).failure())
     assert provider.calls() == ""
+
+
+@pytest.mark.parametrize(
+    "option", [{"budget": 65_536}, {"policy": 0.9}, {"capacity": {SMALL: 1_000}}, {"catalog": 3}, {"clock": 0}]
+)
+def test_a_wrong_option_is_bad_input_wherever_it_is_given(option):
+    for build in (partial(Router, {SMALL: print}), RouteFit, RouteFitMiddleware):
+        with pytest.raises(BadInput, match=f"^{min(option)} must be"):
+            build(**option)
+
+
+def test_outcomes_survive_pickle_and_deepcopy(provider):
+    def broken_lookup(route):
+        provider.openai().models.list()
+
+    request = {"messages": [user("x" * 5_000)]}
+    outcomes = [
+        router(provider).conversation().send(request).unwrap(),
+        router(provider).conversation().send(request, pin=SMALL).failure(),
+        ReferencePreparer({}, capacity=broken_lookup).prepare(SMALL, ["a"]).failure(),
+    ]
+    for outcome in outcomes:
+        assert str(pickle.loads(pickle.dumps(outcome))) == str(copy.deepcopy(outcome)) == str(outcome)
+    assert isinstance(outcomes[0].attempts[0].error, openai.BadRequestError)

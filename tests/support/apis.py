@@ -53,7 +53,7 @@ class Api:
         else:
             with stream:
                 events = list(stream)
-        assert (events, stream.route) == (stream.served.response, stream.served.route)
+        assert (events[-1], stream.route) == (stream.served.response, stream.served.route)
         return stream.served
 
     def close(self):

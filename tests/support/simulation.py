@@ -4,6 +4,9 @@ from returns.result import Success
 
 from routefit_core import Ledger, Missing
 from routefit_core.routing import Answered, Loaded, LookUp, Raised, Read, Send, begin, step
+from routefit_core.wire.digests import prefix_digests
+from routefit_core.wire.requests import read_request
+from routefit_core.wire.settings import read_settings
 
 
 def counted(tokens):
@@ -33,3 +36,11 @@ def play(turn, answer, known=None, ledger=Ledger(), sessions=()):  # noqa: B008
 
 def sends(actions):
     return [action for action in actions if isinstance(action, Send)]
+
+
+def prompt_of(request):
+    return read_request(request).unwrap()
+
+
+def digests_of(request, lengths=()):
+    return prefix_digests(prompt_of(request), read_settings(request), lengths)

@@ -8,24 +8,19 @@ from typing import Any, Unpack, cast
 
 from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse, ModelRequest, ModelResponse
 from langchain_core.exceptions import ModelError
-from langchain_core.messages import AIMessage, AnyMessage
+from langchain_core.messages import AIMessage
 from langgraph.types import Command
 
-from routefit.adapting import LEDGER_KEY, Adapter, AdapterOptions, Step
-from routefit.driver import Run, log
-from routefit.effects import Program, arun, run
-from routefit.langchain.translation import (
-    UNNAMED,
-    core_messages,
-    core_request,
-    core_response,
-    route_of,
-)
-from routefit.langchain.witness import Witness
-from routefit_core import BadInput, Ledger, Mention, NoRoute, References, Route
-from routefit_core.requests import content_with_block, entering_index, entering_mentions
-from routefit_core.routing import Answered, Send
-from routefit_core.shapes import dig
+from routefit.langchain.translation import LangChainDialect, read_answer, route_of
+from routefit.langchain.watcher import CallWatcher
+from routefit.runtime.adapting import LEDGER_KEY, Adapter, AdapterOptions, ModelStep
+from routefit.runtime.driver import Driver, Suspended, log
+from routefit.runtime.effects import Program, arun, run
+from routefit_core import BadInput, Ledger, Mention, NoRoute, Route
+from routefit_core.references.citing import entering_mentions, entering_position
+from routefit_core.routing import Replied, Send
+from routefit_core.wire.prompts import Prompt
+from routefit_core.wire.shapes import dig
 
 _ORDER = "List RouteFitMiddleware after ModelFallbackMiddleware and any middleware that switches models."
 _STEP_KEY = "routefit_step"
@@ -40,7 +35,7 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
 
     def __init__(self, **options: Unpack[AdapterOptions]) -> None:
         super().__init__()
-        self._adapter = Adapter(**options)
+        self._adapter = Adapter(options)
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -52,40 +47,40 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
         return await arun(self._attempt(request, handler))
 
-    def _step(self, request: ModelRequest[Any]) -> Step:
+    def _step(self, request: ModelRequest[Any]) -> ModelStep:
         """A step's candidates share the node's copy of the state. It is never stored, and ends with the step."""
         state = cast("dict[str, Any]", request.state)
         if _STEP_KEY not in state:
             metadata = (message.response_metadata for message in reversed(state.get("messages") or request.messages))
             thread_id = getattr(getattr(request.runtime, "execution_info", None), "thread_id", None)
-            state[_STEP_KEY] = Step(self._adapter, metadata, thread_id, request.runtime)
-        return cast("Step", state[_STEP_KEY])
+            state[_STEP_KEY] = ModelStep(self._adapter, metadata, thread_id, request.runtime)
+        return cast("ModelStep", state[_STEP_KEY])
 
     def _attempt(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]
     ) -> Program[ModelResponse[Any] | ExtendedModelResponse[Any]]:
-        step, plain, route = self._step(request), core_request(request), route_of(request.model)
-        if route.model == UNNAMED:  # Nothing tells it from another such model, so it must leave no evidence.
-            plain = {**plain, "conversation": "out of sight"}
+        step, route = self._step(request), route_of(request.model)
+        dialect = LangChainDialect(request, {route: request.model})
+        plain = Prompt(dialect, tuple(request.messages))
         calls: list[tuple[Send, ModelResponse[Any]]] = []
 
-        def call(sent: Send) -> Program[Answered | None]:
+        def call(sent: Send) -> Program[Replied | Suspended]:
             try:
-                with Witness() as witness:
-                    calls.append((sent, (yield handler(_sending(request, sent.references)))))
+                with CallWatcher() as watcher:
+                    calls.append((sent, (yield handler(sent.request))))
             except Exception as error:
-                if witness.saw_another_than(request.model):
+                if watcher.saw_another_than(request.model):
                     raise _NotThisRoute from error
                 raise
-            if witness.saw_another_than(request.model):
+            if watcher.saw_another_than(request.model):
                 _warn_of_order(route)
-                return None  # The count is another model's, so nothing is learned.
-            return Answered(core_response(calls[-1][1]))
+                return Suspended()  # The count is another model's, so nothing is learned.
+            return Replied(read_answer(calls[-1][1]), calls[-1][1])
 
         def skip(failure: NoRoute) -> Exception:
             return RouteSkipped(f"{failure.attempts[-1]}. {failure.attempts[-1].advice} To fall back instead: {_ORDER}")
 
-        def attempt(cited: list[Mention]) -> Program[Run]:
+        def attempt(cited: list[Mention]) -> Program[Driver]:
             window = dig(getattr(request.model, "profile", None), "max_input_tokens")
             return step.attempt(route, lambda: window, plain, cited, call, skip)
 
@@ -95,7 +90,7 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
                 yield from attempt(mentions)
             except BadInput as error:
                 # A message whose citation failed stays in the checkpoint, and must not fail every later turn too.
-                newest = entering_mentions(core_messages(request.state["messages"][-1:]))
+                newest = entering_mentions(Prompt(dialect, tuple(request.state["messages"][-1:])))
                 if newest == mentions:
                     raise
                 log.warning("leaving out an earlier message's citations: %s", str(error))
@@ -117,18 +112,6 @@ def _warn_of_order(route: Route) -> None:
     )
 
 
-def _with_block(message: AnyMessage, block: str) -> AnyMessage:
-    return message.model_copy(update={"content": content_with_block(message.content, block)})
-
-
-def _sending(request: ModelRequest[Any], references: References | None) -> ModelRequest[Any]:
-    if references is None or (at := entering_index(core_messages(request.messages))) is None:
-        return request
-    messages = list(request.messages)
-    messages[at] = _with_block(messages[at], references.block)
-    return request.override(messages=messages)
-
-
 def _stored(
     ledger: Ledger, request: ModelRequest[Any], sent: Send, response: ModelResponse[Any]
 ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
@@ -139,8 +122,8 @@ def _stored(
             metadata = {**message.response_metadata, LEDGER_KEY: ledger.to_json()}
             result[at] = message.model_copy(update={"response_metadata": metadata})
     response = ModelResponse(result, response.structured_response)
-    history = request.state["messages"]
-    if sent.references is None or (entering := entering_index(core_messages(history))) is None:
+    history = Prompt(LangChainDialect(request, {}), tuple(request.state["messages"]))
+    if sent.references is None or (entering := entering_position(history)) is None:
         return response
-    rendered = _with_block(history[entering], sent.references.block)
+    rendered = history.with_prefix(entering, sent.references.block).messages[entering]
     return ExtendedModelResponse(response, Command(update={"messages": [rendered]}))

@@ -1,17 +1,22 @@
 """LangChain's models, requests and responses in the core's terms."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from attrs import evolve, frozen
 from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain.chat_models import init_chat_model
 from langchain_core.messages import AIMessage, AnyMessage
 from langchain_core.tools import BaseTool
 
 from routefit_core import Route
-from routefit_core.digests import telling_settings
-from routefit_core.requests import Request
-from routefit_core.shapes import dig
+from routefit_core.checks import is_count
+from routefit_core.wire.messages import content_with_prefix, describe_call, read_parts, speaker_of
+from routefit_core.wire.prompts import Entry, Prompt, Settings, Speaker
+from routefit_core.wire.replies import Answer
+from routefit_core.wire.settings import read_settings, under_api_names
+from routefit_core.wire.shapes import dig, entries
+from routefit_core.wire.usage import ran_on_server
 
 _ROLES = {"human": "user", "ai": "assistant", "HumanMessageChunk": "user", "AIMessageChunk": "assistant"}
 _NAMES = ("deployment_name", "model_name", "model", "model_id")
@@ -53,22 +58,54 @@ def names_in(own: dict[str, Any]) -> list[str]:
     return [name for key in _NAMES if isinstance(name := own.get(key), str) and name]
 
 
-def core_request(request: ModelRequest[Any]) -> Request:
-    """The request in the core's terms, with one item for each message."""
-    own = settings_of(request.model)
-    return {
-        **telling_settings({**own, **(own.get("model_kwargs") or {}), **request.model_settings}),
-        "config": None,  # On a chat model, this is its HTTP client's.
-        "system": request.system_message and request.system_message.content,
-        "tools": [_tool(tool) if isinstance(tool, BaseTool) else tool for tool in request.tools],
-        "tool_choice": request.tool_choice,
-        "response_format": getattr(request.response_format, "schema", None),
-        **core_messages(request.messages),
-    }
+@frozen
+class LangChainDialect:
+    """The dialect of one step's request. `models` are those that may get it."""
+
+    given: ModelRequest[Any]
+    models: Mapping[Route, Any]
+
+    def entry(self, message: Any) -> Entry:
+        return read_message(message)
+
+    def stable_forms(self, messages: Sequence[Any]) -> Sequence[Any]:
+        return [_stable_form(message.__dict__) for message in messages]
+
+    def settings_for(self, route: Route) -> Settings:
+        request, own = self.given, settings_of(self.models[route])
+        settings = read_settings({
+            **under_api_names({**own, **(own.get("model_kwargs") or {}), **request.model_settings}),
+            "config": None,  # On a chat model, this is its HTTP client's.
+            "system": request.system_message and request.system_message.content,
+            "tools": [_tool(tool) if isinstance(tool, BaseTool) else tool for tool in request.tools],
+            "tool_choice": request.tool_choice,
+            "response_format": getattr(request.response_format, "schema", None),
+        })  # fmt: skip
+        # Nothing tells one unnamed model from another.
+        return evolve(settings, leaves_evidence=False) if route.model == UNNAMED else settings
+
+    def with_prefix(self, message: Any, text: str) -> Any:
+        return message.model_copy(update={"content": content_with_prefix(message.content, text)})
+
+    def request(self, prompt: Prompt) -> ModelRequest[Any]:
+        return self.given.override(messages=list(prompt.messages))
 
 
-def core_messages(messages: Sequence[AnyMessage]) -> Request:
-    return {"messages": [_item(message.__dict__) for message in messages]}
+def read_message(message: AnyMessage) -> Entry:
+    role = _ROLES.get(message.type) or getattr(message, "role", message.type)
+    said = read_parts(speaker_of(role), [message.content] if isinstance(message.content, str) else message.content)
+    if said.speaker is Speaker.TOOL:
+        return Entry(Speaker.TOOL, results=("\n".join(said.texts + said.results),), has_image=said.has_image)
+    extra = message.additional_kwargs
+    return Entry(
+        said.speaker,
+        said.texts,
+        said.results,
+        tuple(map(describe_call, getattr(message, "tool_calls", ()))),
+        has_image=said.has_image,
+        has_reasoning=said.has_reasoning or "reasoning_content" in extra or "reasoning" in extra,
+        is_typed="lc_source" not in extra,  # Summaries and notices have the user's role, but nobody typed them.
+    )
 
 
 def _tool(tool: BaseTool) -> object:
@@ -81,24 +118,21 @@ def _tool(tool: BaseTool) -> object:
     )
 
 
-def _item(own: dict[str, Any]) -> dict[str, Any]:
+def _stable_form(own: dict[str, Any]) -> dict[str, Any]:
     item = {"role": _ROLES.get(own["type"]) or own.get("role", own["type"]), "content": own["content"]}
     if own.get("tool_calls"):
         item["tool_calls"] = own["tool_calls"]
     if extra := own["additional_kwargs"]:
         item["reasoning"] = extra.get("reasoning_content")
-        item["checkpoint"] = "lc_source" in extra  # Summaries and notices have the user's role, but nobody typed them.
+        item["checkpoint"] = "lc_source" in extra
     return item
 
 
-def core_response(response: ModelResponse[Any]) -> dict[str, Any]:
-    """The response in the core's terms. The framework's count includes the cache."""
+def read_answer(response: ModelResponse[Any]) -> Answer:
+    """The framework's count includes the cache."""
     message = next((one for one in response.result if isinstance(one, AIMessage)), None)
     if message is None:
-        return {}
-    raw = message.response_metadata
-    usage = {
-        "prompt_tokens": dig(message.usage_metadata, "input_tokens"),
-        "iterations": dig(raw, "usage", "iterations"),
-    }
-    return {"usage": usage, "content": message.content}
+        return Answer()
+    is_sum = len(entries(dig(message.response_metadata, "usage", "iterations"))) > 1 or ran_on_server(message.content)
+    tokens = dig(message.usage_metadata, "input_tokens")
+    return Answer(tokens if is_count(tokens) and not is_sum else None)

@@ -23,13 +23,14 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
-from routefit.adapting import LEDGER_KEY, Adapter, AdapterOptions, Step
-from routefit.driver import Run
-from routefit.effects import Program, arun
-from routefit.pydantic_ai.translation import core_item, core_request, core_response, route_of
+from routefit.pydantic_ai.translation import PartsDialect, read_answer, request_settings, route_of
+from routefit.runtime.adapting import LEDGER_KEY, Adapter, AdapterOptions, ModelStep
+from routefit.runtime.driver import Caller, Driver, Suspended
+from routefit.runtime.effects import Program, arun
 from routefit_core import Mention, NoRoute, References
-from routefit_core.requests import Request, content_with_block, entering_index, entering_mentions
-from routefit_core.routing import Answered, Raised, Send
+from routefit_core.references.citing import entering_mentions, entering_position
+from routefit_core.routing import Raised, Replied, Send
+from routefit_core.wire.prompts import Prompt, Settings
 
 
 class RouteSkipped(ModelAPIError):
@@ -40,7 +41,7 @@ class RouteFit(AbstractCapability[Any]):
     """Skips a candidate on its own evidence, and fits references to the model that is called."""
 
     def __init__(self, **options: Unpack[AdapterOptions]) -> None:
-        self._adapter = Adapter(**options)
+        self._adapter = Adapter(options)
         self._step: _ModelStep | None = None
 
     @classmethod
@@ -70,7 +71,7 @@ class RouteFit(AbstractCapability[Any]):
         return _Borrowed(_with_candidates(model, self._step)) if self._step else None
 
 
-class _ModelStep(Step):
+class _ModelStep(ModelStep):
     """A step, with the way to its run's history."""
 
     def __init__(self, adapter: Adapter, ctx: RunContext[Any]) -> None:
@@ -83,7 +84,7 @@ class _ModelStep(Step):
     def mentions(self) -> list[Mention]:
         return entering_mentions(self._typed(self._ctx.messages)[1]) if self._has_source else []
 
-    def _typed(self, messages: Sequence[ModelMessage]) -> tuple[list[tuple[int, Any]], Request]:
+    def _typed(self, messages: Sequence[ModelMessage]) -> tuple[list[tuple[int, Any]], Prompt]:
         """The parts that no response follows, with their messages' positions, and the same in the core's terms."""
         waiting = takewhile(lambda at: isinstance(messages[at], ModelRequest), range(len(messages) - 1, -1, -1))
         parts = [(at, part) for at in reversed(list(waiting)) for part in messages[at].parts]
@@ -94,18 +95,17 @@ class _ModelStep(Step):
                 for at, part in parts
                 if isinstance(part, UserPromptPart) and part.content == self._ctx.prompt
             ]
-        return parts, {"messages": [core_item(part) for _, part in parts]}
+        return parts, Prompt(PartsDialect((), Settings()), tuple(part for _, part in parts))
 
     def with_block(self, messages: list[ModelMessage], references: References | None) -> list[ModelMessage]:
         """Copy the messages, with the block at the start of the entering prompt."""
         if references is None:
             return messages
         parts, typed = self._typed(messages)
-        if (entering := entering_index(typed)) is None:
+        if (entering := entering_position(typed)) is None:
             return messages
         at, prompt = parts[entering]
-        said, block = prompt.content, references.block
-        cited = replace(prompt, content=content_with_block(said, block) if isinstance(said, str) else [block, *said])
+        cited = typed.dialect.with_prefix(prompt, references.block)
         holder = cast("ModelRequest", messages[at])
         changed = replace(holder, parts=[cited if part is prompt else part for part in holder.parts])
         return [*messages[:at], changed, *messages[at + 1 :]]
@@ -166,11 +166,11 @@ class _Candidate(WrapperModel):
     ) -> ModelResponse:
         answers: list[ModelResponse] = []
 
-        def call(sent: Send) -> Program[Answered]:
+        def call(sent: Send) -> Program[Replied]:
             sending = self._step.with_block(messages, sent.references)
             answers.append((yield self.wrapped.request(sending, model_settings, model_request_parameters)))
             self._step.keep_in_history(sent.references)
-            return Answered(core_response(answers[-1]))
+            return Replied(read_answer(answers[-1]), answers[-1])
 
         await self._attempt(messages, model_settings, model_request_parameters, call)
         self._step.stamp(answers[-1])
@@ -187,11 +187,12 @@ class _Candidate(WrapperModel):
         streams: list[StreamedResponse] = []
         async with AsyncExitStack() as stack:
 
-            def call(sent: Send) -> Program[None]:
+            def call(sent: Send) -> Program[Suspended]:
                 sending = self._step.with_block(messages, sent.references)
                 opening = self.wrapped.request_stream(sending, model_settings, model_request_parameters, run_context)
                 streams.append((yield stack.enter_async_context(opening)))
                 self._step.keep_in_history(sent.references)  # Now: `run_stream` copies the history before the end.
+                return Suspended()
 
             routing = await self._attempt(messages, model_settings, model_request_parameters, call)
             self._step.stamp(stream := streams[-1])
@@ -201,7 +202,7 @@ class _Candidate(WrapperModel):
                 if not stream.get().parts:  # A refusal can be the stream's first event.
                     routing.feed(Raised(error))
                 raise
-        routing.finish(core_response(stream.get()))
+        routing.feed(Replied(read_answer(stream.get()), None, committed=True))
         self._step.stamp(stream)
 
     async def _attempt(
@@ -209,14 +210,16 @@ class _Candidate(WrapperModel):
         messages: list[ModelMessage],
         settings: ModelSettings | None,
         parameters: ModelRequestParameters,
-        call: Callable[[Send], Program[Answered | None]],
-    ) -> Run:
+        call: Caller,
+    ) -> Driver:
         def skip(failure: NoRoute) -> Exception:
             return RouteSkipped(self.model_name, f"{failure.attempts[-1]}. {failure.attempts[-1].advice}")
 
         model = self.wrapped
         self._step.keep_in_history(None)
-        request = core_request(messages, {**(model.settings or {}), **(settings or {})}, parameters)
+        request = PartsDialect(
+            messages, request_settings({**(model.settings or {}), **(settings or {})}, parameters)
+        ).prompt()
         attempt = self._step.attempt(
             route_of(model), lambda: model.context_window, request, self._step.mentions(), call, skip
         )

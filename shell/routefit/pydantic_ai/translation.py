@@ -1,22 +1,23 @@
 """pydantic-ai's models, requests and responses in the core's terms."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from operator import is_
 from typing import Any
 
-from pydantic_ai.messages import (
-    CachePoint,
-    ModelMessage,
-    ModelResponse,
-    TextContent,
-    TextPart,
-    UserPromptPart,
-)
+from attrs import frozen
+from pydantic_ai.messages import CachePoint, ModelMessage, ModelResponse, TextContent, TextPart, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 
 from routefit_core import Route
-from routefit_core.digests import telling_settings
-from routefit_core.requests import Request
+from routefit_core.wire.messages import describe_call
+from routefit_core.wire.prompts import Entry, Prompt, Settings, Speaker
+from routefit_core.wire.replies import Answer
+from routefit_core.wire.settings import read_settings, under_api_names
+from routefit_core.wire.usage import ran_on_server
 
+_INSTRUCTING = ("system-prompt", "capability", "-delta", "-baseline")
 _NOT_SENT = frozenset({"timestamp", "metadata", "record_id", "origin_run_id", "provider_details"})
 
 
@@ -26,27 +27,76 @@ def route_of(model: Model | str) -> Route:
     return Route(model.system, model.model_name, model.base_url)
 
 
-def core_request(
-    messages: Sequence[ModelMessage], settings: dict[str, Any], parameters: ModelRequestParameters
-) -> Request:
-    """The request in the core's terms."""
+@frozen
+class PartsDialect:
+    """The dialect of one request. The framework merges neighbouring messages, so each part counts as a message."""
+
+    given: Sequence[ModelMessage]
+    settings: Settings
+
+    def prompt(self) -> Prompt:
+        return Prompt(self, tuple([part for message in self.given for part in message.parts]))
+
+    def entry(self, message: Any) -> Entry:
+        return read_part(message)
+
+    def stable_forms(self, messages: Sequence[Any]) -> Sequence[Any]:
+        return [_stable_form(part) for part in messages]
+
+    def settings_for(self, route: Route) -> Settings:
+        return self.settings
+
+    def with_prefix(self, message: Any, text: str) -> Any:
+        said = message.content
+        return replace(message, content=f"{text}\n\n{said}" if isinstance(said, str) else [text, *said])
+
+    def request(self, prompt: Prompt) -> list[ModelMessage]:
+        """Put the parts back in their messages. A message whose parts are unchanged stays the same object."""
+        parts, messages = iter(prompt.messages), []
+        message: Any
+        for message in self.given:
+            own = list(islice(parts, len(message.parts)))
+            messages.append(message if all(map(is_, own, message.parts)) else replace(message, parts=own))
+        return messages
+
+
+def request_settings(settings: dict[str, Any], parameters: ModelRequestParameters) -> Settings:
     tools = (*parameters.function_tools, *parameters.output_tools)
-    return {
-        **telling_settings(settings),
+    return read_settings({
+        **under_api_names(settings),
         "instructions": [part.content for part in parameters.instruction_parts or ()],
         "tools": [(tool.name, tool.description, tool.parameters_json_schema, tool.defer_loading) for tool in tools],
         "mcp_servers": [tool.unique_id for tool in parameters.native_tools],
         "response_format": parameters.output_object and parameters.output_object.json_schema,
-        # One item a part, since the framework merges neighbouring messages.
-        "messages": [
-            {"role": "assistant", "content": part.content} if type(part) is TextPart else core_item(part)
-            for message in messages
-            for part in message.parts
-        ],
-    }
+    })  # fmt: skip
 
 
-def core_item(part: Any) -> dict[str, Any]:
+def read_part(part: Any) -> Entry:
+    kind, content = part.part_kind, getattr(part, "content", None)
+    texts = (content,) if isinstance(content, str) else ()
+    if kind == "user-prompt":
+        items = texts or content or ()
+        said = tuple(
+            one if isinstance(one, str) else one.content for one in items if isinstance(one, str | TextContent)
+        )
+        return Entry(Speaker.USER, said, has_image=any(map(_is_image, items)))
+    if kind == "compaction":
+        return Entry(Speaker.USER, texts, is_typed=False)
+    if kind.endswith(_INSTRUCTING):
+        return Entry(Speaker.SYSTEM, texts if kind == "system-prompt" else ())
+    if kind.startswith("retry") or (kind.endswith("-return") and not kind.startswith("builtin")):
+        return Entry(Speaker.TOOL, results=texts or (part.model_response_str() if kind == "tool-return" else "",))
+    calls = (describe_call(part),) if kind.endswith("-call") else ()
+    return Entry(Speaker.ASSISTANT, texts if kind == "text" else (), calls=calls, has_reasoning=kind == "thinking")
+
+
+def _is_image(content: Any) -> bool:
+    return getattr(content, "kind", None) == "image-url" or getattr(content, "is_image", False)
+
+
+def _stable_form(part: Any) -> dict[str, Any]:
+    if type(part) is TextPart:
+        return {"role": "assistant", "content": part.content}
     if isinstance(part, UserPromptPart):
         said = part.content
         return {
@@ -57,7 +107,7 @@ def core_item(part: Any) -> dict[str, Any]:
         }
     sent = {name: value for name, value in vars(part).items() if value is not None and name not in _NOT_SENT}
     sent["type"] = part.part_kind
-    if part.part_kind.endswith(("system-prompt", "capability", "-delta", "-baseline")):
+    if part.part_kind.endswith(_INSTRUCTING):
         sent["role"] = "system"
     return sent
 
@@ -65,12 +115,10 @@ def core_item(part: Any) -> dict[str, Any]:
 def _content(content: Any) -> object:
     if isinstance(content, str) or type(content) is TextContent:
         return content if isinstance(content, str) else content.content
-    is_image = content.kind == "image-url" or getattr(content, "is_image", False)
-    return {"type": "image" if is_image else content.kind, "source": content}
+    return {"type": "image" if _is_image(content) else content.kind, "source": content}
 
 
-def core_response(response: ModelResponse) -> dict[str, Any]:
-    """The response in the core's terms. The framework's count includes the cache."""
-    finished = response.state == "complete"  # Some streams open with an estimate.
-    usage = {"prompt_tokens": response.usage.input_tokens} if finished else None
-    return {"usage": usage, "content": [{"type": part.part_kind} for part in response.parts]}
+def read_answer(response: ModelResponse) -> Answer:
+    """The framework's count includes the cache."""
+    is_own_count = response.state == "complete" and not ran_on_server(response.parts)  # Streams open with estimates.
+    return Answer((is_own_count and response.usage.input_tokens) or None)

@@ -1,0 +1,1 @@
+"""Which model is called: verdicts, evidence, the ledger and outcomes."""

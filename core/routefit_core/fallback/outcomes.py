@@ -1,0 +1,110 @@
+"""What a routed request comes to."""
+
+from typing import Generic, TypeAlias, TypeVar
+
+from attrs import field, frozen
+
+from routefit_core.capacity import LookupFailed
+from routefit_core.errors import RoutefitError, portable
+from routefit_core.fallback.verdicts import Verdict
+from routefit_core.references.block import References
+from routefit_core.remedies import Advises, Remedy
+from routefit_core.routes import Reading, Route
+from routefit_core.wire.refusals import Refusal
+from routefit_core.wire.requests import Request
+from routefit_core.wire.wordings import RefusalKind
+
+ResponseT = TypeVar("ResponseT", covariant=True)
+
+_REMEDIES = {
+    RefusalKind.CONTEXT_OVERFLOW: Remedy.COMPACT,
+    RefusalKind.RATE_LIMIT: Remedy.WAIT,
+    RefusalKind.OUTPUT_LIMIT: Remedy.LESS_OUTPUT,
+    RefusalKind.PAYLOAD_TOO_LARGE: Remedy.SMALLER_ATTACHMENTS,
+    RefusalKind.OTHER: Remedy.CHECK_SERVER,
+}
+_WORDS = {
+    RefusalKind.CONTEXT_OVERFLOW: "refused as too long",
+    RefusalKind.RATE_LIMIT: "rate limited",
+    RefusalKind.OUTPUT_LIMIT: "refused the requested output size",
+    RefusalKind.PAYLOAD_TOO_LARGE: "refused the request's size in bytes",
+    RefusalKind.OTHER: "failed",
+}
+
+
+@frozen
+class Failed(Advises):
+    """A route was called and did not serve. `error` is the exception, or the response that held the error."""
+
+    route: Route
+    refusal: Refusal
+    error: object = field(repr=False, eq=False)  # A provider's message can quote the request or a key.
+    error_class: str | None = field(eq=False)
+
+    @error_class.default
+    def _name_the_error(self) -> str | None:
+        return type(self.error).__name__ if isinstance(self.error, Exception) else None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Failed, (self.route, self.refusal, portable(self.error), self.error_class)
+
+    @property
+    def remedy(self) -> Remedy:
+        if (self.refusal.excess_tokens or 0) < 0:
+            return Remedy.COMPACT_OR_LESS_OUTPUT
+        return _REMEDIES[self.refusal.kind]
+
+    def __str__(self) -> str:
+        refusal = self.refusal
+        facts = [
+            refusal.status and f"HTTP {refusal.status}",
+            self.error_class,
+            refusal.prompt_tokens and f"{refusal.prompt_tokens:,} prompt tokens",
+            refusal.limit_tokens and f"limit {refusal.limit_tokens:,}",
+        ]
+        return f"{self.route}: {_WORDS[refusal.kind]} ({', '.join(str(fact) for fact in facts if fact)})"
+
+
+Attempt: TypeAlias = Verdict | Failed | LookupFailed
+"""What became of a route that did not serve. Its `str` is one line, with no conversation text."""
+
+
+class NoRoute(RoutefitError):
+    """Every route was skipped or failed. Printed, it gives each route, what happened and what to do."""
+
+    def __init__(self, attempts: tuple[Attempt, ...]) -> None:
+        super().__init__(attempts)
+        self.attempts = attempts
+
+    @property
+    def rollover_due(self) -> bool:
+        """Whether a shorter conversation would let some route back in."""
+        return any(attempt.remedy and attempt.remedy.is_compaction for attempt in self.attempts)
+
+    def __str__(self) -> str:
+        lines = [f"  {attempt}. {attempt.advice}" for attempt in self.attempts] or ["  The chain is empty."]
+        return "\n".join(["No route can take this request.", *lines])
+
+
+@frozen
+class Served(Generic[ResponseT]):
+    """An answer. `request` is what was sent, references included: continue the conversation from it."""
+
+    route: Route
+    response: ResponseT = field(repr=False)
+    request: Request = field(repr=False)
+    verdict: Verdict
+    attempts: tuple[Attempt, ...]
+    references: References | None
+    reading: Reading | None
+    rollover_due: bool
+    truncated: bool
+
+    def __str__(self) -> str:
+        notes = [
+            f"{self.reading.tokens:,} prompt tokens" if self.reading else "prompt size unknown",
+            self.references and f"references fitted to {self.references.max_bytes:,} bytes each",
+            self.truncated and "the server seems to have cut the prompt",
+            self.rollover_due and "rollover is due",
+        ]
+        return f"{self.route}: served, {', '.join(str(note) for note in notes if note)}"

@@ -1,0 +1,114 @@
+"""Whether to try one route, judged on its own numbers alone."""
+
+from enum import StrEnum
+
+from attrs import frozen
+
+from routefit_core.capacity import Capacity, Lookup, Source
+from routefit_core.fallback.policy import DEFAULT_ROUTING, RoutingPolicy
+from routefit_core.remedies import Advises, Remedy
+from routefit_core.routes import Reading, Route
+
+
+class Reason(StrEnum):
+    """Why a route is tried or skipped."""
+
+    FITS = "fits"
+    NO_READING = "no_reading"
+    NO_CAPACITY = "no_capacity"
+    CATALOG_ONLY = "catalog_only"
+    TOO_FULL = "too_full"
+    REFUSED_BEFORE = "refused_before"
+    NO_SUMMARY_ROOM = "no_summary_room"
+    NO_REFERENCE_ROOM = "no_reference_room"
+    NOT_PINNED = "not_pinned"
+    NO_VISION = "no_vision"
+
+
+_REASONS_TO_TRY = frozenset({Reason.FITS, Reason.NO_READING, Reason.NO_CAPACITY, Reason.CATALOG_ONLY})
+_REMEDIES = {
+    Reason.TOO_FULL: Remedy.COMPACT,
+    Reason.REFUSED_BEFORE: Remedy.COMPACT,
+    Reason.NO_SUMMARY_ROOM: Remedy.SHORTER_SUMMARY,
+    Reason.NO_REFERENCE_ROOM: Remedy.FEWER_SESSIONS,
+    Reason.NOT_PINNED: Remedy.DROP_PIN,
+    Reason.NO_VISION: Remedy.DROP_IMAGES,
+}
+_NEEDS = "its own {tokens:,} tokens need a window of {required:,}"
+_WORDS = {
+    Reason.FITS: _NEEDS + ", and it has {limit:,}",
+    Reason.NO_READING: "it has no reading of its own",
+    Reason.NO_CAPACITY: "it counted {tokens:,} tokens, but its window is unknown",
+    Reason.CATALOG_ONLY: _NEEDS + ", but only a catalog says that it has {limit:,}",
+    Reason.TOO_FULL: _NEEDS + ", and it has {limit:,}",
+    Reason.REFUSED_BEFORE: "it refused this request, or the start of it, as too long",
+    Reason.NO_SUMMARY_ROOM: "with the summary and margin, " + _NEEDS + ", and it has {limit:,}",
+    Reason.NO_REFERENCE_ROOM: "its window has no room for the references",
+    Reason.NOT_PINNED: "the request is pinned to another route",
+    Reason.NO_VISION: "the request has images, and it takes none",
+}
+
+
+@frozen
+class Verdict(Advises):
+    """Whether to try one route, why, and the numbers behind it."""
+
+    route: Route
+    reason: Reason
+    tokens: int | None = None
+    required_tokens: int | None = None
+    limit_tokens: int | None = None
+
+    @property
+    def skip(self) -> bool:
+        return self.reason not in _REASONS_TO_TRY
+
+    @property
+    def remedy(self) -> Remedy | None:
+        return _REMEDIES.get(self.reason)
+
+    @property
+    def why(self) -> str:
+        return _WORDS[self.reason].format(tokens=self.tokens, required=self.required_tokens, limit=self.limit_tokens)
+
+    def __str__(self) -> str:
+        return f"{self.route}: {'skip' if self.skip else 'try'}, {self.why}"
+
+
+def judge(
+    route: Route,
+    lookup: Lookup | None,
+    reading: Reading | None,
+    policy: RoutingPolicy = DEFAULT_ROUTING,
+    *,
+    refused: bool = False,
+    pin: Route | None = None,
+    has_images: bool = False,
+    summary_tokens: int | None = None,
+) -> Verdict:
+    """Judge one route. `lookup`, `reading` and `refused` must be that route's own."""
+    capacity = lookup if isinstance(lookup, Capacity) else None
+    limit = capacity.limit_tokens if capacity else None
+    if pin is not None and route != pin:
+        return Verdict(route, Reason.NOT_PINNED)
+    if has_images and is_blind(capacity):
+        return Verdict(route, Reason.NO_VISION)
+    if refused or reading is None:
+        return Verdict(route, Reason.REFUSED_BEFORE if refused else Reason.NO_READING, limit_tokens=limit)
+    required = policy.required_tokens(reading)
+    if capacity is None:
+        return Verdict(route, Reason.NO_CAPACITY, reading.tokens, required)
+    reason = Reason.TOO_FULL if policy.is_past(reading, capacity) else Reason.FITS
+    # A refusal's limit may be an input cap, which leaves the room for output unknown.
+    if reason is Reason.FITS and summary_tokens is not None and capacity.source is not Source.REFUSAL:
+        with_summary = reading.tokens + summary_tokens + policy.summary_margin_tokens
+        if with_summary > capacity.window_tokens:
+            reason, required, limit = Reason.NO_SUMMARY_ROOM, with_summary, capacity.window_tokens
+    if reason is not Reason.FITS and not capacity.may_skip:
+        reason = Reason.CATALOG_ONLY
+    return Verdict(route, reason, reading.tokens, required, limit)
+
+
+def is_blind(lookup: Lookup | None) -> bool:
+    """Say whether a source that may skip a route reports that it has no vision."""
+    return isinstance(lookup, Capacity) and lookup.vision is False and lookup.may_skip

@@ -1,0 +1,1 @@
+"""How much context a model gets: the budget, mentions, fitting and the block."""

@@ -1,0 +1,29 @@
+"""Every transition of a routed request, as one pure step function. ADR 0015 has the rules.
+
+`begin` gives the first state. A driver performs `state.action`, passes what happened to `step`, and stops at `Done`.
+
+    LookUp(route)        -> a Capacity, Missing or LookupFailed
+    Read(mentions)       -> Loaded
+    Send(route, request) -> Answered or Raised
+"""
+
+from routefit_core.routing.actions import (
+    Action,
+    Answered,
+    Done,
+    Event,
+    Loaded,
+    LookUp,
+    Propagate,
+    Raised,
+    Read,
+    Replied,
+    Send,
+)
+from routefit_core.routing.state import State, Turn
+from routefit_core.routing.transitions import begin, step
+
+__all__ = [
+    "Action", "Answered", "Done", "Event", "Loaded", "LookUp", "Propagate", "Raised", "Read", "Replied", "Send",
+    "State", "Turn", "begin", "step",
+]  # fmt: skip

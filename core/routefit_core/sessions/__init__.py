@@ -1,0 +1,1 @@
+"""Saved conversations in, a `Session` out."""

@@ -1,0 +1,1 @@
+"""Providers' data in, records out: requests, replies, usage, refusals, listings and catalogs."""

@@ -1,0 +1,104 @@
+"""A request as routing sees it, whichever API or framework it belongs to."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from functools import cached_property
+from typing import Any, Protocol
+
+from attrs import evolve, field, frozen
+
+from routefit_core.routes import Route
+
+
+class Speaker(Enum):
+    SYSTEM = "system"
+    USER = "user"
+    ASSISTANT = "assistant"
+    TOOL = "tool"
+
+
+@frozen
+class Entry:
+    """The facts about one message.
+
+    `texts` is what the speaker says, part by part. `results` has the text of each tool result, and `calls` describes
+    each tool call. Some APIs send results in the user's role: the speaker is then `USER` only if there is more.
+    `is_typed` is false for a message in the user's role that no person wrote, such as a summary.
+    """
+
+    speaker: Speaker
+    texts: tuple[str, ...] = field(default=(), repr=False)
+    results: tuple[str, ...] = field(default=(), repr=False)
+    calls: tuple[str, ...] = field(default=(), repr=False)
+    has_image: bool = False
+    has_reasoning: bool = False
+    is_typed: bool = True
+
+
+@frozen
+class Settings:
+    """What a request asks for besides its messages.
+
+    `prompting` holds the settings that put text in the prompt or change the room for it, such as tools.
+    `leaves_evidence` is false when no count can be tied to the request, as when the server holds part of the prompt.
+    """
+
+    prompting: Mapping[str, Any] = field(factory=dict, repr=False)
+    output_tokens: int | None = None
+    leaves_evidence: bool = True
+
+
+class Dialect(Protocol):
+    """How to read and write the messages of one request. The SDKs' APIs share a dialect, and each framework has one."""
+
+    def entry(self, message: Any) -> Entry: ...
+
+    def stable_forms(self, messages: Sequence[Any]) -> Sequence[Any]:
+        """The messages as plain data, for digests."""
+
+    def settings_for(self, route: Route) -> Settings:
+        """The settings of the request that this route would get. A framework's model adds its own."""
+
+    def with_prefix(self, message: Any, text: str) -> Any:
+        """Copy a user's message, with text before what it says."""
+
+    def request(self, prompt: "Prompt") -> Any:
+        """The request to send."""
+
+
+@frozen
+class Prompt:
+    """A request's messages, and the dialect that can read them.
+
+    The messages are the host's own objects. Most steps ask only about the last few, so each is read on demand.
+    """
+
+    dialect: Dialect = field(repr=False)
+    messages: tuple[Any, ...] = field(repr=False)
+
+    def entry(self, position: int) -> Entry:
+        return self.dialect.entry(self.messages[position])
+
+    @cached_property
+    def entries(self) -> tuple[Entry, ...]:
+        return tuple(map(self.dialect.entry, self.messages))
+
+    @property
+    def has_images(self) -> bool:
+        return any(entry.has_image for entry in self.entries)
+
+    @property
+    def is_mid_turn(self) -> bool:
+        """Whether the assistant has spoken since the user's last turn."""
+        for entry in map(self.dialect.entry, reversed(self.messages)):
+            if entry.speaker is not Speaker.SYSTEM:
+                return entry.speaker is not Speaker.USER or bool(entry.results)
+        return False
+
+    def user_speaks_from(self, position: int) -> bool:
+        return any(entry.speaker is Speaker.USER for entry in map(self.dialect.entry, self.messages[position:]))
+
+    def with_prefix(self, position: int, text: str) -> "Prompt":
+        """Put text at the start of one user message. Strict chat templates allow no extra message."""
+        changed = self.dialect.with_prefix(self.messages[position], text)
+        return evolve(self, messages=(*self.messages[:position], changed, *self.messages[position + 1 :]))

@@ -1,0 +1,165 @@
+"""Read what a provider's error says."""
+
+import errno
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+
+import msgspec
+from attrs import frozen
+
+from routefit_core.checks import is_count
+from routefit_core.wire.shapes import dig, entries, fields, text_of
+from routefit_core.wire.wordings import WORDINGS, RefusalKind
+
+MAX_BODY_CHARS = 65_536
+_MAX_BODY_PARTS = 1_000
+
+# Other fields can echo the request, and a user's words are not the provider's.
+_SPOKEN = (
+    "message", "Message", "msg", "error", "Error", "errors", "detail", "details", "code", "Code", "type", "error_type",
+    "status", "reason", "metadata", "raw", "response", "body", "errorMessage", "error_message", "error_msg", "title",
+    "base_resp", "status_msg", "innererror", "validationException", "throttlingException", "modelStreamErrorException",
+)  # fmt: skip
+_COUNTED = ("n_prompt_tokens", "n_ctx")
+_QUOTES = re.compile(r"\\*[`'\"’]|(?P<escape>\\+[nrt]?)")
+_NUMBER = r"(?<![\d.])(?<!\d,)(?:\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?![\dkm]|[.,]\d)"
+_SIZE_IS_NOT_THE_CAUSE = {429: RefusalKind.RATE_LIMIT} | dict.fromkeys((401, 402, 408, 504), RefusalKind.OTHER)
+_UNREACHABLE = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN, errno.EHOSTDOWN)
+_PROVIDER_ERRORS = frozenset({
+    "APIError", "ModelAPIError", "ModelError", "ConnectionError", "TimeoutError", "TransportError", "URLError",
+    "RequestException", "ClientError", "HTTPClientError", "HTTPException", "ResponseError", "gaierror", "SSLError",
+    "HTTPError",
+})  # fmt: skip
+
+
+@frozen
+class Refusal:
+    """The kind of an error. It holds no text, only the numbers that the error states beyond doubt.
+
+    An overflow can state the prompt's size, perhaps only as a lower bound, and the limit. An output limit can state the
+    most output that the route allows.
+    """
+
+    kind: RefusalKind
+    status: int | None = None
+    prompt_tokens: int | None = None
+    limit_tokens: int | None = None
+    prompt_is_lower_bound: bool = False
+    output_cap_tokens: int | None = None
+
+    @property
+    def is_overflow(self) -> bool:
+        return self.kind is RefusalKind.CONTEXT_OVERFLOW
+
+    @property
+    def excess_tokens(self) -> int | None:
+        """How far the prompt alone is past the limit. Negative when only the requested output made it too long."""
+        return self.prompt_tokens - self.limit_tokens if self.prompt_tokens and self.limit_tokens else None
+
+
+def read_refusal(status: int | None, body: object) -> Refusal:
+    """Classify an error from its HTTP status and its body: JSON, text, bytes or an SDK's object.
+
+    >>> refusal = read_refusal(400, {"error": {"message": "prompt is too long: 9,000 tokens > 8,192 maximum"}})
+    >>> refusal.kind.value, refusal.prompt_tokens, refusal.limit_tokens
+    ('context_overflow', 9000, 8192)
+    """
+    status = status if isinstance(status, int) else None
+    if status in _SIZE_IS_NOT_THE_CAUSE:
+        return Refusal(_SIZE_IS_NOT_THE_CAUSE[status], status)
+    text = _wording(body)
+    kind = next((kind for kind, pattern in _rows() if kind and pattern.search(text)), None)
+    if kind is not RefusalKind.CONTEXT_OVERFLOW:
+        return Refusal(kind or (RefusalKind.PAYLOAD_TOO_LARGE if status == 413 else RefusalKind.OTHER), status)
+    stated = [_numbers(match) for _, pattern in _rows() if pattern.groupindex for match in pattern.finditer(text)]
+    prompts = (found["total"] - found["output"] if "total" in found else found.get("prompt") for found in stated)
+    return Refusal(kind, status, _agreed(prompts), _agreed(found.get("limit") for found in stated))
+
+
+def read_error(error: BaseException) -> Refusal | None:
+    """Classify a provider's or a connection's exception. `None` means that it is neither, and so is a bug."""
+    response = getattr(error, "response", None)
+    statuses = (
+        getattr(error, "status_code", None),
+        getattr(response, "status_code", None),
+        dig(response, "ResponseMetadata", "HTTPStatusCode"),
+        getattr(error, "code", None),
+    )
+    status = next(filter(_is_status, statuses), None)
+    known = not _PROVIDER_ERRORS.isdisjoint(base.__name__ for base in type(error).__mro__)
+    known = known or (isinstance(error, OSError) and error.errno in _UNREACHABLE)
+    if not known and (status is None or statuses[:2] == (None, None)):
+        return None
+    # httpx and requests keep the body on the response, and give it only once it is read.
+    is_read = getattr(response, "is_stream_consumed", True)
+    body = getattr(error, "body", None) or (is_read and text_of(getattr(response, "text", None)))
+    return read_refusal(status, body or str(error))
+
+
+def refusal_in(response: object) -> Refusal | None:
+    """Find an error that arrived under HTTP 200, in a response or in the last of a stream's events."""
+    last = fields(events[-1] if (events := entries(response)) else response)
+    if (choices := entries(last.get("choices"))) and (first := fields(choices[0])).get("error"):
+        last = first  # OpenRouter
+    failed = (
+        last.get("error")
+        or last.get("type") in ("error", "response.failed")
+        or last.get("object") == "error"
+        or dig(last.get("base_resp"), "status_code")  # MiniMax
+        or (len(last) == 1 and str(next(iter(last))).endswith("Exception"))  # Bedrock
+    )
+    if not failed:
+        return None
+    code = dig(last.get("error"), "code")
+    return read_refusal(code if _is_status(code) else 200, last)
+
+
+def _is_status(value: object) -> bool:
+    return isinstance(value, int) and value in range(100, 600)
+
+
+def _wording(body: object) -> str:
+    """The provider's own words, normalised. A body past the limits has none."""
+    texts, size, pending = [], 0, [_parsed(body)]
+    for part in pending:
+        if isinstance(part, str | bytes):
+            size += len(part)
+            texts.append(part)
+        else:
+            record = fields(part)
+            pending += [*entries(part)[: _MAX_BODY_PARTS + 1], *(record[name] for name in _SPOKEN if name in record)]
+            pending += [f"{name}: {record[name]}" for name in _COUNTED if is_count(record.get(name))]
+        if size > MAX_BODY_CHARS or len(pending) > _MAX_BODY_PARTS:
+            return ""
+    joined = " | ".join(text if isinstance(text, str) else text.decode(errors="replace") for text in texts)
+    return " ".join(_QUOTES.sub(lambda noise: " " if noise["escape"] else "", joined.lower()).split())
+
+
+def _parsed(body: object) -> object:
+    if isinstance(body, str | bytes) and len(body) <= MAX_BODY_CHARS:
+        with suppress(msgspec.DecodeError, ValueError, RecursionError):
+            return msgspec.json.decode(body)
+    return body
+
+
+@cache
+def _rows() -> tuple[tuple[RefusalKind | None, re.Pattern[str]], ...]:
+    return tuple((kind, _compile(template)) for kind, template in WORDINGS)
+
+
+def _compile(template: str) -> re.Pattern[str]:
+    template = template.replace("~", r"(?:[^.|]|\.(?! )){0,60}?").replace("{n}", _NUMBER)
+    placeholder = r"\{(prompt|limit|output|total)\}"
+    return re.compile(re.sub(placeholder, lambda name: f"(?P<{name[1]}_{name.start()}>{_NUMBER})", template), re.ASCII)
+
+
+def _numbers(match: re.Match[str]) -> dict[str, int]:
+    return {name.partition("_")[0]: int(text.replace(",", "")) for name, text in match.groupdict().items() if text}
+
+
+def _agreed(numbers: Iterable[int | None]) -> int | None:
+    """A wrong number is worse than none, so numbers that disagree give none."""
+    distinct = set(filter(is_count, numbers))
+    return distinct.pop() if len(distinct) == 1 else None

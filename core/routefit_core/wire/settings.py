@@ -1,0 +1,72 @@
+"""Which of a request's settings matter to routing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from routefit_core.checks import is_count
+from routefit_core.wire.prompts import Settings
+from routefit_core.wire.shapes import dig, entries, fields
+
+OUTPUT_KEYS = frozenset({
+    "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict",
+    "maxOutputTokens", "maxTokens",
+})  # fmt: skip
+_OUTPUT_HOLDERS = frozenset({"config", "generation_config", "generationConfig", "inferenceConfig", "options"})
+# Besides the messages, these settings put text in the prompt or change the room for it.
+_PROMPTING = frozenset({
+    "system", "instructions", "system_instruction", "systemInstruction", "tools", "functions", "tool_choice",
+    "function_call", "tool_config", "toolConfig", "mcp_servers", "documents", "response_format", "text", "format",
+    "output_config", "output_format", "thinking", "think", "reasoning", "reasoning_effort", "chat_template_kwargs",
+    "config", "options", "extra_body", "betas", "num_ctx",
+})  # fmt: skip
+# With these the server adds to the prompt, or takes from it, out of our sight.
+_STATEFUL = frozenset({
+    "previous_response_id", "previous_message_id", "conversation", "prompt", "context", "context_management",
+    "cached_content", "cachedContent", "truncation", "truncate", "truncate_prompt_tokens", "transforms", "plugins",
+    "conversation_id",
+})  # fmt: skip
+_RELEVANT = _PROMPTING | _STATEFUL | OUTPUT_KEYS | _OUTPUT_HOLDERS | {"extra_headers"}
+_COMMON_WORDS = ("prompt", "context", "config", "options", "text", "format", "tools")
+_NONE_SET = Settings()
+
+
+def read_settings(request: Mapping[str, Any]) -> Settings:
+    """Read a request's keyword arguments.
+
+    >>> read_settings({"max_tokens": 9, "previous_response_id": "r", "temperature": 1})
+    Settings(output_tokens=9, leaves_evidence=False)
+    """
+    if _RELEVANT.isdisjoint(request):
+        return _NONE_SET
+    prompting = {key: request[key] for key in _PROMPTING.intersection(request) if request[key]}
+    if beta := dig(request.get("extra_headers"), "anthropic-beta"):  # It can widen the window.
+        prompting["beta"] = beta
+    holders = [request, *(fields(request[name]) for name in _OUTPUT_HOLDERS.intersection(request))]
+    asked = [holder[key] for holder in holders for key in OUTPUT_KEYS.intersection(holder)]
+    return Settings(prompting, min(filter(is_count, asked), default=None), not _is_stateful(request))
+
+
+def under_api_names(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick from a framework's settings those that `read_settings` knows, and drop the provider's prefix from each.
+
+    >>> under_api_names({"openai_truncation": "auto", "seed": 1})
+    {'truncation': 'auto'}
+    """
+    picked = {}
+    for name, value in settings.items():
+        if value is not None:
+            key = name if name in _RELEVANT else name.partition("_")[2]
+            if key in _RELEVANT and (key == name or key not in _COMMON_WORDS):
+                picked[key] = value
+    return picked
+
+
+def _is_stateful(request: Mapping[str, Any]) -> bool:
+    for settings in (request, fields(request.get("extra_body")), fields(request.get("config"))):
+        for key in _STATEFUL.intersection(settings):
+            value = settings[key]
+            if key == "plugins":
+                value = any(dig(plugin, "id") == "context-compression" for plugin in entries(value))
+            if value and value != "disabled":
+                return True
+    return False

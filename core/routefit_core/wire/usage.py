@@ -1,0 +1,161 @@
+"""Read how much of the window a request took."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+from attrs import field, frozen
+from returns.result import Failure, Result, Success
+
+from routefit_core.checks import as_number, is_count
+from routefit_core.errors import RoutefitError
+from routefit_core.routes import Reading, Route
+from routefit_core.wire.shapes import dig, entries, fields, text_of
+
+# The first name is an API's prompt count. Any others are cached tokens, which that count leaves out.
+_COUNTS = (
+    ("prompt_tokens",),  # OpenAI Chat and its look-alikes
+    ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),  # Anthropic; Responses has no others
+    ("promptTokenCount",),  # Gemini
+    ("prompt_token_count",),  # Gemini's SDK
+    ("inputTokens", "cacheReadInputTokens", "cacheWriteInputTokens"),  # Bedrock
+    ("prompt_eval_count",),  # Ollama
+    ("tokens_evaluated",),  # llama.cpp
+    ("prompt_n", "cache_n"),  # llama.cpp's timings
+)
+_COUNT_NAMES = frozenset(name for names in _COUNTS for name in names)
+_ENVELOPES = frozenset({"message", "response", "metadata", "x_groq", "data"})
+_HOLDERS = frozenset({"usage", "usageMetadata", "usage_metadata", "timings"})
+_SERVER_COUNTERS = frozenset({
+    "server_tool_use", "server_tool_use_details", "serverToolUsage", "num_server_side_tools_used",
+    "toolUsePromptTokenCount", "tool_use_prompt_token_count",
+})  # fmt: skip
+_SERVER_STEPS = frozenset({
+    "server_tool_use", "mcp_tool_use", "compaction", "web_search_call", "file_search_call", "code_interpreter_call",
+    "image_generation_call", "mcp_call", "x_search_call", "server_tool_call", "builtin-tool-call",
+})  # fmt: skip
+_OUTPUT_NAMES = frozenset({
+    "completion_tokens", "output_tokens", "candidatesTokenCount", "candidates_token_count", "outputTokens",
+    "eval_count", "tokens_predicted",
+})  # fmt: skip
+_PASS_NAMES = frozenset({"content", "output", "content_block", "usage_breakdown"})
+_USAGE_NAMES = _COUNT_NAMES | _OUTPUT_NAMES | _SERVER_COUNTERS | {"iterations"}
+
+
+@frozen
+class Usage:
+    """The prompt's size. If the server ran several passes, this is the last, and not the request `as_sent`."""
+
+    prompt_tokens: int
+    as_sent: bool = True
+
+    def reading_on(self, route: Route) -> Reading | None:
+        """The route's count of the request that it was sent, if this is one."""
+        return Reading(route, self.prompt_tokens) if self.as_sent else None
+
+
+class UnknownUsage(RoutefitError):
+    """A response doesn't show the prompt's size. The message says why."""
+
+
+@frozen
+class UsageTally:
+    """What a response, or a stream so far, has said about usage. Its size does not grow with the stream."""
+
+    counts: Mapping[str, object] = field(factory=dict)
+    passes: Sequence[Mapping[str, Any]] = ()
+    is_sum: bool = False
+    output_tokens: int | None = None
+
+    def after(self, event: object) -> "UsageTally":
+        counts, passes, is_sum, output_tokens = self.counts, self.passes, self.is_sum, self.output_tokens
+        for body in _bodies(fields(event)):
+            is_sum = is_sum or _shows_passes(body)
+            for holder in (body, *[fields(body[name]) for name in body if name in _HOLDERS]):
+                if not _USAGE_NAMES.isdisjoint(holder):
+                    counts = _merged(counts, holder)
+                    passes = [fields(one) for one in entries(holder.get("iterations"))] or passes
+                    is_sum = is_sum or any(_is_used(holder[name]) for name in _SERVER_COUNTERS.intersection(holder))
+                    output_tokens = _output_tokens(holder, output_tokens)
+        return UsageTally(counts, passes, is_sum, output_tokens)
+
+    def usage(self) -> Result[Usage, UnknownUsage]:
+        served = [one for one in self.passes if one.get("type") in ("message", "fallback_message")]
+        if served and (len(self.passes) > 1 or not self.is_sum):
+            return _total(served[-1], as_sent=len(self.passes) == 1)
+        if self.is_sum or self.passes:
+            return Failure(UnknownUsage("the server ran tools or several passes, so its count is a sum"))
+        return _total(self.counts, as_sent=True)
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        """The count of the request as it was sent, if there is one."""
+        usage = self.usage().value_or(None)
+        return usage.prompt_tokens if usage and usage.as_sent else None
+
+
+NO_USAGE = UsageTally()
+
+
+def read_usage(response: object) -> Result[Usage, UnknownUsage]:
+    """Read a response, or a list of stream events, as JSON or SDK objects. Cached tokens count once.
+
+    >>> read_usage({"usage": {"input_tokens": 3, "cache_read_input_tokens": 1_000}}).unwrap().prompt_tokens
+    1003
+    >>> print(read_usage({"usage": {"prompt_tokens": 0}}).failure())
+    the reported prompt count is zero or invalid
+    """
+    return reduce(UsageTally.after, entries(response) or (response,), NO_USAGE).usage()
+
+
+def _bodies(event: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """An event and the parts of it where some API keeps usage."""
+    bodies = [event]
+    bodies += [fields(event[name]) for name in event if name in _ENVELOPES]
+    bodies += map(fields, entries(event.get("choices"))[:1])
+    return bodies
+
+
+def _merged(counts: Mapping[str, object], holder: Mapping[str, Any]) -> Mapping[str, object]:
+    """Later counts replace earlier ones, but a placeholder of zeros replaces nothing."""
+    found = {name: as_number(holder[name]) for name in _COUNT_NAMES.intersection(holder) if holder[name] is not None}
+    if holder.get("input_tokens_details") is not None and "input_tokens" in found:
+        found = {"input_tokens": found["input_tokens"]}  # Responses, through a gateway that repeats the cache
+    return {**counts, **found} if any(found.values()) or not counts else counts
+
+
+def _output_tokens(holder: Mapping[str, Any], earlier: int | None) -> int | None:
+    for name in _OUTPUT_NAMES.intersection(holder):
+        if type(written := as_number(holder[name])) is int and written >= 0:
+            thought = holder.get("thoughtsTokenCount") or holder.get("thoughts_token_count")  # Gemini counts it apart.
+            return max(earlier or 0, written + (thought if is_count(thought) else 0))
+    return earlier
+
+
+def ran_on_server(parts: object) -> bool:
+    """Say whether an answer's parts show a step that the server ran itself, which makes its count a sum."""
+    for part in map(fields, entries(parts)):
+        if text_of(part.get("type") or part.get("part_kind")) in _SERVER_STEPS or part.get("execution") == "server":
+            return True
+    return False
+
+
+def _shows_passes(body: Mapping[str, Any]) -> bool:
+    if _PASS_NAMES.isdisjoint(body):
+        return False
+    parts = [*entries(body.get("content")), *entries(body.get("output")), body.get("content_block")]
+    return ran_on_server(parts) or len(entries(dig(body.get("usage_breakdown"), "models"))) > 1
+
+
+def _is_used(counter: object) -> bool:
+    return is_count(counter) or any(map(is_count, fields(counter).values()))
+
+
+def _total(counts: Mapping[str, Any], *, as_sent: bool) -> Result[Usage, UnknownUsage]:
+    for names in _COUNTS:
+        if counts.get(names[0]) is not None:
+            parts = [counts.get(name) or 0 for name in names]
+            if all(type(part) is int and part >= 0 for part in parts) and is_count(total := sum(parts)):
+                return Success(Usage(total, as_sent))
+            return Failure(UnknownUsage("the reported prompt count is zero or invalid"))
+    return Failure(UnknownUsage("the response reports no prompt count"))

@@ -1,0 +1,5 @@
+"""The `routefit` command."""
+
+from routefit.cli.commands import main
+
+__all__ = ["main"]

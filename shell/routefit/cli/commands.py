@@ -1,0 +1,158 @@
+"""The `routefit` command: read the arguments and files, ask the core, print."""
+
+import argparse
+import gc
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from routefit.cli import report
+from routefit.runtime.effects import run
+from routefit.services import files
+from routefit.services.capacity import catalogs_from, look_up, services_from
+from routefit_core import BadInput, BudgetPolicy, Capacity, LookupFailed, Reading, Route, RoutefitError, Session
+from routefit_core.checks import MAX_COUNT
+from routefit_core.errors import quoted, value_of
+from routefit_core.references.budget import DEFAULT_BUDGET
+from routefit_core.routing.overview import Observed, Overview, overview, read_saved
+from routefit_core.wire.documents import parse_body
+
+_ROUTE_HELP = "PROVIDER/MODEL, with =WINDOW in tokens to declare its window"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message} (see {self.prog} --help)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="routefit", description="Size references and check a fallback chain, with no key or network.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    plan = commands.add_parser("plan", help="show each route's window, verdict and reference budget")
+    reference = commands.add_parser("reference", help="print the block that one route would get")
+    plan.add_argument("--route", action="append", required=True, help=f"{_ROUTE_HELP}; repeat it for a chain")
+    plan.add_argument(
+        "--reading", action="append", default=[], help="ROUTE=TOKENS, or ROUTE=@FILE with a saved response or error"
+    )
+    plan.add_argument("--json", action="store_true", help="print JSON")
+    reference.add_argument("--route", action="append", required=True, help=_ROUTE_HELP)
+    for command, count in ((plan, "*"), (reference, "+")):
+        command.add_argument(
+            "--fraction",
+            type=float,
+            default=float(DEFAULT_BUDGET.fraction),
+            help="each session's share of the window (default %(default)s)",
+        )
+        command.add_argument("--max-bytes", help="an exact budget for each session")
+        command.add_argument(
+            "--catalog", metavar="FILE", help="a models.dev api.json, asked before the built-in catalog"
+        )
+        command.add_argument(
+            "sessions", metavar="SESSION_FILE", type=Path, nargs=count, help="messages as JSON or JSON Lines"
+        )
+    parser.set_defaults(reading=[])
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    was_collecting = gc.isenabled()
+    gc.disable()  # A large session is millions of objects, none in a cycle.
+    try:
+        _command(_arguments(argv))
+    except RoutefitError as error:
+        print(f"routefit: {report.printable(str(error))}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again at exit.
+        return 1
+    finally:
+        if was_collecting:
+            gc.enable()
+    return 0
+
+
+def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if unknown := [word for word in rest if word.startswith("-")]:
+        parser.error(f"unknown option {unknown[0]}")
+    arguments.sessions += map(Path, rest)  # argparse takes only one run of files between the options.
+    return arguments
+
+
+def _command(arguments: argparse.Namespace) -> None:
+    max_bytes = None if arguments.max_bytes is None else _number(arguments.max_bytes, "--max-bytes", 1)
+    policy = BudgetPolicy(fraction=arguments.fraction, max_bytes=max_bytes)
+    chain = _chain(arguments.route)
+    if arguments.command == "reference" and len(chain) > 1:
+        raise BadInput("reference takes one --route")
+    observed = _readings(arguments.reading, chain)
+    declared = {route: capacity for route, capacity in chain.items() if capacity}
+    needs_windows = policy.needs_capacity or arguments.command == "plan"
+    services = (*services_from(declared), *catalogs_from(arguments.catalog or True)) if needs_windows else ()
+    sessions = _sessions(arguments.sessions)
+    overviews: list[Overview] = []
+    for route in chain:
+        if isinstance(lookup := run(look_up(services, route)), LookupFailed):
+            raise lookup
+        overviews.append(value_of(overview(route, lookup, observed.get(route), sessions, policy)))
+    if arguments.command == "reference":
+        report.print_reference(overviews[0])
+    else:
+        (report.print_json if arguments.json else report.print_plan)(overviews)
+
+
+def _number(text: str, what: str, minimum: int) -> int:
+    if not re.fullmatch(r"[0-9](?:_?[0-9]){0,15}", text) or not minimum <= int(text) <= MAX_COUNT:
+        raise BadInput(f"{what} must be a whole number of at least {minimum}, not {quoted(text)}")
+    return int(text)
+
+
+def _route(text: str) -> Route:
+    provider, _, model = text.partition("/")
+    if not provider or not model:
+        raise BadInput(f"a route is PROVIDER/MODEL, not {quoted(text)}")
+    return Route(provider, model)
+
+
+def _chain(specs: Sequence[str]) -> dict[Route, Capacity | None]:
+    chain: dict[Route, Capacity | None] = {}
+    for spec in specs:
+        name, declared, window = spec.partition("=")
+        if (route := _route(name)) in chain:
+            raise BadInput(f"{route} is in the chain twice")
+        chain[route] = Capacity(_number(window, f"the window of {route}", 1)) if declared else None
+    return chain
+
+
+def _readings(specs: Sequence[str], chain: dict[Route, Capacity | None]) -> dict[Route, Observed]:
+    observed: dict[Route, Observed] = {}
+    for spec in specs:
+        name, _, value = spec.partition("=")
+        if not value:
+            raise BadInput(f"a reading is ROUTE=TOKENS or ROUTE=@FILE, not {quoted(spec)}")
+        if (route := _route(name)) not in chain or route in observed:
+            raise BadInput(
+                f"{route} has two readings" if route in observed else f"{route} has a reading, but is not in the chain"
+            )
+        is_file = value.startswith("@")
+        observed[route] = (
+            _saved(route, Path(value[1:])) if is_file else Reading(route, _number(value, f"the reading of {route}", 0))
+        )
+    return observed
+
+
+def _saved(route: Route, path: Path) -> Observed:
+    saved = value_of(files.read_json(path, parse_body))
+    return value_of(read_saved(route, saved).alt(lambda error: files.problem(path, error)))
+
+
+def _sessions(paths: Sequence[Path]) -> list[Session]:
+    by_id: dict[str, Path] = {}
+    for path in paths:
+        if os.path.realpath(first := by_id.setdefault(path.stem, path)) != os.path.realpath(path):
+            raise BadInput(f"{str(first)!r} and {str(path)!r} would both be session {quoted(path.stem)}")
+    return [value_of(files.read_session_file(path)) for path in by_id.values()]

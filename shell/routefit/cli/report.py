@@ -1,0 +1,143 @@
+"""How the commands print."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from routefit_core import Capacity, Floor, Missing, Reading, Refusal, Snapshot, Source
+from routefit_core.routing.overview import Overview
+
+_BAR_CELLS = 20
+_SOURCES = {
+    Source.REFUSAL: "stated in its refusal",
+    Source.DECLARED: "declared",
+    Source.SERVER: "reported by the server",
+    Source.CATALOG: "from the offline catalog",
+}
+# JSON leaves these raw, and some terminals obey them.
+_TERMINAL_CONTROLS = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def print_reference(overview: Overview) -> None:
+    """The block goes to standard output as UTF-8. Standard error says when the model is unknown."""
+    block = overview.references.block
+    if sys.stdout.isatty():
+        block = _TERMINAL_CONTROLS.sub(lambda char: f"\\u{ord(char[0]):04x}", block)
+    if isinstance(overview.capacity, Missing) and isinstance(overview.references.budget, Floor):
+        print(f"routefit: {overview.verdict.route} gets {overview.references.budget}", file=sys.stderr)
+    sys.stdout.buffer.write(block.encode() + b"\n")
+    sys.stdout.flush()
+
+
+def print_plan(overviews: Sequence[Overview]) -> None:
+    from rich.console import Console  # Slow to import.
+    from rich.text import Text
+
+    console = Console(soft_wrap=True)
+    cells = "#." if console.options.ascii_only else "█░"
+
+    def line(label: str, text: str, style: str = "") -> None:
+        shown = printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
+        console.print(Text.assemble((label, "dim"), (shown, style)))
+
+    for number, overview in enumerate(overviews):
+        verdict, references = overview.verdict, overview.references
+        if number:
+            console.print()
+        line("", str(verdict.route), "bold")
+        line("  window   ", _window(overview.capacity))
+        line("  reading  ", _reading(overview, cells))
+        line("  verdict  ", f"{'skip' if verdict.skip else 'try'}: {verdict.why}", "red" if verdict.skip else "green")
+        line("  budget   ", str(references.budget))
+        if overview.send_bytes != references.max_bytes:
+            line("           ", f"the router sends at most {overview.send_bytes:,} bytes of each, to leave room")
+        for snapshot in references.snapshots:
+            line("  session  ", _survival(snapshot))
+    if all(overview.verdict.skip for overview in overviews):
+        console.print()
+        line("", f"No route is left. {overviews[-1].verdict.advice}", "red")
+
+
+def _window(capacity: Capacity | Missing) -> str:
+    if isinstance(capacity, Missing):
+        return f"unknown: {capacity.explain()}"
+    cap = f" ({capacity.input_tokens:,} for input)" if capacity.input_tokens else ""
+    return f"{capacity.window_tokens:,} tokens{cap}, {_SOURCES[capacity.source]}"
+
+
+def _reading(overview: Overview, cells: str) -> str:
+    tokens, limit = _tokens(overview), overview.verdict.limit_tokens
+    if tokens is None:
+        return ": ".join(filter(None, ["none", _why_no_reading(overview)]))
+    if limit is None:
+        return f"{tokens:,} tokens"
+    full = min(_BAR_CELLS, tokens * _BAR_CELLS // limit)
+    return f"{cells[0] * full}{cells[1] * (_BAR_CELLS - full)} {tokens:,} tokens, {tokens * 100 // limit}%"
+
+
+def _tokens(overview: Overview) -> int | None:
+    observed = overview.observed
+    return (
+        observed.tokens
+        if isinstance(observed, Reading)
+        else observed.prompt_tokens
+        if isinstance(observed, Refusal)
+        else None
+    )
+
+
+def _why_no_reading(overview: Overview) -> str | None:
+    observed = overview.observed
+    if observed is None or _tokens(overview) is not None:
+        return None
+    return f"the file is an error ({observed.kind}) with no count" if isinstance(observed, Refusal) else str(observed)
+
+
+def _survival(snapshot: Snapshot) -> str:
+    cut = f" ({snapshot.shortened_messages:,} cut)" if snapshot.shortened_messages else ""
+    kept = "all" if snapshot.is_whole else f"{snapshot.kept_messages:,} of"
+    return f"{snapshot.session_id}: {kept} {snapshot.total_messages:,} messages{cut}, {snapshot.size_bytes:,} bytes"
+
+
+def print_json(overviews: Sequence[Overview]) -> None:
+    tried = [str(overview.verdict.route) for overview in overviews if not overview.verdict.skip]
+    print(json.dumps({"try": tried, "routes": list(map(_as_json, overviews))}, indent=2), flush=True)
+
+
+def _as_json(overview: Overview) -> dict[str, Any]:
+    capacity, verdict, budget = overview.capacity, overview.verdict, overview.references.budget
+    return {
+        "route": str(verdict.route),
+        "window": {"tokens": None, "missing": capacity}
+        if isinstance(capacity, Missing)
+        else {"tokens": capacity.window_tokens, "input_tokens": capacity.input_tokens, "source": capacity.source},
+        "reading": {"tokens": _tokens(overview), "why_none": _why_no_reading(overview)},
+        "verdict": {
+            "skip": verdict.skip,
+            "reason": verdict.reason,
+            "why": verdict.why,
+            "required_tokens": verdict.required_tokens,
+        },
+        "budget": {
+            "kind": type(budget).__name__.lower(),
+            "max_bytes": budget.max_bytes,
+            "send_bytes": overview.send_bytes,
+            "why": str(budget),
+        },
+        "sessions": [
+            {
+                "id": snapshot.session_id,
+                "size_bytes": snapshot.size_bytes,
+                "total_messages": snapshot.total_messages,
+                "kept_messages": snapshot.kept_messages,
+                "shortened_messages": snapshot.shortened_messages,
+            }
+            for snapshot in overview.references.snapshots
+        ],
+    }

@@ -1,0 +1,1 @@
+"""Perform what the core's machines say, sync or async."""

@@ -1,0 +1,1 @@
+"""Where facts come from: capacity services, catalogs, session sources and files."""

@@ -1,0 +1,70 @@
+"""Where cited sessions come from: a mapping, a folder or the user's function."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from attrs import evolve
+from returns.result import Failure, Result
+
+from routefit.runtime.effects import Blocking, Program, Together, is_cancellation
+from routefit.services.files import read_json
+from routefit_core import BadInput, Mention, Session, read_session
+from routefit_core.errors import collect, quoted, value_of
+
+SessionSource: TypeAlias = Mapping[str, Any] | str | PathLike[str] | Callable[[str], Any]
+
+
+def read_sessions(
+    source: SessionSource | None, mentions: Sequence[Mention]
+) -> Program[Result[tuple[Session, ...], BadInput]]:
+    """Read each session once. The first failure, in the order of citing, is the result."""
+    if source is None:
+        return Failure(BadInput("sessions are cited, but no session source was given"))
+    results = yield Together([_read(source, mention) for mention in mentions])
+    return collect(results)
+
+
+def _read(source: SessionSource, mention: Mention) -> Program[Result[Session, BadInput]]:
+    name = quoted(mention.session_id)
+    try:
+        if isinstance(source, Mapping):
+            stored = source.get(mention.session_id)
+        else:
+            fetch = source if callable(source) else partial(_from_folder, Path(source))
+            stored = yield Blocking(fetch, mention.session_id)
+    except BadInput as error:
+        return Failure(error)
+    except Exception as error:
+        if is_cancellation(error):
+            raise
+        failure = BadInput(f"session {name} could not be read ({type(error).__name__})")
+        failure.__cause__ = error
+        return Failure(failure)
+    if stored is None:
+        return Failure(BadInput(f"there is no session {name}"))
+    return read_session(mention.session_id, stored).map(
+        lambda session: evolve(session, label=mention.label or session.label)
+    )
+
+
+def _from_folder(folder: Path, session_id: str) -> object:
+    """Ids are typed by users, so only a file that really lies in the folder is read."""
+    if not folder.is_dir():
+        raise BadInput(f"the session folder {str(folder)!r} does not exist")
+    if not session_id.isprintable() or not {"/", "\\"}.isdisjoint(session_id):
+        return None
+    paths = [folder / f"{session_id}{ending}" for ending in (".json", ".jsonl")]
+    found = [
+        path for path in paths if path.parent == folder and path.is_file() and path.resolve().parent == folder.resolve()
+    ]
+    if len(found) > 1:
+        raise BadInput(f"session {quoted(session_id)} has both a .json and a .jsonl file")
+    return value_of(read_json(found[0])) if found else None
+
+
+def expect_source(source: object) -> None:
+    if not (source is None or callable(source) or isinstance(source, Mapping | str | PathLike)):
+        raise BadInput(f"sessions must be a folder, a mapping or a function, not {type(source).__name__}")

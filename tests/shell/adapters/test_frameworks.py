@@ -1,0 +1,207 @@
+"""What both adapters promise, shown with the real frameworks over loopback."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import pytest
+
+from routefit_core import BadInput, BudgetPolicy, Capacity, Route, read_session
+from routefit_core.wire.frames import BLOCK_OPENING
+from tests.support.frameworks import FRAMEWORKS, MODES
+from tests.support.provider import Provider, assistant, user
+
+every_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
+every_mode = pytest.mark.parametrize("mode", MODES)
+SESSIONS = {"old": [(user, assistant)[n % 2](f"note {n} " + "x" * 500) for n in range(2_000)]}
+CITING = "see @[the notes](session:old)"
+
+
+def chain(provider, *names):
+    return [(name, provider.url) for name in names or ("small", "large")]
+
+
+def declared(framework, provider):
+    models = {name: framework.model(name, provider.url) for name in provider.models}
+    return {framework.route_of(model): Capacity(provider.models[name][0]) for name, model in models.items()}
+
+
+def calls_of(host, provider, *texts):
+    return [host.say(text) and provider.calls() for text in texts]
+
+
+def block_bytes(request):
+    return len(request["messages"][0]["content"].split("\n")[2].encode())
+
+
+@every_framework
+@every_mode
+def test_an_overflow_costs_one_call_and_trimming_lets_the_route_back(framework, mode, provider):
+    host = framework(chain(provider), mode)
+    assert calls_of(host, provider, "x" * 5_000, "more", "more") == ["small:400 large", "large", "large"]
+    assert host.say("hello", "another") == "ok"
+    assert provider.calls() == "small"
+    host.trim(2)
+    assert calls_of(host, provider, "more") == ["small"]
+    assert "routefit_ledger" in host.saved()
+    assert "routefit" not in json.dumps(provider.requests)
+
+
+@every_framework
+@every_mode
+def test_a_route_is_skipped_on_its_own_reading_and_never_on_another_s(framework, mode, provider):
+    host = framework(chain(provider), mode, capacity=declared(framework, provider))
+    provider.script("small", 429, {"error": {"message": "Too many tokens, please wait."}})
+    calls = calls_of(host, provider, "x" * 3_000, "x" * 850, "more")
+    assert calls == ["small:429 large", "small", "large"]
+
+
+@every_framework
+@every_mode
+def test_references_are_fitted_to_the_model_that_is_called_and_kept_as_served(framework, mode, provider):
+    host = framework(
+        chain(provider, "medium", "large"), mode, sessions=SESSIONS, capacity=declared(framework, provider)
+    )
+    provider.script("medium", 503, {"error": {"message": "down"}})
+    assert host.say(CITING) == "ok"
+    assert [round(block_bytes(request), -2) for request in provider.requests] == [65_500, 400_000]
+    served = provider.requests[-1]["messages"][0]
+    assert served["content"].endswith(CITING)
+    provider.calls()
+    assert calls_of(host, provider, "and then?", "more") == ["medium:400 large", "large"]
+    assert provider.requests[-1]["messages"][0] == served
+    assert json.dumps(provider.requests[-1]).count(BLOCK_OPENING) == 1
+
+
+@every_framework
+@every_mode
+def test_a_lone_small_model_serves_a_large_reference_by_default(framework, mode, provider):
+    host = framework(chain(provider, "small"), mode, sessions=SESSIONS)
+    assert calls_of(host, provider, CITING) == ["small:400 small"]
+    assert host.saved().count(BLOCK_OPENING) == 1
+
+
+@every_framework
+@every_mode
+def test_a_tool_loop_learns_mid_turn_and_never_expands_a_tool_s_mention(framework, mode, provider):
+    def fetch() -> str:
+        """Fetch a page."""
+        return CITING + "x" * 5_000
+
+    host = framework(chain(provider), mode, tools=[fetch], sessions=SESSIONS)
+    calls = calls_of(host, provider, "use the tool", "thanks", "use the tool")
+    # A new user turn can strip a tool loop's reasoning, so the route gets one more try.
+    assert calls == ["small small:400 large", "small:400 large", "large large"]
+    assert BLOCK_OPENING not in json.dumps(provider.requests)
+
+
+@every_framework
+def test_a_tool_loop_keeps_its_one_rendering_and_reads_the_source_once(framework, provider):
+    def fetch() -> str:
+        """Fetch a page."""
+        return "a page"
+
+    reads = []
+
+    def sessions(session_id):
+        reads.append(session_id)
+        return SESSIONS[session_id]
+
+    host = framework(chain(provider), tools=[fetch], sessions=sessions, budget=BudgetPolicy(max_bytes=5_000))
+    assert calls_of(host, provider, f"{CITING} and use the tool") == ["small:400 large large"]
+    assert [json.dumps(request).count(BLOCK_OPENING) for request in provider.requests] == [1, 1, 1]
+    assert reads == ["old"]
+
+
+@every_framework
+def test_two_servers_with_one_model_name_share_no_evidence(framework, provider):
+    with Provider({"small": (100_000, 4)}) as roomy:
+        host = framework([("small", provider.url), ("small", roomy.url)])
+        assert calls_of(host, provider, "x" * 5_000, "more") == ["small:400", ""]
+        assert roomy.calls() == "small small"
+
+
+@every_framework
+def test_concurrent_runs_of_one_agent_stay_apart(framework, provider):
+    host = framework(chain(provider), "async")
+
+    async def converse(agent, name, size):
+        for text in (name.ljust(size, "x"), "more", "more"):
+            await host.asay(agent, text, name)
+
+    async def together():
+        agent = host.agent()
+        await asyncio.gather(*(converse(agent, f"c{n}", 5_000 if n % 2 else 10) for n in range(8)))
+
+    asyncio.run(together())
+    for n in range(8):
+        models = [one["model"] for one in provider.requests if one["messages"][0]["content"].startswith(f"c{n}")]
+        assert models == (["small", "large", "large", "large"] if n % 2 else ["small"] * 3)
+
+
+@every_framework
+def test_the_framework_s_own_history_reads_as_a_session(framework, provider):
+    def fetch() -> str:
+        """Fetch a page."""
+        return "tool output"
+
+    host = framework(chain(provider, "large"), tools=[fetch], sessions=SESSIONS)
+    host.say(f"{CITING} and use the tool")
+    for stored in (host.history(), json.loads(host.saved())):
+        said = [(message.role, message.text) for message in read_session("a", stored).unwrap().messages]
+        assert said == [("user", f"{CITING} and use the tool"), ("assistant", "ok")]
+
+
+@every_framework
+def test_a_skip_with_nowhere_to_go_says_what_to_do(framework, provider):
+    host = framework(chain(provider, "small"), capacity=declared(framework, provider))
+    host.say("x" * 3_900)
+    with pytest.raises(framework.Skipped, match=r"its own 976 tokens.*Compact the conversation"):
+        host.say("more")
+
+
+@every_framework
+def test_each_run_can_have_its_own_source(framework, provider):
+    def sessions_for(context):
+        return {"old": [user(f"for {getattr(context, 'prompt', None) or context.execution_info.thread_id}")]}
+
+    framework(chain(provider), sessions_for=sessions_for).say(CITING, CITING)
+    assert f'"text":"for {CITING}"' in provider.requests[0]["messages"][0]["content"]
+
+
+@every_framework
+def test_a_mistyped_citation_does_not_block_the_conversation(framework, provider):
+    host = framework(chain(provider, "large"), sessions=SESSIONS)
+    with pytest.raises(BadInput):
+        host.say("see @[it](session:typo)")
+    assert host.say(CITING) == host.say("thanks") == "ok"
+    assert [json.dumps(request).count(BLOCK_OPENING) for request in provider.requests] == [1, 1]
+
+
+@every_framework
+def test_a_model_s_name_gives_its_route(framework, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    assert framework.route_of("openai:gpt-5") == Route("openai", "gpt-5")
+
+
+@every_framework
+def test_an_unknown_session_is_an_error_and_nothing_is_sent(framework, provider):
+    with pytest.raises(BadInput, match="there is no session 'old'"):
+        framework(chain(provider), sessions={}).say(CITING)
+    assert provider.calls() == ""
+
+
+@every_framework
+def test_a_well_known_name_on_a_local_server_does_not_get_the_well_known_window(framework, provider):
+    provider.models["gpt-4o"] = (500_000, 4)
+    framework(chain(provider, "gpt-4o"), sessions=SESSIONS).say(CITING)
+    assert round(block_bytes(provider.requests[0]), -2) == 65_500
+
+
+@pytest.mark.parametrize(("module", "extra"), [("pydantic_ai", "pydantic-ai"), ("langchain", "langchain")])
+def test_importing_an_adapter_without_its_extra_says_what_to_install(module, extra):
+    code = f"import sys; sys.modules[{module!r}] = None; import routefit.{module}"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert f"routefit[{extra}]" in error.splitlines()[-1]

@@ -1,0 +1,138 @@
+"""What is particular to LangChain. `test_frameworks.py` has the rest."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import ModelFallbackMiddleware, SummarizationMiddleware, wrap_model_call
+from langchain.agents.structured_output import ToolStrategy
+from langchain_anthropic import ChatAnthropic
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.checkpoint.memory import InMemorySaver
+from pydantic import BaseModel
+
+from routefit.langchain import RouteFitMiddleware, route_of
+from routefit_core import Ledger, Route
+from routefit_core.fallback.evidence import Counted
+from routefit_core.wire.frames import BLOCK_OPENING
+from tests.support.frameworks import LangChain, thread
+from tests.support.provider import Provider, user
+
+SESSIONS = {"old": [user("x" * 999_999)]}
+CITING = "see @[it](session:old)"
+WORKER = """
+import sys
+from langgraph.checkpoint.sqlite import SqliteSaver
+from tests.support.frameworks import LangChain
+
+url, database, text = sys.argv[1:]
+host = LangChain([("small", url), ("large", url)])
+with SqliteSaver.from_conn_string(database) as host.saver:
+    host.say(text)
+"""
+
+
+def models(provider):
+    return [LangChain.model(name, provider.url) for name in ("small", "large")]
+
+
+def say(agent, text):
+    return agent.invoke({"messages": [("user", text)]}, thread("a"))["messages"]
+
+
+def test_a_second_process_continues_from_sqlite_and_makes_no_doomed_call(provider, tmp_path):
+    calls = []
+    for text in ("x" * 5_000, "more"):
+        arguments = [provider.url, tmp_path / "checkpoints.db", text]
+        subprocess.run([sys.executable, "-c", WORKER, *arguments], check=True, cwd=Path(__file__).parents[3])
+        calls.append(provider.calls())
+    assert calls == ["small:400 large", "large"]
+
+
+def test_without_a_checkpointer_the_ledger_travels_in_the_messages(provider):
+    small, large = models(provider)
+    agent = create_agent(small, middleware=[ModelFallbackMiddleware(large), RouteFitMiddleware()])
+    state = agent.invoke({"messages": [("user", "x" * 5_000)]})
+    assert list(state) == ["messages"]
+    agent.invoke({"messages": [*state["messages"], ("user", "more")]})
+    assert provider.calls() == "small:400 large large"
+
+
+def test_the_framework_s_summary_lets_the_route_back(provider):
+    small, large = models(provider)
+    summarise = SummarizationMiddleware(large, trigger=("messages", 5), keep=("messages", 1))
+    agent = create_agent(
+        small,
+        middleware=[summarise, ModelFallbackMiddleware(large), RouteFitMiddleware()],
+        checkpointer=InMemorySaver(),
+    )
+    calls = [say(agent, text) and provider.calls() for text in ("x" * 5_000, "more", "more")]
+    assert calls == ["small:400 large", "large", "large small"]
+
+
+@pytest.mark.parametrize("name", ["large", "small"])
+def test_listed_before_the_fallback_it_says_so_and_learns_nothing_from_the_other_model(provider, name):
+    with Provider({name: (99_999, 2)}) as other:
+        middleware = [RouteFitMiddleware(), ModelFallbackMiddleware(LangChain.model(name, other.url))]
+        agent = create_agent(models(provider)[0], middleware=middleware)
+        with pytest.warns(RuntimeWarning, match="List RouteFitMiddleware after ModelFallbackMiddleware"):
+            answer = say(agent, "x" * 5_000)[-1]
+        assert (answer.content, "routefit_ledger" in answer.response_metadata) == ("ok", False)
+        with pytest.warns(RuntimeWarning), pytest.raises(Exception, match="99999 maximum"):
+            say(agent, "x" * 999_999)
+
+
+def test_a_live_switch_and_a_profile_set_the_budget_and_a_passing_edit_is_not_stored(provider):
+    small, large = models(provider)
+    large.profile = {"max_input_tokens": 200_000}
+
+    @wrap_model_call
+    def switch(request, handler):
+        passing = [HumanMessage(CITING + " for this call only"), HumanMessage("Be brief.")]
+        return handler(request.override(model=large, messages=passing))
+
+    asked, _ = say(create_agent(small, middleware=[switch, RouteFitMiddleware(sessions=SESSIONS)]), CITING)
+    assert (len(asked.content.split("\n")[2].encode()), provider.calls()) == (160_000, "large")
+    assert asked.content.startswith(BLOCK_OPENING) and asked.content.endswith(CITING)
+
+
+def test_a_schema_and_a_middleware_s_side_call_do_not_stop_evidence(provider):
+    class Answer(BaseModel):
+        text: str
+
+    small, large = models(provider)
+
+    @wrap_model_call
+    def side_call(request, handler):
+        large.invoke("Which tools?", {"metadata": {"lc_source": "tool_selection"}})
+        return handler(request)
+
+    middleware = [ModelFallbackMiddleware(large), RouteFitMiddleware(), side_call]
+    agent = create_agent(small, response_format=ToolStrategy(Answer), middleware=middleware)
+    call = {"id": "1", "type": "function", "function": {"name": "Answer", "arguments": '{"text": "ok"}'}}
+    answer = {"index": 0, "finish_reason": "tool_calls", "message": {"role": "assistant", "tool_calls": [call]}}
+    for _ in range(3):
+        provider.script("large", 200, {"choices": [answer], "usage": {"prompt_tokens": 9}})
+    stored = say(agent, "x" * 5_000)[1].response_metadata["routefit_ledger"]
+    assert [one.route.model for one in Ledger.from_json(stored).unwrap().evidence] == ["small", "large"]
+
+
+def test_anthropic_s_cached_tokens_count_once(provider):
+    model = ChatAnthropic(model="small", base_url=provider.root, api_key="unused", max_tokens=9)
+    answer = say(create_agent(model, middleware=[RouteFitMiddleware()]), "x" * 400)[-1]
+    ledger = Ledger.from_json(answer.response_metadata["routefit_ledger"]).unwrap()
+    assert ledger.get(Route("anthropic", "small", provider.root)).finding == Counted(101)
+
+
+def test_a_model_at_its_provider_s_own_endpoint_has_the_plain_route():
+    assert route_of(LangChain.model("gpt-5", "https://api.openai.com/v1").bind(seed=1)) == Route("openai", "gpt-5")
+    assert route_of(LangChain.model("gpt-5", "http://h").bind(model="other")) == Route("openai", "other", "http://h")
+
+
+def test_a_model_with_no_name_leaves_no_evidence():
+    answer = AIMessage("ok", usage_metadata={"input_tokens": 9, "output_tokens": 1, "total_tokens": 10})
+    agent = create_agent(GenericFakeChatModel(messages=iter([answer])), middleware=[RouteFitMiddleware()])
+    assert "routefit_ledger" not in say(agent, "hi")[-1].response_metadata

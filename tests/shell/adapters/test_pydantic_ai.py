@@ -1,0 +1,163 @@
+"""What is particular to pydantic-ai. `test_frameworks.py` has the rest."""
+
+import asyncio
+import json
+
+import anthropic
+import pytest
+from pydantic_ai import Agent, BinaryContent, CachePoint, ToolReturn
+from pydantic_ai.capabilities import ModelFallback, ProcessHistory
+from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.messages import (
+    ModelRequest,
+    ModelResponse,
+    NativeToolCallPart,
+    SystemPromptPart,
+    TextPart,
+    UserPromptPart,
+)
+from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
+from pydantic_ai.providers.openai import OpenAIProvider
+from pydantic_ai.usage import RequestUsage
+
+from routefit.pydantic_ai import RouteFit, route_of
+from routefit_core import Capacity, Ledger
+from routefit_core.fallback.evidence import Counted
+from routefit_core.wire.frames import BLOCK_OPENING
+from tests.support.frameworks import PydanticAI
+from tests.support.provider import assistant, chunk, user
+
+SESSIONS = {"old": [user("x" * 999_999)]}
+CITING = "see @[it](session:old)"
+
+
+def ledger(result):
+    return Ledger.from_json(result.all_messages()[-1].metadata["routefit_ledger"]).unwrap()
+
+
+def test_anthropic_s_cached_tokens_count_once(provider):
+    model = AnthropicModel(
+        "small", provider=AnthropicProvider(anthropic_client=provider.anthropic(anthropic.AsyncAnthropic))
+    )
+    result = Agent(model, capabilities=[RouteFit()], model_settings={"max_tokens": 9}).run_sync("x" * 400)
+    assert ledger(result).get(route_of(model)).finding == Counted(101)
+
+
+def test_a_chain_inside_a_wrapper_is_seen_and_its_own_clients_stay_open(provider):
+    small, large = (
+        OpenAIChatModel(name, provider=OpenAIProvider(base_url=provider.url, api_key="unused"))
+        for name in ("small", "large")
+    )
+    chain = FallbackModel(small, large)
+    agent = Agent(WrapperModel(chain), capabilities=[RouteFit()])
+
+    async def converse():
+        async with agent:
+            first = await agent.run("x" * 5_000)
+            assert not large.client.is_closed()
+            await agent.run("more", message_history=first.all_messages())
+
+    asyncio.run(converse())
+    assert (provider.calls(), chain.models) == ("small:400 large large", [small, large])
+
+
+def test_a_live_switch_and_a_profile_set_the_budget(provider):
+    small = PydanticAI.model("small", provider.url)
+    large = OpenAIChatModel("large", provider=small.provider, profile={"context_window": 200_000})
+    result = Agent(small, capabilities=[RouteFit(sessions=SESSIONS)]).run_sync([CITING, CachePoint()], model=large)
+    block, typed, _ = result.all_messages()[0].parts[0].content
+    assert (len(block.split("\n")[2].encode()), typed, provider.calls()) == (160_000, CITING, "large")
+
+
+@pytest.mark.parametrize("chained", [True, False])
+def test_a_refusal_as_a_stream_s_first_event_is_learned_and_its_rendering_is_dropped(provider, chained):
+    provider.script("medium", 200, [chunk({"role": "assistant"}), {"error": {"message": "prompt is too long"}}])
+    medium, large = (PydanticAI.model(name, provider.url) for name in ("medium", "large"))
+    fit = RouteFit(sessions=SESSIONS, capacity={route_of(large): Capacity(200_000)})
+    agent = (
+        Agent(FallbackModel(medium, large), capabilities=[fit])
+        if chained
+        else Agent(medium, capabilities=[fit, ModelFallback(large)])
+    )
+    with agent.run_stream_sync(CITING) as result:
+        result.get_output()
+    assert len(ledger(result).evidence) == 2
+    assert result.all_messages()[0].parts[0].content == provider.requests[-1]["messages"][0]["content"]
+    assert json.dumps(provider.requests[-1]).count(BLOCK_OPENING) == 1
+
+
+def test_a_rejected_answer_s_rendering_is_dropped(provider):
+    cut_off = {"index": 0, "finish_reason": "length", "message": assistant()}
+    provider.script("medium", 200, chunk() | {"object": "chat.completion", "choices": [cut_off]})
+    host = PydanticAI([("medium", provider.url), ("large", provider.url)], sessions=SESSIONS)
+    host.say(CITING)
+    assert (
+        provider.calls(),
+        host.saved().count(BLOCK_OPENING),
+        json.dumps(provider.requests[-1]).count(BLOCK_OPENING),
+    ) == (
+        "medium large",
+        1,
+        1,
+    )
+
+
+def test_the_source_is_read_once_when_an_answer_is_rejected(provider):
+    cut_off = {"index": 0, "finish_reason": "length", "message": assistant()}
+    provider.script("medium", 200, chunk() | {"object": "chat.completion", "choices": [cut_off]})
+    reads = []
+    chain = [("medium", provider.url), ("large", provider.url)]
+    PydanticAI(chain, sessions=lambda session_id: reads.append(session_id) or SESSIONS[session_id]).say(CITING)
+    assert (provider.calls(), reads) == ("medium large", ["old"])
+
+
+@pytest.mark.parametrize("reminder", [UserPromptPart, SystemPromptPart])
+def test_a_reminder_after_the_prompt_does_not_hide_its_mention(provider, reminder):
+    remind = ProcessHistory(lambda messages: [*messages, ModelRequest([reminder("Be brief.")])])
+    result = Agent(
+        PydanticAI.model("large", provider.url), capabilities=[remind, RouteFit(sessions=SESSIONS)]
+    ).run_sync(CITING)
+    sent = provider.requests[0]["messages"][0]["content"]
+    assert sent.startswith(BLOCK_OPENING) and result.all_messages()[0].parts[0].content == sent
+
+
+def test_content_that_a_tool_returns_is_not_scanned(provider):
+    def fetch() -> ToolReturn:
+        return ToolReturn("done", content=CITING)
+
+    PydanticAI([("large", provider.url)], tools=[fetch], sessions=SESSIONS).say("use the tool")
+    assert CITING in json.dumps(provider.requests[-1])
+    assert BLOCK_OPENING not in json.dumps(provider.requests)
+
+
+def test_images_skip_a_blind_route_and_do_not_stop_evidence(provider):
+    small, large = (PydanticAI.model(name, provider.url) for name in ("small", "large"))
+    agent = Agent(
+        small, capabilities=[ModelFallback(large), RouteFit(capacity={route_of(small): Capacity(1_000, vision=False)})]
+    )
+    result = agent.run_sync(["look", BinaryContent(b"\x89PNG", media_type="image/png")])
+    assert (provider.calls(), ledger(result).get(route_of(large)).fingerprint.length) == ("large", 1)
+
+
+@pytest.mark.parametrize(
+    ("parts", "settings"), [([NativeToolCallPart("web_search")], {}), ([], {"openai_previous_response_id": "auto"})]
+)
+def test_summed_usage_and_server_state_leave_no_evidence(parts, settings):
+    model = FunctionModel(lambda *_: ModelResponse([*parts, TextPart("ok")], usage=RequestUsage(input_tokens=9)))
+    result = Agent(model, capabilities=[RouteFit()], model_settings=settings).run_sync("hi")
+    assert "routefit_ledger" not in (result.all_messages()[-1].metadata or {})
+
+
+def test_a_lone_model_s_error_is_its_own_and_a_damaged_ledger_is_reported_and_replaced(provider, caplog):
+    agent = Agent(PydanticAI.model("small", provider.url), capabilities=[RouteFit()])
+    with pytest.raises(ModelHTTPError):
+        agent.run_sync("x" * 5_000)
+    history = agent.run_sync("hi").all_messages()
+    history[-1].metadata["routefit_ledger"] = '{"version": 99}'
+    assert ledger(agent.run_sync("more", message_history=history)).evidence
+    assert "format version 99" in caplog.text
