@@ -2,29 +2,18 @@
 
 import errno
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from functools import cache
 
-import msgspec
 from attrs import frozen
 
 from routefit_core.checks import is_count
+from routefit_core.wire.error_text import own_words
 from routefit_core.wire.shapes import dig, entries, fields, text_of
-from routefit_core.wire.wordings import WORDINGS, RefusalKind
+from routefit_core.wire.wordings import OUTPUT_CAPS, WORDINGS, RefusalKind, Table
 
-MAX_BODY_CHARS = 65_536
-_MAX_BODY_PARTS = 1_000
-
-# Other fields can echo the request, and a user's words are not the provider's.
-_SPOKEN = (
-    "message", "Message", "msg", "error", "Error", "errors", "detail", "details", "code", "Code", "type", "error_type",
-    "status", "reason", "metadata", "raw", "response", "body", "errorMessage", "error_message", "error_msg", "title",
-    "base_resp", "status_msg", "innererror", "validationException", "throttlingException", "modelStreamErrorException",
-)  # fmt: skip
-_COUNTED = ("n_prompt_tokens", "n_ctx")
-_QUOTES = re.compile(r"\\*[`'\"’]|(?P<escape>\\+[nrt]?)")
-_NUMBER = r"(?<![\d.])(?<!\d,)(?:\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?![\dkm]|[.,]\d)"
+# A whole number, and not a piece of a longer one. The comma in a range such as [1,8192] does not group digits.
+_NUMBER = r"(?<![\d.])(?:(?<!\d,)|(?<=\[[01],))(?:\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?![\dkm]|[.,]\d)"
 _SIZE_IS_NOT_THE_CAUSE = {429: RefusalKind.RATE_LIMIT} | dict.fromkeys((401, 402, 408, 504), RefusalKind.OTHER)
 _UNREACHABLE = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN, errno.EHOSTDOWN)
 _PROVIDER_ERRORS = frozenset({
@@ -69,17 +58,20 @@ def read_refusal(status: int | None, body: object) -> Refusal:
     status = status if isinstance(status, int) else None
     if status in _SIZE_IS_NOT_THE_CAUSE:
         return Refusal(_SIZE_IS_NOT_THE_CAUSE[status], status)
-    text = _wording(body)
-    kind = next((kind for kind, pattern in _rows() if kind and pattern.search(text)), None)
-    if kind is not RefusalKind.CONTEXT_OVERFLOW:
-        return Refusal(kind or (RefusalKind.PAYLOAD_TOO_LARGE if status == 413 else RefusalKind.OTHER), status)
-    stated = [_numbers(match) for _, pattern in _rows() if pattern.groupindex for match in pattern.finditer(text)]
-    prompts = (found["total"] - found["output"] if "total" in found else found.get("prompt") for found in stated)
-    return Refusal(kind, status, _agreed(prompts), _agreed(found.get("limit") for found in stated))
+    text = own_words(body)
+    kind = next((kind for kind, pattern in _rows(WORDINGS) if kind and pattern.search(text)), None)
+    if kind is RefusalKind.CONTEXT_OVERFLOW:
+        return _overflow(status, text)
+    if kind is RefusalKind.OUTPUT_LIMIT:
+        return Refusal(kind, status, output_cap_tokens=_output_cap_tokens(text))
+    return Refusal(kind or (RefusalKind.PAYLOAD_TOO_LARGE if status == 413 else RefusalKind.OTHER), status)
 
 
 def read_error(error: BaseException) -> Refusal | None:
     """Classify a provider's or a connection's exception. `None` means that it is neither, and so is a bug."""
+    class_names = {base.__name__ for base in type(error).__mro__}
+    if "JSONDecodeError" in class_names:
+        return Refusal(RefusalKind.OTHER)  # The server sent broken JSON. The text could be anything, so it is not read.
     response = getattr(error, "response", None)
     statuses = (
         getattr(error, "status_code", None),
@@ -88,7 +80,7 @@ def read_error(error: BaseException) -> Refusal | None:
         getattr(error, "code", None),
     )
     status = next(filter(_is_status, statuses), None)
-    known = not _PROVIDER_ERRORS.isdisjoint(base.__name__ for base in type(error).__mro__)
+    known = not _PROVIDER_ERRORS.isdisjoint(class_names)
     known = known or (isinstance(error, OSError) and error.errno in _UNREACHABLE)
     if not known and (status is None or statuses[:2] == (None, None)):
         return None
@@ -120,38 +112,39 @@ def _is_status(value: object) -> bool:
     return isinstance(value, int) and value in range(100, 600)
 
 
-def _wording(body: object) -> str:
-    """The provider's own words, normalised. A body past the limits has none."""
-    texts, size, pending = [], 0, [_parsed(body)]
-    for part in pending:
-        if isinstance(part, str | bytes):
-            size += len(part)
-            texts.append(part)
-        else:
-            record = fields(part)
-            pending += [*entries(part)[: _MAX_BODY_PARTS + 1], *(record[name] for name in _SPOKEN if name in record)]
-            pending += [f"{name}: {record[name]}" for name in _COUNTED if is_count(record.get(name))]
-        if size > MAX_BODY_CHARS or len(pending) > _MAX_BODY_PARTS:
-            return ""
-    joined = " | ".join(text if isinstance(text, str) else text.decode(errors="replace") for text in texts)
-    return " ".join(_QUOTES.sub(lambda noise: " " if noise["escape"] else "", joined.lower()).split())
+def _overflow(status: int | None, text: str) -> Refusal:
+    stated = _stated_numbers(WORDINGS, text)
+    prompt_tokens = _agreed(map(_prompt_tokens, stated))
+    return Refusal(
+        RefusalKind.CONTEXT_OVERFLOW,
+        status,
+        prompt_tokens,
+        limit_tokens=_agreed(found.get("limit") for found in stated),
+        prompt_is_lower_bound=prompt_tokens is not None and any("least" in found for found in stated),
+    )
 
 
-def _parsed(body: object) -> object:
-    if isinstance(body, str | bytes) and len(body) <= MAX_BODY_CHARS:
-        with suppress(msgspec.DecodeError, ValueError, RecursionError):
-            return msgspec.json.decode(body)
-    return body
+def _prompt_tokens(found: Mapping[str, int]) -> int | None:
+    return found["total"] - found["output"] if "total" in found else found.get("prompt", found.get("least"))
+
+
+def _output_cap_tokens(text: str) -> int | None:
+    stated = _stated_numbers(OUTPUT_CAPS, text)
+    return _agreed(found["below"] - 1 if "below" in found else found.get("cap") for found in stated)
+
+
+def _stated_numbers(table: Table, text: str) -> list[dict[str, int]]:
+    return [_numbers(match) for _, pattern in _rows(table) if pattern.groupindex for match in pattern.finditer(text)]
 
 
 @cache
-def _rows() -> tuple[tuple[RefusalKind | None, re.Pattern[str]], ...]:
-    return tuple((kind, _compile(template)) for kind, template in WORDINGS)
+def _rows(table: Table) -> tuple[tuple[RefusalKind | None, re.Pattern[str]], ...]:
+    return tuple((kind, _compile(template)) for kind, template in table)
 
 
 def _compile(template: str) -> re.Pattern[str]:
     template = template.replace("~", r"(?:[^.|]|\.(?! )){0,60}?").replace("{n}", _NUMBER)
-    placeholder = r"\{(prompt|limit|output|total)\}"
+    placeholder = r"\{(prompt|least|limit|output|total|cap|below)\}"
     return re.compile(re.sub(placeholder, lambda name: f"(?P<{name[1]}_{name.start()}>{_NUMBER})", template), re.ASCII)
 
 

@@ -16,30 +16,39 @@ from routefit_core.wire.shapes import dig, entries, fields, text_of
 _COUNTS = (
     ("prompt_tokens",),  # OpenAI Chat and its look-alikes
     ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),  # Anthropic; Responses has no others
+    ("initial_prompt_token_count",),  # Gemini's SDK, which sums the plain count over the requests of a long decode
+    ("initialPromptTokenCount",),  # The same, as JSON
     ("promptTokenCount",),  # Gemini
     ("prompt_token_count",),  # Gemini's SDK
+    ("total_input_tokens",),  # Gemini Interactions
     ("inputTokens", "cacheReadInputTokens", "cacheWriteInputTokens"),  # Bedrock
+    ("inputTokenCount", "cacheReadInputTokenCount", "cacheWriteInputTokenCount"),  # Bedrock's InvokeModel
     ("prompt_eval_count",),  # Ollama
     ("tokens_evaluated",),  # llama.cpp
     ("prompt_n", "cache_n"),  # llama.cpp's timings
 )
 _COUNT_NAMES = frozenset(name for names in _COUNTS for name in names)
-_ENVELOPES = frozenset({"message", "response", "metadata", "x_groq", "data"})
-_HOLDERS = frozenset({"usage", "usageMetadata", "usage_metadata", "timings"})
+_ENVELOPES = frozenset({"message", "response", "metadata", "x_groq", "data", "interaction"})
+_HOLDERS = frozenset(
+    {"usage", "usageMetadata", "usage_metadata", "timings", "meta", "amazon-bedrock-invocationMetrics"}
+)
 _SERVER_COUNTERS = frozenset({
     "server_tool_use", "server_tool_use_details", "serverToolUsage", "num_server_side_tools_used",
-    "toolUsePromptTokenCount", "tool_use_prompt_token_count",
+    "toolUsePromptTokenCount", "tool_use_prompt_token_count", "total_tool_use_tokens",
 })  # fmt: skip
 _SERVER_STEPS = frozenset({
     "server_tool_use", "mcp_tool_use", "compaction", "web_search_call", "file_search_call", "code_interpreter_call",
     "image_generation_call", "mcp_call", "x_search_call", "server_tool_call", "builtin-tool-call",
+    "google_search_call", "google_maps_call", "code_execution_call", "url_context_call", "mcp_server_tool_call",
 })  # fmt: skip
 _OUTPUT_NAMES = frozenset({
     "completion_tokens", "output_tokens", "candidatesTokenCount", "candidates_token_count", "outputTokens",
-    "eval_count", "tokens_predicted",
+    "eval_count", "tokens_predicted", "total_output_tokens", "outputTokenCount", "generation_token_count",
 })  # fmt: skip
-_PASS_NAMES = frozenset({"content", "output", "content_block", "usage_breakdown"})
+_PART_NAMES = frozenset({"content", "output", "outputs", "steps", "content_block", "step"})
+_PASS_NAMES = _PART_NAMES | {"usage_breakdown"}
 _USAGE_NAMES = _COUNT_NAMES | _OUTPUT_NAMES | _SERVER_COUNTERS | {"iterations"}
+_TELLING_NAMES = _USAGE_NAMES | _HOLDERS | _PASS_NAMES
 
 
 @frozen
@@ -68,10 +77,13 @@ class UsageTally:
     output_tokens: int | None = None
 
     def after(self, event: object) -> "UsageTally":
+        bodies = _bodies(fields(event))
+        if not bodies:
+            return self
         counts, passes, is_sum, output_tokens = self.counts, self.passes, self.is_sum, self.output_tokens
-        for body in _bodies(fields(event)):
+        for body in bodies:
             is_sum = is_sum or _shows_passes(body)
-            for holder in (body, *[fields(body[name]) for name in body if name in _HOLDERS]):
+            for holder in (body, *[_holder(body[name]) for name in body if name in _HOLDERS]):
                 if not _USAGE_NAMES.isdisjoint(holder):
                     counts = _merged(counts, holder)
                     passes = [fields(one) for one in entries(holder.get("iterations"))] or passes
@@ -109,11 +121,19 @@ def read_usage(response: object) -> Result[Usage, UnknownUsage]:
 
 
 def _bodies(event: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """An event and the parts of it where some API keeps usage."""
+    """An event and the parts of it where some API keeps usage, without those that say nothing of it."""
     bodies = [event]
     bodies += [fields(event[name]) for name in event if name in _ENVELOPES]
     bodies += map(fields, entries(event.get("choices"))[:1])
-    return bodies
+    if event.get("type") == "message-end":  # Cohere. Other APIs' deltas are many, and hold no usage.
+        bodies.append(fields(event.get("delta")))
+    return [body for body in bodies if not _TELLING_NAMES.isdisjoint(body)]
+
+
+def _holder(value: object) -> Mapping[str, Any]:
+    """The record that holds the counts. Cohere keeps them under `tokens`, beside `billed_units` that are smaller."""
+    holder = fields(value)
+    return (fields(holder["tokens"]) or holder) if "tokens" in holder else holder
 
 
 def _merged(counts: Mapping[str, object], holder: Mapping[str, Any]) -> Mapping[str, object]:
@@ -127,7 +147,9 @@ def _merged(counts: Mapping[str, object], holder: Mapping[str, Any]) -> Mapping[
 def _output_tokens(holder: Mapping[str, Any], earlier: int | None) -> int | None:
     for name in _OUTPUT_NAMES.intersection(holder):
         if type(written := as_number(holder[name])) is int and written >= 0:
-            thought = holder.get("thoughtsTokenCount") or holder.get("thoughts_token_count")  # Gemini counts it apart.
+            # Gemini counts thoughts apart.
+            thought = holder.get("thoughtsTokenCount") or holder.get("thoughts_token_count")
+            thought = thought or holder.get("total_thought_tokens")
             return max(earlier or 0, written + (thought if is_count(thought) else 0))
     return earlier
 
@@ -143,7 +165,9 @@ def ran_on_server(parts: object) -> bool:
 def _shows_passes(body: Mapping[str, Any]) -> bool:
     if _PASS_NAMES.isdisjoint(body):
         return False
-    parts = [*entries(body.get("content")), *entries(body.get("output")), body.get("content_block")]
+    parts: list[object] = []
+    for name in _PART_NAMES.intersection(body):
+        parts += entries(body[name]) or (body[name],)
     return ran_on_server(parts) or len(entries(dig(body.get("usage_breakdown"), "models"))) > 1
 
 

@@ -5,9 +5,12 @@ from anthropic.types import Message
 from openai.types.chat import ChatCompletionChunk
 
 from routefit_core import Usage, read_usage
+from routefit_core.wire.usage import NO_USAGE
 
 CACHED = {"input_tokens": 10, "cache_read_input_tokens": 80, "cache_creation_input_tokens": 10}
 START = {"type": "message_start", "message": {"usage": CACHED}}
+COHERE = {"billed_units": {"input_tokens": 30}, "tokens": {"input_tokens": 100.0, "output_tokens": 12}}
+INTERACTION = {"total_input_tokens": 100, "total_cached_tokens": 80, "total_tool_use_tokens": 0}
 
 
 def delta(**usage):
@@ -34,6 +37,18 @@ HUNDREDS = {
     "bedrock": [{"metadata": {"usage": {"inputTokens": 10, "cacheReadInputTokens": 80, "cacheWriteInputTokens": 10}}}],
     "numbers as other encoders write them": {"usage": {"input_tokens": 20.0, "cache_read_input_tokens": "80"}},
     "a plain object": SimpleNamespace(usage=SimpleNamespace(input_tokens=100), choices=[object()]),
+    "gemini long decode": {"usage_metadata": {"prompt_token_count": 900, "initial_prompt_token_count": 100}},
+    "gemini long decode stream": [
+        {"usage_metadata": {"prompt_token_count": 100, "initial_prompt_token_count": 100}},
+        {"usage_metadata": {"prompt_token_count": 900, "initial_prompt_token_count": None}},
+    ],
+    "gemini short decode": {"usage_metadata": {"prompt_token_count": 100, "initial_prompt_token_count": None}},
+    "interactions": {"steps": [{"type": "function_call"}], "usage": INTERACTION},
+    "interactions stream": [{"step": {"type": "thought"}}, {"interaction": {"usage": INTERACTION}}],
+    "cohere": {"usage": COHERE | {"cached_tokens": 80}},
+    "cohere stream": [{"type": "content-delta", "delta": {}}, {"type": "message-end", "delta": {"usage": COHERE}}],
+    "cohere v1 stream": [{"event_type": "stream-end", "response": {"meta": COHERE}}],
+    "invoke model": {"amazon-bedrock-invocationMetrics": {"inputTokenCount": 20, "cacheReadInputTokenCount": 80}},
     "ollama": {"done": True, "prompt_eval_count": 100},
     "llama.cpp": {"tokens_evaluated": 100, "tokens_cached": 80, "timings": {"prompt_n": 20, "cache_n": 80}},
     "llama.cpp timings": {"timings": {"prompt_n": 20, "cache_n": 80}},
@@ -73,6 +88,11 @@ def test_of_several_passes_the_last_is_reported_but_not_as_sent(last):
         ),
         ({"usageMetadata": {"promptTokenCount": 5, "toolUsePromptTokenCount": 9}}, "is a sum"),
         ({"usage": {"prompt_tokens": 9}, "usage_breakdown": {"models": [{}, {}]}}, "is a sum"),
+        ({"usage_metadata": {"initial_prompt_token_count": 5, "tool_use_prompt_token_count": 9}}, "is a sum"),
+        ({"usage": INTERACTION | {"total_tool_use_tokens": 9}}, "is a sum"),
+        ({"usage": INTERACTION, "outputs": [{"type": "url_context_call"}]}, "is a sum"),
+        ([{"step": {"type": "google_search_call"}}, {"interaction": {"usage": INTERACTION}}], "is a sum"),
+        ({"usage": {"billed_units": {"input_tokens": 30}, "tokens": None}}, "no prompt count"),
         ({"usage": {"prompt_tokens": 0}}, "zero or invalid"),
         ({"usage": {"prompt_tokens": True}}, "zero or invalid"),
         ({"usage": {"input_tokens": 9, "cache_read_input_tokens": -1}}, "zero or invalid"),
@@ -86,3 +106,8 @@ def test_of_several_passes_the_last_is_reported_but_not_as_sent(last):
 )
 def test_sums_zeros_and_absences_are_unknown_with_the_reason(response, reason):
     assert str(read_usage(response).failure()).endswith(reason)
+
+
+@pytest.mark.parametrize("usage", [COHERE, INTERACTION | {"total_output_tokens": 5, "total_thought_tokens": 7}])
+def test_the_output_count_includes_thoughts(usage):
+    assert NO_USAGE.after({"usage": usage}).output_tokens == 12
