@@ -7,9 +7,10 @@ from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, Sour
 from routefit_core.errors import BadInput, RoutefitError
 from routefit_core.fallback.evidence import Evidence
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.outcomes import Attempt, Failed, NoRoute, Served
+from routefit_core.fallback.outcomes import Attempt, Failed, NoRoute, Served, Spoilt
 from routefit_core.fallback.policy import RoutingPolicy
 from routefit_core.fallback.preflight import Plan, plan_summary, preflight, rollover_due
+from routefit_core.fallback.step_outcome import Outcome
 from routefit_core.fallback.verdicts import Reason, Verdict
 from routefit_core.references.block import References, render_references
 from routefit_core.references.budget import Budget, BudgetPolicy, Explicit, Floor, Scaled, reference_budget
@@ -27,9 +28,9 @@ from routefit_core.wire.wordings import RefusalKind
 
 __all__ = [
     "Attempt", "BadInput", "Budget", "BudgetPolicy", "Capacity", "Evidence", "Explicit", "Failed", "Floor", "Ledger",
-    "Lookup", "LookupFailed", "Mention", "Message", "Missing", "NoRoute", "Plan", "Reading", "Reason", "References",
-    "Refusal", "RefusalKind", "Remedy", "Request", "Route", "RoutefitError", "RoutingPolicy", "Scaled", "Served",
-    "Session", "Snapshot", "Source", "UnknownUsage", "Usage", "Verdict", "find_mentions", "fit_session",
-    "plan_summary", "preflight", "read_listing", "read_refusal", "read_session", "read_usage", "reference_budget",
-    "render_references", "rollover_due",
+    "Lookup", "LookupFailed", "Mention", "Message", "Missing", "NoRoute", "Outcome", "Plan", "Reading", "Reason",
+    "References", "Refusal", "RefusalKind", "Remedy", "Request", "Route", "RoutefitError", "RoutingPolicy", "Scaled",
+    "Served", "Session", "Snapshot", "Source", "Spoilt", "UnknownUsage", "Usage", "Verdict", "find_mentions",
+    "fit_session", "plan_summary", "preflight", "read_listing", "read_refusal", "read_session", "read_usage",
+    "reference_budget", "render_references", "rollover_due",
 ]  # fmt: skip

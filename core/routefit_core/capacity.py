@@ -17,6 +17,7 @@ class Source(StrEnum):
     REFUSAL = "refusal"
     DECLARED = "declared"
     SERVER = "server"
+    OBSERVED = "observed"
     CATALOG = "catalog"
 
 
@@ -56,8 +57,8 @@ class Capacity:
 
     @property
     def may_skip(self) -> bool:
-        """Catalogs disagree too much to bar a route."""
-        return self.source is not Source.CATALOG
+        """Catalogs disagree too much to bar a route, and an observed window is only the most that was served."""
+        return self.source not in (Source.CATALOG, Source.OBSERVED)
 
 
 class LookupFailed(RoutefitError, Advises):
@@ -115,10 +116,8 @@ def stronger(earlier: Lookup, later: Lookup) -> Lookup:
     return later
 
 
-def with_stated_limit(capacity: Capacity | Missing, limit_tokens: int | None) -> Capacity | Missing:
+def with_stated_limit(capacity: Capacity | Missing, limit_tokens: int) -> Capacity:
     """Apply the limit that a refusal stated. It replaces a catalog's window, and only lowers any other."""
-    if limit_tokens is None:
-        return capacity
     if isinstance(capacity, Missing) or not capacity.may_skip:
         return Capacity(limit_tokens, source=Source.REFUSAL)
     if limit_tokens < capacity.limit_tokens:

@@ -1,6 +1,7 @@
 """What would let a route serve. Decisions are made on these values, and the sentences only describe them."""
 
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 
 class Remedy(Enum):
@@ -42,9 +43,10 @@ class Advises:
 
     __slots__ = ()
 
-    @property
-    def remedy(self) -> Remedy | None:
-        raise NotImplementedError
+    if TYPE_CHECKING:
+
+        @property
+        def remedy(self) -> Remedy | None: ...
 
     @property
     def advice(self) -> str:

@@ -1,7 +1,9 @@
 """The subject of every number, and a token count that keeps it."""
 
 import re
+from functools import cached_property
 
+import xxhash
 from attrs import field, frozen
 
 from routefit_core.checks import at_least
@@ -42,6 +44,11 @@ class Route:
         for name in (self.provider, self.model, self.endpoint or home):
             if not isinstance(name, str) or not name or not name.isprintable():
                 raise BadInput(f"a route's provider, model and endpoint must be printable text, not {quoted(name)}")
+
+    @cached_property
+    def key(self) -> str:
+        """What a ledger knows the route by. It shows none of the route's names."""
+        return xxhash.xxh3_64_hexdigest(f"{self.provider}\n{self.model}\n{self.endpoint or ''}".encode())
 
     def __str__(self) -> str:
         return f"{self.provider}/{self.model}" + (f" at {self.endpoint}" if self.endpoint else "")

@@ -7,7 +7,7 @@ from routefit.agents.observer import Listenable, RouteObserver
 from routefit.agents.preparer import ReferencePreparer
 from routefit.agents.waterfall import Listener, Waterfall
 from routefit.router import Conversation, Router, Sender, SendOptions
-from routefit.runtime.adapting import AdapterOptions
+from routefit.runtime.adapting import AdapterOptions, outcome_of
 from routefit.senders import anthropic_messages, openai_chat, openai_responses
 from routefit.services.capacity import CapacityOption, CatalogOption, Service
 from routefit.services.live import live_capacity
@@ -19,4 +19,5 @@ __all__ = [
     "AdapterOptions", "BudgetOptions", "CapacityOption", "CatalogOption", "Conversation", "Listenable", "Listener",
     "ReferencePreparer", "RouteObserver", "Router", "RoutingOptions", "SendOptions", "Sender", "Service",
     "SessionSource", "Stream", "Waterfall", "anthropic_messages", "live_capacity", "openai_chat", "openai_responses",
+    "outcome_of",
 ]  # fmt: skip

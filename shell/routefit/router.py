@@ -2,6 +2,7 @@
 
 from __future__ import annotations  # Or each call would evaluate those of its inner functions.
 
+import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, cast, overload
 
@@ -14,7 +15,7 @@ from routefit.services.sources import SessionSource, expect_source
 from routefit.streams import SenderStream, Stream
 from routefit_core import BadInput, Ledger, NoRoute, Request, Route, Served
 from routefit_core.references.citing import entering_mentions
-from routefit_core.routing import Answered, Replied, Send, Turn, begin
+from routefit_core.routing import Answered, Done, Replied, Send, Turn, begin
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.requests import read_request
 
@@ -67,6 +68,7 @@ class Conversation(Generic[ResponseT]):
         self._senders = router._senders
         self._setup = router._setup
         self._ledger = ledger
+        self._lock = threading.Lock()
         self._sessions = sessions
         self._session_id = session_id
 
@@ -90,8 +92,9 @@ class Conversation(Generic[ResponseT]):
     async def astream(self, request: Request, **options: Unpack[SendOptions]) -> Result[Stream, NoRoute | BadInput]:
         return await arun(self._stream(request, options, is_async=True))
 
-    def _keep(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def _keep(self, before: Ledger, after: Ledger) -> None:
+        with self._lock:
+            self._ledger = self._ledger.merged(before, after)
 
     def _driver(self, prompt: Prompt, options: SendOptions) -> Driver:
         if options:
@@ -109,7 +112,7 @@ class Conversation(Generic[ResponseT]):
             budget=setup.budget,
             policy=setup.policy,
         )
-        return Driver(begin(turn, self._ledger), self._keep, (*setup.services, *setup.catalogs), self._sessions)
+        return Driver(begin(turn, self._ledger), self._keep, setup.look_up, self._sessions)
 
     def _call(self, sent: Send) -> Program[Answered]:
         return Answered((yield self._senders[sent.route](sent.route, dict(sent.request))))
@@ -119,7 +122,7 @@ class Conversation(Generic[ResponseT]):
         if isinstance(prompt, Failure):
             return prompt
         outcome = yield from self._driver(prompt.unwrap(), options).drive(self._call)
-        return cast("Result[Served[ResponseT], NoRoute | BadInput]", outcome)
+        return cast("Done", outcome).result
 
     def _stream(
         self, request: Request, options: SendOptions, *, is_async: bool
@@ -136,4 +139,6 @@ class Conversation(Generic[ResponseT]):
             return prompt
         driver = self._driver(prompt.unwrap(), options)
         outcome = yield from driver.drive(call)
-        return outcome if isinstance(outcome, Failure) else Success(Stream(driver, sources[-1]))
+        if isinstance(outcome, Done) and isinstance(outcome.result, Failure):
+            return outcome.result
+        return Success(Stream(driver, sources[-1]))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from inspect import isawaitable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from routefit.router import Sender
 from routefit_core import BadInput, Route
+from routefit_core.wire.replies import is_junk
 
 if TYPE_CHECKING:
     from anthropic.resources import AsyncMessages, Messages
@@ -69,4 +71,25 @@ def _sender(client: object, method: str) -> Sender[Any]:
         find(client)
     except AttributeError:
         raise BadInput(f"this sender needs a client that has {method}, not {type(client).__name__}") from None
-    return lambda route, request: find(client)(**request | {"model": route.model})
+
+    def send(route: Route, request: dict[str, Any]) -> Any:
+        response = find(client)(**request | {"model": route.model})
+        if request.get("stream"):
+            return response
+        return _checked_later(response) if isawaitable(response) else _checked(response)
+
+    return send
+
+
+class NotAnAnswer(ConnectionError):
+    """Something other than the API answered with HTTP 200."""
+
+
+def _checked(response: object) -> object:
+    if is_junk(response):
+        raise NotAnAnswer
+    return response
+
+
+async def _checked_later(response: Awaitable[object]) -> object:
+    return _checked(await response)

@@ -58,7 +58,7 @@ def test_the_stronger_answer_wins_in_either_order():
 
 def test_a_stated_limit_only_lowers_a_trusted_window_and_replaces_a_catalog_s():
     assert with_stated_limit(DECLARED, 7_999) == Capacity(7_999, vision=True, source=Source.REFUSAL)
-    assert with_stated_limit(DECLARED, 8_000) is with_stated_limit(DECLARED, None) is DECLARED
+    assert with_stated_limit(DECLARED, 8_000) is DECLARED
     for weak in (CATALOG, Missing.CAPACITY):
         assert with_stated_limit(weak, 9_000) == Capacity(9_000, source=Source.REFUSAL)
 
@@ -89,8 +89,8 @@ def test_a_profile_is_a_catalog_s_word_and_does_not_follow_a_name_to_another_ser
         Route("acme", "big", "https://api.acme.ai"),
         Route("acme", "mine", "http://h"),
     ):
-        assert profile_capacity(KNOWN, trusted, 9) == Capacity(9, source=Source.CATALOG)
-    assert profile_capacity(KNOWN, Route("acme", "big", "http://h"), 100) is None
+        assert profile_capacity(lambda: KNOWN, trusted, 9) == Capacity(9, source=Source.CATALOG)
+    assert profile_capacity(lambda: KNOWN, Route("acme", "big", "http://h"), 100) is None
 
 
 def test_a_models_dev_file_gives_input_caps_and_takes_zero_for_unknown():

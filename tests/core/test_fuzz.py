@@ -10,22 +10,23 @@ from hypothesis import strategies as st
 from returns.result import Result
 
 from routefit_core import Capacity, Ledger, Missing, Refusal, Route, find_mentions, fit_session
-from routefit_core.fallback import ledger
+from routefit_core.fallback import stored_ledger
 from routefit_core.references.citing import entering_mentions, entering_position
 from routefit_core.routing import overview
 from routefit_core.sessions import reading
 from routefit_core.wire import catalogs, digests, listings, messages, refusals, replies, usage
 from routefit_core.wire import settings as wire_settings
-from tests.support.simulation import digests_of, prompt_of
+from routefit_core.wire.sizes import floor_tokens
+from tests.support.simulation import draft_of, prompt_of
 from tests.support.strategies import json_values
 
 
 def routable(value):
     prompt = prompt_of(value if isinstance(value, dict) else {"messages": value})
-    _ = prompt.has_images, prompt.is_mid_turn, entering_mentions(prompt)
+    _ = prompt.has_images, floor_tokens(prompt.entries), entering_mentions(prompt)
     if (at := entering_position(prompt)) is not None:
         prompt = prompt.with_prefix(at, "BLOCK")
-        assert "BLOCK" in json.dumps(prompt.dialect.request(prompt))
+        assert "BLOCK" in json.dumps(prompt.dialect.request(prompt, None))
     return prompt.entries
 
 
@@ -40,9 +41,12 @@ PARSERS = {
     listings: (listing, Capacity | Missing),
     catalogs: (catalogs.read_models_dev, Result),
     reading: (lambda value: reading.read_session("s", value).bind(lambda talk: fit_session(talk, 200)), Result),
-    ledger: (lambda value: Ledger.from_json(json.dumps({"version": 1, "evidence": value})), Result),
+    stored_ledger: (
+        lambda value: Ledger.from_json(json.dumps({"version": len(str(value)) % 2 + 1, "evidence": value})),
+        Result,
+    ),
     messages: (routable, tuple),
-    digests: (lambda value: digests_of(value if isinstance(value, dict) else {"input": value}, [1]), dict),
+    digests: (lambda value: draft_of(value if isinstance(value, dict) else {"input": value}).sketch(), object),
     replies: (replies.read_response, replies.Answer | Refusal),
     wire_settings: (lambda value: wire_settings.read_settings(value if isinstance(value, dict) else {}), object),
     overview: (lambda value: overview.read_saved(Route("a", "m"), value), Result),

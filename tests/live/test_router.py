@@ -4,7 +4,6 @@ import pytest
 
 from routefit import Router, live_capacity
 from routefit_core import Capacity, Failed, Reading, Reason, Route, preflight
-from tests.support.llama import Ollama
 from tests.support.provider import assistant, user
 from tests.support.texts import chat, text
 
@@ -82,14 +81,6 @@ def test_a_lone_small_route_serves_a_300_kb_reference_under_default_settings(api
     served = api.send(talk, [user("What did @[we](session:old) decide?")]).unwrap()
     assert 2_000 < served.reading.tokens < 8_192
     assert len(served.attempts) <= 2
-
-
-@pytest.fixture(scope="module")
-def ollama(tmp_path_factory):
-    with Ollama(tmp_path_factory.mktemp("ollama"), 2_048) as server:
-        server.model = "smol"
-        server.create(server.model)
-        yield server
 
 
 def test_ollama_s_silent_cut_is_reported(api, ollama):

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from itertools import count
 from time import sleep
 
@@ -21,13 +22,17 @@ class Request(dict):
 
 
 def events(route, request):
-    """Odd conversations are too long for the small route. A count is the conversation's number."""
+    """Odd conversations are too long for the small route. A count ends in the conversation's number."""
     number = request["number"]
-    return [chunk(), too_long()] if route == SMALL and number % 2 else [chunk(assistant()), chunk(), counted(number)]
+    return (
+        [chunk(), too_long()]
+        if route == SMALL and number % 2
+        else [chunk(assistant()), chunk(), counted(1_000 + number)]
+    )
 
 
 def assert_own(ledger, number):
-    assert all(one.finding == Counted(number) for one in ledger.evidence if isinstance(one.finding, Counted))
+    assert all(one.finding == Counted(1_000 + number) for one in ledger.evidence if isinstance(one.finding, Counted))
     assert number % 2 or all(isinstance(one.finding, Counted) for one in ledger.evidence)
 
 
@@ -89,8 +94,10 @@ def test_tasks_cancelled_at_every_await_leave_no_open_stream_and_nothing_retaine
         await pause(request["number"], "send")
         return Events(route, request)
 
+    own_number = ContextVar("number")
+
     async def capacity(route):
-        await pause(int(asyncio.current_task().get_name()), "lookup")
+        await pause(own_number.get(), "lookup")
 
     async def sessions(session_id):
         await pause(int(session_id), "read")
@@ -99,6 +106,7 @@ def test_tasks_cancelled_at_every_await_leave_no_open_stream_and_nothing_retaine
     router = Router(dict.fromkeys([SMALL, LARGE], send), capacity=capacity)
 
     async def converse(number):
+        own_number.set(number)
         countdowns[number] = (asyncio.current_task(), count())
         alive.add(chat := router.conversation(sessions=sessions))
         try:
@@ -110,7 +118,7 @@ def test_tasks_cancelled_at_every_await_leave_no_open_stream_and_nothing_retaine
             outcomes[number] = chat.ledger
 
     async def together():
-        tasks = [asyncio.create_task(converse(number), name=str(number)) for number in range(1, CONVERSATIONS + 1)]
+        tasks = [asyncio.create_task(converse(number)) for number in range(1, CONVERSATIONS + 1)]
         ends = {type(end) for end in await asyncio.gather(*tasks, return_exceptions=True)}
         await asyncio.sleep(0.01)
         assert len(asyncio.all_tasks()) == 1

@@ -117,8 +117,8 @@ def test_a_stream_never_falls_back_after_its_first_content(provider):
     assert (provider.calls(), chat.ledger, stream.served) == ("small", Ledger(), None)
 
 
-def test_a_stream_with_no_content_is_served_and_one_left_early_teaches_nothing(provider):
-    provider.script("small", 200, [chunk(usage={"prompt_tokens": 7})])
+def test_a_stream_that_ends_well_with_no_content_is_served_and_one_left_early_teaches_nothing(provider):
+    provider.script("small", 200, [chunk({}, "stop", usage={"prompt_tokens": 7})])
     stream = router(provider).conversation().stream(HELLO).unwrap()
     assert (len(list(stream)), stream.served.reading) == (1, Reading(SMALL, 7))
     chat = router(provider).conversation()
@@ -206,3 +206,40 @@ def test_outcomes_survive_pickle_and_deepcopy(provider):
     for outcome in outcomes:
         assert str(pickle.loads(pickle.dumps(outcome))) == str(copy.deepcopy(outcome)) == str(outcome)
     assert isinstance(outcomes[0].attempts[0].error, openai.BadRequestError)
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("text/html", "<html>Sign in</html>"),
+        ("application/json", "{}"),
+        ("application/json", '{"id": "c", "cho'),
+        ("text/event-stream", ""),
+        ("text/event-stream", 'event: message_start\ndata: {"id": "c\n\n'),
+    ],
+)
+def test_junk_under_http_200_falls_back(api, provider, kind, body):
+    provider.script("small", 200, (kind, body))
+    chat = router(provider, api.sender(provider.root)).conversation()
+    assert (api.send(chat, [user("hello")]).unwrap().route, chat.ledger.get(SMALL)) == (LARGE, None)
+
+
+def test_overlapping_sends_merge_their_evidence(provider):
+    chat, longer = router(provider).conversation(), {"messages": [user("hello"), assistant(), user("x" * 5_000)]}
+    with chat.stream(HELLO).unwrap() as stream:
+        chat.send(longer)
+        list(stream)
+    chat.send(longer)
+    assert provider.calls() == "small small:400 large large"
+
+
+def test_the_served_line_carries_the_outcome_as_fields(provider, caplog):
+    with caplog.at_level(logging.INFO, "routefit"):
+        router(provider, capacity={LARGE: Capacity(9_000)}).conversation().send({"messages": [user("x" * 5_000)]})
+    last = caplog.records[-1]
+    assert (last.route, last.skips, last.prompt_tokens, last.window_tokens) == (
+        "test/large",
+        ["test/small"],
+        2_501,
+        9_000,
+    )

@@ -94,9 +94,12 @@ class LangChain:
 
     def agent(self):
         first, *others = (self.model(*link) for link in self.chain)
-        middleware = [ModelFallbackMiddleware(*others)] if others else []
-        middleware += [langchain.RouteFitMiddleware(**self.options)] if self.fit else []
-        return create_agent(first, tools=self.tools, middleware=middleware, checkpointer=self.saver)
+        return create_agent(first, tools=self.tools, middleware=self.middleware(others), checkpointer=self.saver)
+
+    def middleware(self, fallbacks):
+        if self.fit:
+            return [langchain.RouteFitMiddleware(*fallbacks, **self.options)]
+        return [ModelFallbackMiddleware(*fallbacks)] if fallbacks else []
 
     def history(self, conversation="a"):
         return self.agent().get_state(thread(conversation)).values["messages"]
@@ -121,9 +124,15 @@ class LangChain:
         return "".join([message.content async for message, _ in events if message.type != "tool"])
 
 
+class LangChainAfterFallback(LangChain):
+    def middleware(self, fallbacks):
+        return [*([ModelFallbackMiddleware(*fallbacks)] if fallbacks else []), *super().middleware([])]
+
+
 def thread(conversation):
     return {"configurable": {"thread_id": conversation}}
 
 
-FRAMEWORKS = [PydanticAI, PydanticAIFallbackModel, LangChain]
+SEEING_THE_CHAIN = [PydanticAI, PydanticAIFallbackModel, LangChain]
+FRAMEWORKS = [*SEEING_THE_CHAIN, LangChainAfterFallback]
 MODES = ["sync", "async", "stream"]

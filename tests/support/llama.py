@@ -124,6 +124,18 @@ class Llama(Server):
         self.command = [program("llama-server"), "-m", model_file(model), "--alias", model, "-c", str(window)]
         self.command += ["-np", "1", "-t", "1", "--host", "127.0.0.1", "--port", str(self.port), "--offline", "--no-ui"]
 
+    def count(self, messages):
+        """The tokens that these messages take, whatever the window."""
+        prompt = self._post("/apply-template", {"messages": messages})["prompt"]
+        return len(self._post("/tokenize", {"content": prompt, "parse_special": True})["tokens"])
+
+    def _post(self, path, body):
+        request = urllib.request.Request(
+            self.root + path, json.dumps(body).encode(), {"content-type": "application/json"}
+        )
+        with urllib.request.urlopen(request, timeout=60) as response:
+            return json.load(response)
+
 
 class Ollama(Server):
     health = "/api/version"

@@ -35,6 +35,7 @@ class Provider:
     def __init__(self, models=MODELS):
         self.models = dict(models)
         self.requests = []
+        self.cutting = set()  # Models that drop old messages, as Ollama does.
         self.pages = {}
         self.gets = []
         self._calls = []
@@ -52,10 +53,12 @@ class Provider:
                 self.reply(*provider._answer(self.path, request))
 
             def reply(self, status, body):
-                is_stream = isinstance(body, list)
-                data = ("".join(map(_event, body)) if is_stream else json.dumps(body)).encode()
+                if isinstance(body, list):
+                    body = ("text/event-stream", "".join(map(_event, body)))
+                kind, text = body if isinstance(body, tuple) else ("application/json", json.dumps(body))
+                data = text.encode()
                 self.send_response(status)
-                self.send_header("content-type", "text/event-stream" if is_stream else "application/json")
+                self.send_header("content-type", kind)
                 self.send_header("content-length", str(len(data)))
                 self.end_headers()
                 self.wfile.write(data)
@@ -82,7 +85,7 @@ class Provider:
         return kind(base_url=self.root, api_key="unused", max_retries=0)
 
     def script(self, model, status, body):
-        """Give this answer to the model's next call. A list is a stream of events."""
+        """Give this answer to the model's next call. A list is a stream, and a pair is a content type and text."""
         self._scripted[model].append((status, body))
 
     def calls(self):
@@ -101,6 +104,12 @@ class Provider:
         window, width = self.models[request["model"]]
         messages = request.get("messages") or request["input"]
         tokens = characters(messages) // width + 1
+        while request["model"] in self.cutting and tokens > window and len(messages) > 1:
+            messages = messages[1:]
+            tokens = characters(messages) // width + 1
+        output = request.get("max_tokens") or request.get("max_completion_tokens") or 0
+        if tokens <= window < tokens + output and output > 99:
+            return 400, {"error": {"message": f"input and output exceed context limit: {tokens} + {output} > {window}"}}
         if tokens > window:
             message = f"prompt is too long: {tokens} tokens > {window} maximum"
             return 400, {"type": "error", "error": {"type": "invalid_request_error", "message": message}}

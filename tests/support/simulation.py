@@ -1,10 +1,15 @@
 """Drive the step function with plain values, and no I/O."""
 
+from attrs import evolve
+from returns.pipeline import is_successful
 from returns.result import Success
 
 from routefit_core import Ledger, Missing
-from routefit_core.routing import Answered, Loaded, LookUp, Raised, Read, Send, begin, step
-from routefit_core.wire.digests import prefix_digests
+from routefit_core.fallback.fingerprints import Draft
+from routefit_core.routing import Answered, Done, Loaded, LookUp, Paused, Raised, Read, Replied, Send, begin, step
+from routefit_core.routing.offers import offer, out_of_routes
+from routefit_core.routing.state import Owner
+from routefit_core.wire.digests import digests_of
 from routefit_core.wire.requests import read_request
 from routefit_core.wire.settings import read_settings
 
@@ -19,7 +24,28 @@ def too_long(tokens=None, limit=None):
 
 def play(turn, answer, known=None, ledger=Ledger(), sessions=()):  # noqa: B008
     """Return the last state, and every action before it."""
-    state, actions = begin(turn, ledger), []
+    return run_on(begin(turn, ledger), answer, known, sessions)
+
+
+def play_in_a_framework(turn, answer, known=None, ledger=Ledger(), owner=Owner.FRAMEWORK):  # noqa: B008
+    """The same, where a framework offers the chain's routes one at a time."""
+    prompt, (first, *rest), actions = prompt_of(turn.request), turn.chain, []
+    state = begin(evolve(turn, chain=(first,), owner=owner), ledger)
+    while True:
+        state, more = run_on(state, answer, known)
+        actions += more
+        if isinstance(state.action, Done) and is_successful(state.action.result):
+            return state, actions
+        if rest:
+            state = offer(state, rest.pop(0), prompt)
+        elif owner is Owner.FRAMEWORK and isinstance((state := out_of_routes(state)).action, Paused):
+            state = offer(state, state.action.wanted, prompt)
+        else:
+            return state, actions
+
+
+def run_on(state, answer, known=None, sessions=()):
+    actions = []
     while isinstance(action := state.action, LookUp | Read | Send):
         actions.append(action)
         if isinstance(action, LookUp):
@@ -28,10 +54,19 @@ def play(turn, answer, known=None, ledger=Ledger(), sessions=()):  # noqa: B008
             event = Loaded(Success(tuple(sessions)))
         else:
             reply = answer(action)
-            event = Raised(reply) if isinstance(reply, Exception) else Answered(reply)
+            event = (
+                reply
+                if isinstance(reply, Replied)
+                else Raised(reply)
+                if isinstance(reply, Exception)
+                else Answered(reply)
+            )
         state = step(state, event)
-    assert (state.turn, type(state.progress.attempts)) == (turn, tuple)
     return state, actions
+
+
+def http_error(status, message="no"):
+    return type("APIError", (Exception,), {"status_code": status})(message)
 
 
 def sends(actions):
@@ -42,5 +77,6 @@ def prompt_of(request):
     return read_request(request).unwrap()
 
 
-def digests_of(request, lengths=()):
-    return prefix_digests(prompt_of(request), read_settings(request), lengths)
+def draft_of(request, lengths=()):
+    prompt, settings = prompt_of(request), read_settings(request)
+    return Draft(prompt, settings, digests_of(prompt, settings, lengths))

@@ -1,29 +1,28 @@
 """What one route showed about one request, and for how long that counts. ADR 0013 has the rules."""
 
-from collections.abc import Mapping
+from typing import TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen
 
+from routefit_core.capacity import Capacity, Missing, Source, with_stated_limit
+from routefit_core.fallback.fingerprints import Draft, Fingerprint
 from routefit_core.fallback.policy import RoutingPolicy
-from routefit_core.routes import Route
-from routefit_core.wire.prompts import Prompt, Settings
-from routefit_core.wire.refusals import Refusal
 
-
-@frozen
-class Fingerprint:
-    """Which request: a digest, the number of messages, and whether the assistant had spoken since the user."""
-
-    digest: str
-    length: int
-    mid_turn: bool
+_PROBE_SECONDS = 300
+_MOST_SKIPS = 16
+_ADVICE_LIFETIMES = 24
 
 
 @frozen
 class Counted:
-    """The route served the request and counted its prompt."""
+    """The route served the request and counted its prompt.
+
+    `missing_tokens` is how far the count was below its floor: too little to show a cut, but it adds up.
+    """
 
     tokens: int
+    answer_tokens: int = field(default=0, eq=False, repr=False)
+    missing_tokens: int = field(default=0, eq=False, repr=False)
 
 
 @frozen
@@ -31,71 +30,125 @@ class Refused:
     """The route refused the request as too long: for its prompt alone, or perhaps with the output that it asked for."""
 
     prompt_alone: bool
-    output_tokens: int | None
+    output_tokens: int | None = None
+    excess_tokens: int = 0
 
 
 @frozen
-class StatedLimit:
-    """The limit that a refusal stated. It describes the route, so it outlives the request."""
+class Cut:
+    """The route answered from part of the prompt. The whole would have taken at least `least_tokens`."""
 
-    tokens: int
-    taken_at: int
+    least_tokens: int
+
+
+@frozen
+class Rejected:
+    """The route gave an unexplained 4xx this many times in a row, and is passed over for `skips_left` more steps."""
+
+    times: int = 1
+    skips_left: int = 0
+
+    def again(self) -> "Rejected":
+        return Rejected(self.times + 1, min(2 << min(self.times, _MOST_SKIPS), _MOST_SKIPS))
+
+
+Finding: TypeAlias = Counted | Refused | Cut | Rejected
 
 
 @frozen
 class Evidence:
-    """A route's latest finding. Times are seconds since the epoch."""
+    """A route's latest finding. Times are seconds since the epoch.
 
-    route: Route
+    `reported_tokens` is the limit that a capacity service gave at the time. `passed_over` says that a later route of
+    the chain then served.
+    """
+
+    route_key: str
     fingerprint: Fingerprint
-    finding: Counted | Refused
+    finding: Finding
     taken_at: int
-    limit: StatedLimit | None = None
+    reported_tokens: int | None = None
+    passed_over: bool = False
 
 
-def _is_fresh(taken_at: int, now: int, policy: RoutingPolicy) -> bool:
-    # Workers' clocks differ, so a time a little ahead of ours counts too.
-    return abs(now - taken_at) < policy.evidence_seconds
+@frozen
+class LearnedLimit:
+    """A limit that a refusal stated, or else the most that was served just before an overflow.
+
+    It describes the route, so it outlives the request.
+    """
+
+    route_key: str
+    tokens: int
+    taken_at: int
+    is_stated: bool = True
+    reported_tokens: int | None = None
 
 
-def stated_limit(evidence: Evidence | None, now: int, policy: RoutingPolicy) -> StatedLimit | None:
-    return evidence.limit if evidence and evidence.limit and _is_fresh(evidence.limit.taken_at, now, policy) else None
+def reported_tokens(lookup: Capacity | Missing) -> int | None:
+    return lookup.limit_tokens if isinstance(lookup, Capacity) and lookup.may_skip else None
 
 
-def finding_for(
-    evidence: Evidence | None,
-    prompt: Prompt,
-    settings: Settings,
-    digests: Mapping[int, str],
-    now: int,
-    policy: RoutingPolicy,
-) -> Counted | Refused | None:
-    """Evidence counts only while it is fresh, and this request equals or extends the one that it was taken on."""
-    if evidence is None or not _is_fresh(evidence.taken_at, now, policy):
+def has_more_room(lookup: Capacity | Missing, then_reported: int | None, limit: LearnedLimit | None) -> bool:
+    """Say whether a service now reports more than it did then, or the server more than its refusal stated."""
+    if not isinstance(lookup, Capacity) or not lookup.may_skip:
+        return False
+    stated = limit.tokens if limit and limit.is_stated and lookup.source is Source.SERVER else None
+    return lookup.limit_tokens > (then_reported or stated or lookup.limit_tokens)
+
+
+def capacity_now(
+    lookup: Capacity | Missing, limit: LearnedLimit | None, now: int, policy: RoutingPolicy
+) -> Capacity | Missing:
+    """The capacity that judges a route and sizes its references."""
+    if limit and limit.is_stated and _is_fresh(limit.taken_at, now, policy.evidence_seconds):
+        return (
+            lookup if has_more_room(lookup, limit.reported_tokens, limit) else with_stated_limit(lookup, limit.tokens)
+        )
+    return lookup
+
+
+def advisory_capacity(
+    lookup: Capacity | Missing, limit: LearnedLimit | None, now: int, policy: RoutingPolicy
+) -> Capacity | None:
+    """The capacity that says when to compact. Advice bars no route, so weaker and older knowledge counts."""
+    capacity = lookup if isinstance(lookup, Capacity) else None
+    is_usable = limit and _is_fresh(limit.taken_at, now, policy.evidence_seconds * _ADVICE_LIFETIMES)
+    if not limit or not is_usable or has_more_room(lookup, limit.reported_tokens, limit):
+        return capacity
+    if limit.is_stated:
+        return with_stated_limit(lookup, limit.tokens)
+    # What was served is a little under the window, so a trusted window that is not far above it is the better number.
+    is_confirmed = capacity and capacity.may_skip and capacity.limit_tokens < 2 * limit.tokens
+    return capacity if is_confirmed else Capacity(limit.tokens, source=Source.OBSERVED)
+
+
+def finding_for(evidence: Evidence | None, draft: Draft, now: int, policy: RoutingPolicy) -> Finding | None:
+    """The route's finding, if it is fresh and still says something about this request."""
+    if evidence is None or not _is_fresh(evidence.taken_at, now, policy.evidence_seconds):
         return None
-    fingerprint, finding = evidence.fingerprint, evidence.finding
-    if digests.get(fingerprint.length) != fingerprint.digest:
-        return None
-    if fingerprint.mid_turn and prompt.user_speaks_from(fingerprint.length):
-        return None
+    finding = evidence.finding
+    if isinstance(finding, Rejected):
+        is_recent = _is_fresh(evidence.taken_at, now, _PROBE_SECONDS)
+        if not (finding.skips_left and evidence.passed_over and is_recent):
+            return None
     if isinstance(finding, Refused) and not finding.prompt_alone:
-        before, asked = finding.output_tokens, settings.output_tokens
+        before, asked = finding.output_tokens, draft.settings.output_tokens
         # A request that names no output gets the server's default, which can't be compared with a number.
         if asked != before and (asked is None or before is None or asked < before):
             return None
-    return finding
+    return finding if is_about(evidence, draft) else None
 
 
-def limit_after(tokens: int, limit: StatedLimit | None) -> StatedLimit | None:
-    """A count above the stated limit shows that the limit is out of date."""
-    return limit if limit and tokens <= limit.tokens else None
+def is_about(evidence: Evidence, draft: Draft) -> bool:
+    """Say whether a request is the same conversation as the evidence's, and no smaller."""
+    fingerprint, finding = evidence.fingerprint, evidence.finding
+    # No token is shorter than a byte, so losing fewer bytes than the excess can't have made room.
+    spare_bytes = finding.excess_tokens if isinstance(finding, Refused) else 0
+    is_same = draft.extends(fingerprint) or draft.resembles(fingerprint, spare_bytes)
+    return is_same and not draft.may_have_shrunk(fingerprint)
 
 
-def after_overflow(
-    route: Route, fingerprint: Fingerprint, settings: Settings, refusal: Refusal, now: int, limit: StatedLimit | None
-) -> Evidence:
-    prompt_alone = refusal.excess_tokens is not None and refusal.excess_tokens >= 0
-    finding = Refused(prompt_alone, None if prompt_alone else settings.output_tokens)
-    return Evidence(
-        route, fingerprint, finding, now, StatedLimit(refusal.limit_tokens, now) if refusal.limit_tokens else limit
-    )
+def _is_fresh(taken_at: int, now: int, seconds: int) -> bool:
+    # Workers' clocks differ, so a time a little ahead of ours counts too.
+    return abs(now - taken_at) < seconds

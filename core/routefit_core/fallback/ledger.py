@@ -1,95 +1,77 @@
-"""One conversation's evidence, and its stored form. ADR 0014 has the format."""
+"""One conversation's evidence. ADR 0014 has the rules, and `stored_ledger` the format."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import TypeVar
 
-import msgspec
-from attrs import frozen
-from returns.result import Failure, Result, Success
+from attrs import evolve, frozen
+from returns.result import Result
 
-from routefit_core.checks import MAX_COUNT
-from routefit_core.errors import BadInput, quoted
-from routefit_core.fallback.evidence import Counted, Evidence, Fingerprint, Refused, StatedLimit
+from routefit_core.errors import BadInput
+from routefit_core.fallback.evidence import Evidence, LearnedLimit
+from routefit_core.fallback.stored_ledger import read_ledger, write_ledger
 from routefit_core.routes import Route
 
-VERSION = 1
-MAX_LEDGER_BYTES = 1 << 20
-
-_Count = Annotated[int, msgspec.Meta(gt=0, le=MAX_COUNT)]
-
-
-class _Row(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
-    route: tuple[str, str, str | None]
-    digest: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
-    length: _Count
-    at: int
-    mid_turn: bool = False
-    tokens: _Count | None = None
-    refused: tuple[bool, _Count | None] | None = None
-    limit: tuple[_Count, int] | None = None
-
-
-class _Stored(msgspec.Struct):
-    version: int
-    evidence: msgspec.Raw = msgspec.Raw(b"null")
+Note = TypeVar("Note", Evidence, LearnedLimit)
 
 
 @frozen
 class Ledger:
-    """Each route's latest evidence in one conversation. It holds no conversation text.
+    """Each route's latest evidence in one conversation. It holds no conversation text, and no name of a route.
 
-    >>> Ledger.from_json(Ledger().to_json()).unwrap()
-    Ledger(evidence=())
+    >>> Ledger.from_json(Ledger().to_json()).unwrap() == Ledger()
+    True
     """
 
     evidence: tuple[Evidence, ...] = ()
+    limits: tuple[LearnedLimit, ...] = ()
 
     def get(self, route: Route) -> Evidence | None:
-        for evidence in self.evidence:
-            if evidence.route == route:
-                return evidence
-        return None
+        return _find(self.evidence, route.key)
 
-    def record(self, new: Evidence) -> "Ledger":
-        return Ledger((*[old for old in self.evidence if old.route != new.route], new))
+    def limit(self, route: Route) -> LearnedLimit | None:
+        return _find(self.limits, route.key)
+
+    def with_evidence(self, route: Route, new: Evidence | None) -> "Ledger":
+        return evolve(self, evidence=_replaced(self.evidence, route.key, new))
+
+    def with_limit(self, route: Route, new: LearnedLimit | None) -> "Ledger":
+        return self if new is self.limit(route) else evolve(self, limits=_replaced(self.limits, route.key, new))
+
+    def merged(self, before: "Ledger", after: "Ledger") -> "Ledger":
+        """Take over what a turn changed from `before` to `after`, although other turns may have changed this ledger."""
+        if self is before:
+            return after
+        evidence = _merged(self.evidence, before.evidence, after.evidence)
+        return evolve(after, evidence=evidence, limits=_merged(self.limits, before.limits, after.limits))
 
     def to_json(self) -> str:
-        return msgspec.json.encode({"version": VERSION, "evidence": list(map(_row, self.evidence))}).decode()
+        return write_ledger(self.evidence, self.limits)
 
     @staticmethod
     def from_json(text: str | bytes) -> "Result[Ledger, BadInput]":
         """Open a stored ledger, whole or not at all."""
-        if not isinstance(text, str | bytes) or len(text) > MAX_LEDGER_BYTES:
-            return Failure(BadInput("a stored ledger is JSON text of at most 1 MiB"))
-        try:
-            stored = msgspec.json.decode(text, type=_Stored)
-            if stored.version != VERSION:
-                known = f"this routefit reads version {VERSION}"
-                return Failure(BadInput(f"the ledger has format version {quoted(stored.version)}, and {known}"))
-            evidence = tuple(map(_evidence, msgspec.json.decode(stored.evidence, type=list[_Row])))
-            if len({one.route for one in evidence}) < len(evidence):
-                raise BadInput("a route is listed twice")
-        except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            return Failure(BadInput(f"the ledger is damaged: {quoted(str(error))}"))
-        return Success(Ledger(evidence))
+        return read_ledger(text).map(lambda parts: Ledger(*parts))
 
 
-def _row(evidence: Evidence) -> _Row:
-    route, fingerprint, finding, limit = evidence.route, evidence.fingerprint, evidence.finding, evidence.limit
-    return _Row(
-        route=(route.provider, route.model, route.endpoint),
-        digest=fingerprint.digest,
-        length=fingerprint.length,
-        at=evidence.taken_at,
-        mid_turn=fingerprint.mid_turn,
-        tokens=finding.tokens if isinstance(finding, Counted) else None,
-        refused=(finding.prompt_alone, finding.output_tokens) if isinstance(finding, Refused) else None,
-        limit=(limit.tokens, limit.taken_at) if limit else None,
-    )
+def _find(notes: Sequence[Note], key: str) -> Note | None:
+    for note in notes:
+        if note.route_key == key:
+            return note
+    return None
 
 
-def _evidence(row: _Row) -> Evidence:
-    finding = Counted(row.tokens) if row.tokens else Refused(*row.refused) if row.refused else None
-    if finding is None or (row.tokens and row.refused):
-        raise BadInput("an entry needs either 'tokens' or 'refused'")
-    fingerprint = Fingerprint(row.digest, row.length, row.mid_turn)
-    return Evidence(Route(*row.route), fingerprint, finding, row.at, StatedLimit(*row.limit) if row.limit else None)
+def _replaced(notes: Sequence[Note], key: str, new: Note | None) -> tuple[Note, ...]:
+    return tuple([note for note in notes if note.route_key != key] + ([new] if new else []))
+
+
+def _merged(current: tuple[Note, ...], before: Sequence[Note], after: Sequence[Note]) -> tuple[Note, ...]:
+    """Where two turns changed one route's note, the one that began later wins, and then the longer request."""
+    for key in dict.fromkeys(note.route_key for note in (*before, *after)):
+        old, ours, theirs = _find(before, key), _find(after, key), _find(current, key)
+        if ours != old and (theirs in (old, None) or (ours and theirs and _age(ours) >= _age(theirs))):
+            current = _replaced(current, key, ours)
+    return current
+
+
+def _age(note: Evidence | LearnedLimit) -> tuple[int, int]:
+    return note.taken_at, note.fingerprint.length if isinstance(note, Evidence) else 0

@@ -1,10 +1,11 @@
 """What a routed request comes to."""
 
+from enum import StrEnum
 from typing import Generic, TypeAlias, TypeVar
 
 from attrs import field, frozen
 
-from routefit_core.capacity import LookupFailed
+from routefit_core.capacity import Capacity, LookupFailed
 from routefit_core.errors import RoutefitError, portable
 from routefit_core.fallback.verdicts import Verdict
 from routefit_core.references.block import References
@@ -16,14 +17,17 @@ from routefit_core.wire.wordings import RefusalKind
 
 ResponseT = TypeVar("ResponseT", covariant=True)
 
-_REMEDIES = {
-    RefusalKind.CONTEXT_OVERFLOW: Remedy.COMPACT,
-    RefusalKind.RATE_LIMIT: Remedy.WAIT,
-    RefusalKind.OUTPUT_LIMIT: Remedy.LESS_OUTPUT,
-    RefusalKind.PAYLOAD_TOO_LARGE: Remedy.SMALLER_ATTACHMENTS,
-    RefusalKind.OTHER: Remedy.CHECK_SERVER,
-}
-_WORDS = {
+
+class Spoilt(StrEnum):
+    """How a call that seemed to succeed gave no usable answer."""
+
+    CUT = "cut"
+    EMPTY = "empty"
+
+
+_WORDS: dict[RefusalKind | Spoilt, str] = {
+    Spoilt.CUT: "answered from a cut prompt",
+    Spoilt.EMPTY: "gave an empty answer from a full window",
     RefusalKind.CONTEXT_OVERFLOW: "refused as too long",
     RefusalKind.RATE_LIMIT: "rate limited",
     RefusalKind.OUTPUT_LIMIT: "refused the requested output size",
@@ -34,11 +38,16 @@ _WORDS = {
 
 @frozen
 class Failed(Advises):
-    """A route was called and did not serve. `error` is the exception, or the response that held the error."""
+    """A route was called and did not serve. `error` is the exception, or the response that held the error.
+
+    A `spoilt` answer counts as an overflow.
+    """
 
     route: Route
     refusal: Refusal
     error: object = field(repr=False, eq=False)  # A provider's message can quote the request or a key.
+    remedy: Remedy = Remedy.CHECK_SERVER
+    spoilt: Spoilt | None = None
     error_class: str | None = field(eq=False)
 
     @error_class.default
@@ -46,13 +55,7 @@ class Failed(Advises):
         return type(self.error).__name__ if isinstance(self.error, Exception) else None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Failed, (self.route, self.refusal, portable(self.error), self.error_class)
-
-    @property
-    def remedy(self) -> Remedy:
-        if (self.refusal.excess_tokens or 0) < 0:
-            return Remedy.COMPACT_OR_LESS_OUTPUT
-        return _REMEDIES[self.refusal.kind]
+        return Failed, (self.route, self.refusal, portable(self.error), self.remedy, self.spoilt, self.error_class)
 
     def __str__(self) -> str:
         refusal = self.refusal
@@ -62,7 +65,8 @@ class Failed(Advises):
             refusal.prompt_tokens and f"{refusal.prompt_tokens:,} prompt tokens",
             refusal.limit_tokens and f"limit {refusal.limit_tokens:,}",
         ]
-        return f"{self.route}: {_WORDS[refusal.kind]} ({', '.join(str(fact) for fact in facts if fact)})"
+        details = ", ".join(str(fact) for fact in facts if fact)
+        return f"{self.route}: {_WORDS[self.spoilt or refusal.kind]}" + (f" ({details})" if details else "")
 
 
 Attempt: TypeAlias = Verdict | Failed | LookupFailed
@@ -70,7 +74,7 @@ Attempt: TypeAlias = Verdict | Failed | LookupFailed
 
 
 class NoRoute(RoutefitError):
-    """Every route was skipped or failed. Printed, it gives each route, what happened and what to do."""
+    """No route served. Printed, it gives each route, what happened and what to do."""
 
     def __init__(self, attempts: tuple[Attempt, ...]) -> None:
         super().__init__(attempts)
@@ -79,7 +83,8 @@ class NoRoute(RoutefitError):
     @property
     def rollover_due(self) -> bool:
         """Whether a shorter conversation would let some route back in."""
-        return any(attempt.remedy and attempt.remedy.is_compaction for attempt in self.attempts)
+        latest = {attempt.route: attempt.remedy for attempt in self.attempts}
+        return any(remedy and remedy.is_compaction for remedy in latest.values())
 
     def __str__(self) -> str:
         lines = [f"  {attempt}. {attempt.advice}" for attempt in self.attempts] or ["  The chain is empty."]
@@ -99,11 +104,14 @@ class Served(Generic[ResponseT]):
     reading: Reading | None
     rollover_due: bool
     truncated: bool
+    capacity: Capacity | None = None
+    lowered_output_tokens: int | None = None
 
     def __str__(self) -> str:
         notes = [
             f"{self.reading.tokens:,} prompt tokens" if self.reading else "prompt size unknown",
             self.references and f"references fitted to {self.references.max_bytes:,} bytes each",
+            self.lowered_output_tokens and f"output lowered to {self.lowered_output_tokens:,} tokens",
             self.truncated and "the server seems to have cut the prompt",
             self.rollover_due and "rollover is due",
         ]

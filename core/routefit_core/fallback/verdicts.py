@@ -17,18 +17,27 @@ class Reason(StrEnum):
     NO_READING = "no_reading"
     NO_CAPACITY = "no_capacity"
     CATALOG_ONLY = "catalog_only"
+    LAST_RESORT = "last_resort"
     TOO_FULL = "too_full"
+    OUTGROWN = "outgrown"
     REFUSED_BEFORE = "refused_before"
+    CUT_BEFORE = "cut_before"
+    KEEPS_FAILING = "keeps_failing"
     NO_SUMMARY_ROOM = "no_summary_room"
     NO_REFERENCE_ROOM = "no_reference_room"
     NOT_PINNED = "not_pinned"
     NO_VISION = "no_vision"
 
 
-_REASONS_TO_TRY = frozenset({Reason.FITS, Reason.NO_READING, Reason.NO_CAPACITY, Reason.CATALOG_ONLY})
+_REASONS_TO_TRY = frozenset(
+    {Reason.FITS, Reason.NO_READING, Reason.NO_CAPACITY, Reason.CATALOG_ONLY, Reason.LAST_RESORT}
+)
 _REMEDIES = {
     Reason.TOO_FULL: Remedy.COMPACT,
+    Reason.OUTGROWN: Remedy.COMPACT,
     Reason.REFUSED_BEFORE: Remedy.COMPACT,
+    Reason.CUT_BEFORE: Remedy.COMPACT,
+    Reason.KEEPS_FAILING: Remedy.CHECK_SERVER,
     Reason.NO_SUMMARY_ROOM: Remedy.SHORTER_SUMMARY,
     Reason.NO_REFERENCE_ROOM: Remedy.FEWER_SESSIONS,
     Reason.NOT_PINNED: Remedy.DROP_PIN,
@@ -42,6 +51,10 @@ _WORDS = {
     Reason.CATALOG_ONLY: _NEEDS + ", but only a catalog says that it has {limit:,}",
     Reason.TOO_FULL: _NEEDS + ", and it has {limit:,}",
     Reason.REFUSED_BEFORE: "it refused this request, or the start of it, as too long",
+    Reason.OUTGROWN: "its own {tokens:,} tokens and the text since take at least {required:,}, and it has {limit:,}",
+    Reason.CUT_BEFORE: "it cut this request, or the start of it",
+    Reason.KEEPS_FAILING: "it keeps failing on this conversation, which another route serves",
+    Reason.LAST_RESORT: "no other route has served",
     Reason.NO_SUMMARY_ROOM: "with the summary and margin, " + _NEEDS + ", and it has {limit:,}",
     Reason.NO_REFERENCE_ROOM: "its window has no room for the references",
     Reason.NOT_PINNED: "the request is pinned to another route",
@@ -81,20 +94,20 @@ def judge(
     reading: Reading | None,
     policy: RoutingPolicy = DEFAULT_ROUTING,
     *,
-    refused: bool = False,
+    barred: Reason | None = None,
     pin: Route | None = None,
     has_images: bool = False,
     summary_tokens: int | None = None,
 ) -> Verdict:
-    """Judge one route. `lookup`, `reading` and `refused` must be that route's own."""
+    """Judge one route. `lookup`, `reading` and `barred`, a reason from earlier calls, must be that route's own."""
     capacity = lookup if isinstance(lookup, Capacity) else None
     limit = capacity.limit_tokens if capacity else None
     if pin is not None and route != pin:
         return Verdict(route, Reason.NOT_PINNED)
     if has_images and is_blind(capacity):
         return Verdict(route, Reason.NO_VISION)
-    if refused or reading is None:
-        return Verdict(route, Reason.REFUSED_BEFORE if refused else Reason.NO_READING, limit_tokens=limit)
+    if barred or reading is None:
+        return Verdict(route, barred or Reason.NO_READING, limit_tokens=limit)
     required = policy.required_tokens(reading)
     if capacity is None:
         return Verdict(route, Reason.NO_CAPACITY, reading.tokens, required)

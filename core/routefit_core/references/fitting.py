@@ -9,6 +9,7 @@ from returns.result import Failure, Result, Success
 
 from routefit_core.errors import BadInput, quoted
 from routefit_core.sessions.session import Message, Session
+from routefit_core.wire.sizes import utf8_bytes
 
 _USEFUL_BYTES = 160  # A smaller excerpt is made only when it is the last that fits.
 _SHARES = 16  # A message is oversized past this part of the budget.
@@ -181,13 +182,13 @@ class _Room:
 def _excerpt(message: Message, limit: int) -> bytes | None:
     """An entry of at most `limit` bytes with the message's head and tail, or `None` if they don't fit."""
     text, opening = message.text, _OPENING[message.role]
-    total_bytes = _utf8_bytes(text)
+    total_bytes = utf8_bytes(text)
     room = limit - len(opening) - len(json_text(_marker(total_bytes))) - len(b"},")
     if room < 2 * _WIDEST_BYTES:
         return None
     head, head_bytes = _end(text, room // 2, from_tail=False)
     tail, _ = _end(text, room - head_bytes, from_tail=True)
-    return opening + json_text(head + _marker(total_bytes - _utf8_bytes(head) - _utf8_bytes(tail)) + tail) + b"},"
+    return opening + json_text(head + _marker(total_bytes - utf8_bytes(head) - utf8_bytes(tail)) + tail) + b"},"
 
 
 def _end(text: str, room: int, *, from_tail: bool) -> tuple[str, int]:
@@ -205,7 +206,3 @@ def _end(text: str, room: int, *, from_tail: bool) -> tuple[str, int]:
 
 def _marker(cut_bytes: int) -> str:
     return f"[…{cut_bytes} bytes cut…]"
-
-
-def _utf8_bytes(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))

@@ -14,6 +14,7 @@ from routefit_core.routing.actions import (
     Event,
     Loaded,
     LookUp,
+    Paused,
     Propagate,
     Raised,
     Read,
@@ -24,6 +25,6 @@ from routefit_core.routing.state import State, Turn
 from routefit_core.routing.transitions import begin, step
 
 __all__ = [
-    "Action", "Answered", "Done", "Event", "Loaded", "LookUp", "Propagate", "Raised", "Read", "Replied", "Send",
-    "State", "Turn", "begin", "step",
+    "Action", "Answered", "Done", "Event", "Loaded", "LookUp", "Paused", "Propagate", "Raised", "Read", "Replied",
+    "Send", "State", "Turn", "begin", "step",
 ]  # fmt: skip

@@ -13,6 +13,7 @@ from routefit_core.references.block import References
 from routefit_core.references.mentions import Mention
 from routefit_core.routes import Route
 from routefit_core.sessions.session import Session
+from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.replies import Reply
 
 
@@ -53,6 +54,13 @@ class Propagate:
 
 
 @frozen
+class Paused:
+    """A framework walks the chain, and it is its move. `wanted` is a route that it should offer again."""
+
+    wanted: Route | None = None
+
+
+@frozen
 class Loaded:
     sessions: Result[tuple[Session, ...], BadInput]
 
@@ -72,12 +80,16 @@ class Raised:
 
 @frozen
 class Replied:
-    """What `Answered` and `Raised` are read into. A driver that has read the response or error itself reports this."""
+    """What `Answered` and `Raised` are read into. A driver that has read the response or error itself reports this.
+
+    `received` is what the model really got, if something changed the request after it was sent.
+    """
 
     reply: Reply
     response: object = field(repr=False)
     committed: bool = False
+    received: Prompt | None = None
 
 
-Action: TypeAlias = LookUp | Read | Send | Done | Propagate
+Action: TypeAlias = LookUp | Read | Send | Done | Propagate | Paused
 Event: TypeAlias = Lookup | Loaded | Answered | Raised | Replied

@@ -1,77 +1,156 @@
 """Assess a route's reply: accept it, fall back, or retry with an adjustment."""
 
+from typing import TypeAlias
+
 from attrs import evolve, frozen
 
-from routefit_core.capacity import Capacity, Missing, with_stated_limit
-from routefit_core.fallback.evidence import Counted, Evidence, after_overflow, limit_after
-from routefit_core.references.block import References
-from routefit_core.references.budget import Explicit
+from routefit_core.fallback.evidence import Counted, advisory_capacity, capacity_now
+from routefit_core.fallback.fingerprints import Draft
+from routefit_core.fallback.ledger import Ledger
+from routefit_core.fallback.outcomes import Failed, Served, Spoilt
+from routefit_core.fallback.spoilage import is_empty_from_a_full_window, judge_count
+from routefit_core.remedies import Remedy
 from routefit_core.routes import Reading
-from routefit_core.routing.actions import Send
-from routefit_core.routing.judging import limited
-from routefit_core.routing.state import Call, Try, Turn
+from routefit_core.routing.actions import Replied, Send
+from routefit_core.routing.adjusting import (
+    MAX_REFITS,
+    MAX_RETRIES,
+    remedy_for,
+    with_less_output,
+    with_smaller_references,
+)
+from routefit_core.routing.judging import prepare_call
+from routefit_core.routing.learning import finding_of, limit_after, passed_over, record, without_bars
+from routefit_core.routing.state import Call, Owner, Progress, Try, Turn
 from routefit_core.wire.refusals import Refusal
 from routefit_core.wire.replies import Answer
+from routefit_core.wire.sizes import text_bytes
+from routefit_core.wire.wordings import RefusalKind
 
-MAX_RETRIES = 3
+_SILENT_OVERFLOW = Refusal(RefusalKind.CONTEXT_OVERFLOW)
 
 
 @frozen
 class Accept:
-    evidence: Evidence | None
-    reading: Reading | None = None
-    rollover_due: bool = False
-    truncated: bool = False
+    ledger: Ledger
+    served: Served[object]
 
 
 @frozen
 class FallBack:
-    evidence: Evidence | None
+    """`cut` is the answer that a route gave from a cut prompt, which is kept in case no route does better."""
+
+    ledger: Ledger
+    failed: Failed
+    cut: Served[object] | None = None
 
 
 @frozen
 class Retry:
-    """Fall back, and come back to this route with an adjustment if no other serves."""
+    """Fall back, and come back to this route with an adjustment if no route takes the request as it is."""
 
-    evidence: Evidence | None
+    fall_back: FallBack
     adjusted: Try
 
 
-def assess_answer(turn: Turn, sent: Send, call: Call, answer: Answer) -> Accept:
-    if answer.prompt_tokens is None:
-        return Accept(None)
-    reading, limit = Reading(sent.route, answer.prompt_tokens), limit_after(answer.prompt_tokens, call.limit)
-    capacity = limited(call.lookup, limit)
-    fell = call.earlier is not None and reading.tokens < call.earlier.tokens
-    # A prompt that takes the very last token of the window was cut to it.
-    truncated = fell or (isinstance(capacity, Capacity) and reading.tokens == capacity.window_tokens)
-    due = truncated or (isinstance(capacity, Capacity) and turn.policy.is_past(reading, capacity))
-    if fell or not call.fingerprint:  # After a fall, the earlier count is still the better lower bound.
-        return Accept(None, reading, due, truncated)
-    evidence = Evidence(sent.route, call.fingerprint, Counted(reading.tokens), turn.now, limit)
-    return Accept(evidence, reading, due, truncated)
+Assessment: TypeAlias = Accept | FallBack | Retry
 
 
-def assess_refusal(turn: Turn, current: Try, sent: Send, call: Call, refusal: Refusal) -> FallBack | Retry:
-    if not refusal.is_overflow:
-        return FallBack(None)
-    evidence = None
-    if call.fingerprint:
-        evidence = after_overflow(sent.route, call.fingerprint, call.settings, refusal, turn.now, call.limit)
-    capacity = with_stated_limit(limited(call.lookup, call.limit), refusal.limit_tokens)
-    adjusted = with_smaller_references(current, sent.references, capacity, refusal.excess_tokens or 0)
-    return Retry(evidence, adjusted) if adjusted else FallBack(evidence)
+@frozen
+class Exchange:
+    """One call and what came of it. `offered` is the request before middleware had it, unless that trimmed it."""
+
+    turn: Turn
+    progress: Progress
+    sent: Send
+    call: Call
+    offered: Draft | None
+    event: Replied
 
 
-def with_smaller_references(
-    current: Try, sent: References | None, capacity: Capacity | Missing, excess_tokens: int = 0
-) -> Try | None:
-    """Plan another try with smaller references, unless they are explicit or can't be the cause."""
-    if sent is None or isinstance(sent.budget, Explicit) or current.retries == MAX_RETRIES:
-        return None
-    sizes = [snapshot.size_bytes for snapshot in sent.snapshots]
-    if excess_tokens > sum(sizes):  # No token is shorter than a byte.
-        return None
-    # With a trusted window the cap has brought the size near the mark. Without one, go down faster.
-    is_near = isinstance(capacity, Capacity) and capacity.may_skip
-    return evolve(current, retries=current.retries + 1, max_bytes=max(sizes) // (2 if is_near else 4))
+def assess(
+    turn: Turn, progress: Progress, sent: Send, call: Call, event: Replied, reply: Answer | Refusal
+) -> Assessment:
+    offered: Draft | None = call.draft
+    if event.received is not None:
+        if text_bytes(event.received.entries) < text_bytes(call.draft.prompt.entries):
+            # What the routes refused may no longer be what they would get.
+            others = tuple(route for route in turn.chain if route != sent.route)
+            offered, progress = None, evolve(progress, ledger=without_bars(progress.ledger, others))
+        call = prepare_call(progress.ledger, sent.route, call.lookup, event.received)
+    exchange = Exchange(turn, progress, sent, call, offered, event)
+    return _answered(exchange, reply) if isinstance(reply, Answer) else _refused(exchange, reply)
+
+
+def _answered(exchange: Exchange, answer: Answer) -> Assessment:
+    turn, call, route, ledger = exchange.turn, exchange.call, exchange.sent.route, exchange.progress.ledger
+    capacity = capacity_now(call.lookup, ledger.limit(route), turn.now, turn.policy)
+    tokens = answer.prompt_tokens
+    if answer.is_empty and not exchange.event.committed:
+        advisory = advisory_capacity(call.lookup, ledger.limit(route), turn.now, turn.policy)
+        is_nearly_full = bool(tokens and advisory and turn.policy.is_past(Reading(route, tokens), advisory))
+        if is_empty_from_a_full_window(answer, call.draft.settings.output_tokens, is_nearly_full):
+            return _refused(exchange, _SILENT_OVERFLOW, Spoilt.EMPTY)
+    if tokens is None:
+        return _accept(exchange, without_bars(ledger, (route,)), answer)
+    finding = judge_count(tokens, answer, call.draft, call.baseline, capacity)
+    ledger = ledger.with_limit(route, limit_after(turn, ledger, route, call, finding))
+    ledger = record(turn, ledger, route, call, finding, exchange.offered)
+    if isinstance(finding, Counted):
+        return _accept(exchange, ledger, answer)
+    cut = _served(exchange, ledger, answer, truncated=True)
+    if exchange.event.committed:
+        return Accept(ledger, cut)
+    failed = Failed(route, evolve(_SILENT_OVERFLOW, prompt_tokens=tokens), cut.response, Remedy.COMPACT, Spoilt.CUT)
+    return _adjusted(exchange, FallBack(ledger, failed, cut))
+
+
+def _accept(exchange: Exchange, ledger: Ledger, answer: Answer) -> Accept:
+    chain = exchange.turn.chain
+    if exchange.progress.attempts and exchange.turn.pin is None:
+        ledger = passed_over(ledger, chain[: chain.index(exchange.sent.route)])
+    return Accept(ledger, _served(exchange, ledger, answer, truncated=False))
+
+
+def _served(exchange: Exchange, ledger: Ledger, answer: Answer, *, truncated: bool) -> Served[object]:
+    turn, sent, progress = exchange.turn, exchange.sent, exchange.progress
+    reading = Reading(sent.route, answer.prompt_tokens) if answer.prompt_tokens else None
+    capacity = advisory_capacity(exchange.call.lookup, ledger.limit(sent.route), turn.now, turn.policy)
+    return Served(
+        sent.route,
+        exchange.event.response,
+        sent.request,
+        sent.verdict,
+        progress.attempts,
+        sent.references,
+        reading,
+        rollover_due=truncated or bool(reading and capacity and turn.policy.is_past(reading, capacity)),
+        truncated=truncated,
+        capacity=capacity,
+        lowered_output_tokens=progress.queue[0].prompt.output_tokens,
+    )
+
+
+def _refused(exchange: Exchange, refusal: Refusal, spoilt: Spoilt | None = None) -> FallBack | Retry:
+    turn, call, route, ledger = exchange.turn, exchange.call, exchange.sent.route, exchange.progress.ledger
+    remedy = Remedy.COMPACT if spoilt else remedy_for(refusal, call.draft)
+    failed = Failed(route, refusal, exchange.event.response, remedy, spoilt)
+    if exchange.event.committed:  # The prompt was taken, so this is no evidence about it.
+        return FallBack(ledger, failed)
+    if finding := finding_of(refusal, call.draft, ledger.get(route)):
+        ledger = ledger.with_limit(route, limit_after(turn, ledger, route, call, finding, refusal.limit_tokens))
+        ledger = record(turn, ledger, route, call, finding, exchange.offered)
+    return _adjusted(exchange, FallBack(ledger, failed))
+
+
+def _adjusted(exchange: Exchange, fall_back: FallBack) -> FallBack | Retry:
+    turn, failed, current = exchange.turn, fall_back.failed, exchange.progress.queue[0]
+    retries = sum(isinstance(one, Failed) and one.route == failed.route for one in exchange.progress.attempts)
+    adjusted = None
+    if retries < MAX_REFITS and failed.remedy is not Remedy.LESS_OUTPUT:
+        capacity = capacity_now(exchange.call.lookup, fall_back.ledger.limit(failed.route), turn.now, turn.policy)
+        adjusted = with_smaller_references(current, exchange.sent.references, capacity, failed.refusal)
+    # Under a silent framework a route that takes all of the output may be next.
+    if adjusted is None and retries < MAX_RETRIES and not failed.spoilt and turn.owner is not Owner.SILENT_FRAMEWORK:
+        adjusted = with_less_output(current, exchange.call.draft, failed.refusal, failed.remedy)
+    return Retry(fall_back, adjusted) if adjusted else fall_back

@@ -1,37 +1,51 @@
 """Judge one route on its own evidence about the request that it would get."""
 
-from routefit_core.capacity import Capacity, Missing, with_stated_limit
-from routefit_core.fallback.evidence import Counted, Fingerprint, Refused, StatedLimit, finding_for, stated_limit
+from attrs import evolve
+
+from routefit_core.capacity import Capacity, Missing
+from routefit_core.fallback.evidence import Counted, Cut, Refused, Rejected, capacity_now, finding_for, has_more_room
+from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.verdicts import Verdict, is_blind, judge
+from routefit_core.fallback.spoilage import baseline_for
+from routefit_core.fallback.verdicts import Reason, Verdict, is_blind, judge
 from routefit_core.routes import Reading, Route
-from routefit_core.routing.state import Call, Turn
-from routefit_core.wire.digests import prefix_digests
+from routefit_core.routing.state import Call, Round, Turn
+from routefit_core.wire.digests import digests_of
 from routefit_core.wire.prompts import Prompt
 
+_BARS = {Refused: Reason.REFUSED_BEFORE, Cut: Reason.CUT_BEFORE, Rejected: Reason.KEEPS_FAILING}
+LATER_ROUNDS = {
+    Reason.TOO_FULL: Round.NEARLY_FULL,
+    Reason.KEEPS_FAILING: Round.FAILING,
+    Reason.REFUSED_BEFORE: Round.REFUSED,
+    Reason.OUTGROWN: Round.REFUSED,
+    Reason.CUT_BEFORE: Round.CUTTING,
+}
+"""The skips that rest on evidence, and when such a route is asked after all. Any other skip excludes the route."""
 
-def limited(lookup: Capacity | Missing, limit: StatedLimit | None) -> Capacity | Missing:
-    return with_stated_limit(lookup, limit.tokens if limit else None)
+
+def prepare_call(ledger: Ledger, route: Route, lookup: Capacity | Missing, prompt: Prompt) -> Call:
+    evidence, settings = ledger.get(route), prompt.settings_for(route)
+    draft = Draft(prompt, settings, digests_of(prompt, settings, [evidence.fingerprint.length] if evidence else ()))
+    return Call(lookup, draft, baseline_for(evidence, draft))
 
 
-def judge_route(
-    turn: Turn, ledger: Ledger, route: Route, lookup: Capacity | Missing, prompt: Prompt
-) -> tuple[Verdict, Call]:
-    evidence, settings = ledger.get(route), prompt.dialect.settings_for(route)
-    limit = stated_limit(evidence, turn.now, turn.policy)
-    capacity = limited(lookup, limit)
-    digests = prefix_digests(prompt, settings, [evidence.fingerprint.length] if evidence else [])
-    finding = finding_for(evidence, prompt, settings, digests, turn.now, turn.policy)
-    earlier = Reading(route, finding.tokens) if isinstance(finding, Counted) else None
+def judge_route(turn: Turn, ledger: Ledger, route: Route, call: Call) -> Verdict:
+    evidence, limit = ledger.get(route), ledger.limit(route)
+    capacity = capacity_now(call.lookup, limit, turn.now, turn.policy)
+    finding = finding_for(evidence, call.draft, turn.now, turn.policy)
+    is_void = evidence is not None and has_more_room(call.lookup, evidence.reported_tokens, limit)
     verdict = judge(
         route,
         capacity,
-        earlier,
+        Reading(route, finding.tokens) if isinstance(finding, Counted) else None,
         turn.policy,
-        refused=isinstance(finding, Refused),
-        has_images=is_blind(capacity) and prompt.has_images,  # The first test only saves the scan.
+        barred=None if is_void else _BARS.get(type(finding)),
+        has_images=is_blind(capacity) and call.draft.prompt.has_images,  # The first test only saves the scan.
         summary_tokens=turn.summary_tokens,
     )
-    length = len(prompt.messages)
-    fingerprint = Fingerprint(digests[length], length, prompt.is_mid_turn) if digests else None
-    return verdict, Call(lookup, limit, settings, fingerprint, earlier)
+    if verdict.reason is Reason.FITS and call.baseline and isinstance(capacity, Capacity) and capacity.may_skip:
+        least_tokens = call.baseline.least_tokens(unless_within=capacity.limit_tokens)
+        if least_tokens > capacity.limit_tokens:
+            return evolve(verdict, reason=Reason.OUTGROWN, required_tokens=least_tokens)
+    return verdict

@@ -7,7 +7,7 @@ from returns.result import Failure, Result, Success
 
 from routefit_core.capacity import Capacity, Missing, with_stated_limit
 from routefit_core.errors import BadInput
-from routefit_core.fallback.verdicts import Verdict, judge
+from routefit_core.fallback.verdicts import Reason, Verdict, judge
 from routefit_core.references.block import References, references_for
 from routefit_core.references.budget import BudgetPolicy, sendable_bytes
 from routefit_core.routes import Reading, Route
@@ -54,8 +54,9 @@ def overview(
     policy: BudgetPolicy,
 ) -> Result[Overview, BadInput]:
     overflow = observed if isinstance(observed, Refusal) and observed.is_overflow else None
-    capacity = with_stated_limit(lookup, overflow.limit_tokens if overflow else None)
-    verdict = judge(route, capacity, observed if isinstance(observed, Reading) else None, refused=overflow is not None)
+    capacity = with_stated_limit(lookup, overflow.limit_tokens) if overflow and overflow.limit_tokens else lookup
+    reading = observed if isinstance(observed, Reading) else None
+    verdict = judge(route, capacity, reading, barred=Reason.REFUSED_BEFORE if overflow else None)
     return references_for(sessions, capacity, policy).map(
         lambda block: Overview(capacity, observed, verdict, block, sendable_bytes(block.budget, max(1, len(sessions))))
     )

@@ -17,5 +17,5 @@ def shape(
     position = entering_position(current.prompt) if progress.sessions else None
     if position is None:
         return Success((current.prompt, None))
-    rendered = references_for(progress.sessions, capacity, turn.budget, capped=True, max_bytes=current.max_bytes)
+    rendered = references_for(progress.sessions, capacity, turn.budget, capped=True, max_bytes=current.reference_bytes)
     return rendered.map(lambda references: (current.prompt.with_prefix(position, references.block), references))

@@ -1,19 +1,33 @@
 """A turn, and the step function's own notes on it."""
 
+from enum import Enum, IntEnum, auto
+
 from attrs import field, frozen
 
 from routefit_core.capacity import Capacity, Missing
-from routefit_core.fallback.evidence import Fingerprint, StatedLimit
+from routefit_core.errors import BadInput
+from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.outcomes import Attempt
+from routefit_core.fallback.outcomes import Attempt, Served
 from routefit_core.fallback.policy import DEFAULT_ROUTING, RoutingPolicy
+from routefit_core.fallback.spoilage import Baseline
 from routefit_core.references.budget import DEFAULT_BUDGET, BudgetPolicy
 from routefit_core.references.mentions import Mention
-from routefit_core.routes import Reading, Route
-from routefit_core.routing.actions import Action
+from routefit_core.routes import Route
+from routefit_core.routing.actions import Action, Done
 from routefit_core.sessions.session import Session
-from routefit_core.wire.prompts import Prompt, Settings
+from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.requests import Request
+
+
+class Owner(Enum):
+    """Who walks the chain."""
+
+    ROUTEFIT = auto()
+    FRAMEWORK = auto()
+    """It offers one route at a time, and says when it has run out."""
+    SILENT_FRAMEWORK = auto()
+    """It offers one route at a time, and never says whether another follows."""
 
 
 @frozen
@@ -29,16 +43,28 @@ class Turn:
     summary_tokens: int | None = None
     budget: BudgetPolicy = DEFAULT_BUDGET
     policy: RoutingPolicy = DEFAULT_ROUTING
+    owner: Owner = Owner.ROUTEFIT
+
+
+class Round(IntEnum):
+    """The order of the queue: from the likeliest to give a whole answer to the least likely."""
+
+    FIRST = auto()
+    NEARLY_FULL = auto()
+    FAILING = auto()
+    REFUSED = auto()
+    ADJUSTED = auto()
+    CUTTING = auto()
 
 
 @frozen
 class Try:
-    """A place in the queue. A retry also says how large its references may be."""
+    """A place in the queue. After the first round a route is asked whatever its evidence says."""
 
     route: Route
     prompt: Prompt
-    retries: int = 0
-    max_bytes: int | None = None
+    round: Round = Round.FIRST
+    reference_bytes: int | None = None
 
 
 @frozen
@@ -46,21 +72,21 @@ class Call:
     """What was known when a route was called."""
 
     lookup: Capacity | Missing
-    limit: StatedLimit | None
-    settings: Settings
-    fingerprint: Fingerprint | None
-    earlier: Reading | None
+    draft: Draft
+    baseline: Baseline | None
 
 
 @frozen
 class Progress:
-    """What a turn has gathered. The first of `queue` is the try in hand."""
+    """What a turn has gathered. The first of `queue` is the try in hand, and `cut` the answer of last resort."""
 
     ledger: Ledger
     attempts: tuple[Attempt, ...] = ()
     queue: tuple[Try, ...] = ()
     mentions: tuple[Mention, ...] = ()
     sessions: tuple[Session, ...] = ()
+    cut: Served[object] | None = None
+    all_offered: bool = False
 
 
 @frozen
@@ -69,3 +95,9 @@ class State:
     progress: Progress
     action: Action
     notes: Call | Capacity | Missing | None = None
+
+    @property
+    def problem(self) -> BadInput | None:
+        """What was wrong with the turn's input, if it ended on that."""
+        failure = self.action.result.swap().value_or(None) if isinstance(self.action, Done) else None
+        return failure if isinstance(failure, BadInput) else None

@@ -1,25 +1,40 @@
 """The step function itself: which action follows which event."""
 
+from operator import attrgetter
+
 from attrs import evolve
 from returns.result import Failure, Result, Success
 
-from routefit_core.capacity import Capacity, LookupFailed, Missing
+from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, checked
 from routefit_core.checks import is_count
 from routefit_core.errors import BadInput, quoted
-from routefit_core.fallback.evidence import stated_limit
+from routefit_core.fallback.evidence import capacity_now
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.outcomes import Attempt, Failed, NoRoute, Served
+from routefit_core.fallback.outcomes import Attempt, Failed, NoRoute
 from routefit_core.fallback.verdicts import Reason, Verdict
 from routefit_core.references.citing import entering_position
 from routefit_core.references.mentions import Mention, select_sources
 from routefit_core.routes import Route
-from routefit_core.routing.actions import Answered, Done, Event, Loaded, LookUp, Propagate, Raised, Read, Replied, Send
-from routefit_core.routing.assessing import Retry, assess_answer, assess_refusal, with_smaller_references
-from routefit_core.routing.judging import judge_route, limited
+from routefit_core.routing.actions import (
+    Answered,
+    Done,
+    Event,
+    Loaded,
+    LookUp,
+    Paused,
+    Propagate,
+    Raised,
+    Read,
+    Replied,
+    Send,
+)
+from routefit_core.routing.assessing import Accept, Retry, assess
+from routefit_core.routing.judging import LATER_ROUNDS, judge_route, prepare_call
+from routefit_core.routing.learning import after_a_skip
 from routefit_core.routing.shaping import shape
-from routefit_core.routing.state import Call, Progress, State, Try, Turn
+from routefit_core.routing.state import Call, Owner, Progress, Round, State, Try, Turn
 from routefit_core.wire.prompts import Prompt
-from routefit_core.wire.replies import Answer, Bug, read_exception, read_response
+from routefit_core.wire.replies import Bug, read_exception, read_response
 from routefit_core.wire.requests import read_request
 
 
@@ -27,30 +42,43 @@ def begin(turn: Turn, ledger: Ledger) -> State:
     """Check a turn and start on its chain."""
 
     def start(prompt: Prompt) -> Result[State, BadInput]:
-        queue = tuple(Try(route, prompt) for route in turn.chain)
-        return _mentions(turn, prompt).map(lambda cited: _next_try(turn, Progress(ledger, (), queue, cited)))
+        queue = tuple([Try(route, prompt) for route in turn.chain])
+        return _mentions(turn, prompt).map(lambda cited: next_try(turn, Progress(ledger, (), queue, cited)))
 
-    parsed = Success(turn.request) if isinstance(turn.request, Prompt) else read_request(turn.request)
-    started = parsed.bind(start)
+    started = start(turn.request) if isinstance(turn.request, Prompt) else read_request(turn.request).bind(start)
     return started.value_or(None) or State(turn, Progress(ledger), Done(Failure(started.failure())))
 
 
 def step(state: State, event: Event) -> State:
     """Take what came of `state.action`, and give the next state."""
     turn, progress, action, notes = state.turn, state.progress, state.action, state.notes
-    if isinstance(action, LookUp) and isinstance(event, LookupFailed):
-        return _move_on(turn, progress, event)
-    if isinstance(action, LookUp) and isinstance(event, (Capacity, Missing)):
-        if progress.mentions and not progress.sessions:
-            return State(turn, progress, Read(progress.mentions), event)
-        return _consider(turn, progress, event)
+    if isinstance(action, LookUp) and isinstance(event, (Capacity, Missing, LookupFailed)):
+        return _looked_up(turn, progress, checked(event, action.route))
     if isinstance(notes, Call) and isinstance(action, Send) and isinstance(event, (Answered, Raised, Replied)):
-        return _replied(turn, progress, action, notes, _as_reply(event))
+        return _replied(turn, progress, action, notes, as_replied(event))
     if isinstance(notes, (Capacity, Missing)) and isinstance(event, Loaded):
         if isinstance(event.sessions, Failure):
             return State(turn, progress, Done(Failure(event.sessions.failure())))
         return _consider(turn, evolve(progress, sessions=event.sessions.unwrap()), notes)
     raise TypeError(f"{type(event).__name__} is no answer to {type(action).__name__}")
+
+
+def as_replied(event: Answered | Raised | Replied) -> Replied:
+    if isinstance(event, Answered):
+        return Replied(read_response(event.response), event.response, event.committed)
+    return Replied(read_exception(event.error), event.error) if isinstance(event, Raised) else event
+
+
+def next_try(turn: Turn, progress: Progress) -> State:
+    if progress.queue:
+        route = progress.queue[0].route
+        if turn.pin is None or turn.pin == route:
+            return State(turn, progress, LookUp(route))
+        return _move_on(turn, progress, Verdict(route, Reason.NOT_PINNED))
+    if (cut := progress.cut) is None:
+        return State(turn, progress, Done(Failure(NoRoute(progress.attempts))))
+    others = tuple(one for one in progress.attempts if not (isinstance(one, Failed) and one.error is cut.response))
+    return State(turn, progress, Done(Success(evolve(cut, attempts=others))))
 
 
 def _mentions(turn: Turn, prompt: Prompt) -> Result[tuple[Mention, ...], BadInput]:
@@ -72,70 +100,74 @@ def _mentions(turn: Turn, prompt: Prompt) -> Result[tuple[Mention, ...], BadInpu
     return select_sources(turn.cited, max_sources=turn.budget.max_sources, own_id=turn.own_id)
 
 
-def _as_reply(event: Answered | Raised | Replied) -> Replied:
-    if isinstance(event, Answered):
-        return Replied(read_response(event.response), event.response, event.committed)
-    return Replied(read_exception(event.error), event.error) if isinstance(event, Raised) else event
-
-
-def _next_try(turn: Turn, progress: Progress) -> State:
-    if not progress.queue:
-        return State(turn, progress, Done(Failure(NoRoute(progress.attempts))))
-    route = progress.queue[0].route
-    if turn.pin in (None, route):
-        return State(turn, progress, LookUp(route))
-    return _move_on(turn, progress, Verdict(route, Reason.NOT_PINNED))
-
-
-def _move_on(turn: Turn, progress: Progress, attempt: Attempt, retry: Try | None = None) -> State:
-    """A retry goes to the back of the queue, so it is made only once every route has had its turn."""
-    queue = (*progress.queue[1:], *filter(None, [retry]))
-    return _next_try(turn, evolve(progress, queue=queue, attempts=(*progress.attempts, attempt)))
+def _looked_up(turn: Turn, progress: Progress, lookup: Lookup) -> State:
+    if isinstance(lookup, LookupFailed):
+        if progress.mentions and turn.budget.needs_capacity:
+            return _move_on(turn, progress, lookup)
+        lookup = Missing.CAPACITY
+    if progress.mentions and not progress.sessions:
+        return State(turn, progress, Read(progress.mentions), lookup)
+    return _consider(turn, progress, lookup)
 
 
 def _consider(turn: Turn, progress: Progress, lookup: Capacity | Missing) -> State:
-    current = progress.queue[0]
-    evidence = progress.ledger.get(current.route)
-    capacity = limited(lookup, stated_limit(evidence, turn.now, turn.policy))
-    shaped = shape(turn, progress, capacity)
+    """Shape the request for the try in hand, and judge its route."""
+    current, ledger = progress.queue[0], progress.ledger
+    route = current.route
+    shaped = shape(turn, progress, capacity_now(lookup, ledger.limit(route), turn.now, turn.policy))
     if isinstance(shaped, Failure):
         if not turn.budget.needs_capacity:
             return State(turn, progress, Done(Failure(shaped.failure())))
-        return _move_on(turn, progress, Verdict(current.route, Reason.NO_REFERENCE_ROOM))
+        return _move_on(turn, progress, Verdict(route, Reason.NO_REFERENCE_ROOM))
     prompt, references = shaped.unwrap()
-    verdict, call = judge_route(turn, progress.ledger, current.route, lookup, prompt)
-    if not verdict.skip:
-        return State(turn, progress, Send(current.route, prompt.dialect.request(prompt), references, verdict), call)
-    # Smaller references help only if the evidence was about a request that had them.
-    position = entering_position(current.prompt)
-    had_them = evidence and position is not None and evidence.fingerprint.length > position
-    retry = with_smaller_references(current, references, capacity) if had_them else None
-    return _move_on(turn, progress, verdict, retry)
+    call = prepare_call(ledger, route, lookup, prompt)
+    verdict = judge_route(turn, ledger, route, call)
+    if later := LATER_ROUNDS.get(verdict.reason):
+        if current.round is Round.FIRST and _another_goes_first(turn, progress, later):
+            progress = evolve(progress, ledger=after_a_skip(ledger, route))
+            return _move_on(turn, progress, verdict, evolve(current, round=later), _is_followed(progress))
+        verdict = evolve(verdict, reason=Reason.LAST_RESORT)
+    elif verdict.skip:
+        return _move_on(turn, progress, verdict)
+    return State(turn, progress, Send(route, prompt.dialect.request(prompt, route), references, verdict), call)
+
+
+def _another_goes_first(turn: Turn, progress: Progress, later: Round) -> bool:
+    if turn.owner is Owner.ROUTEFIT:
+        return turn.pin is None and any(other.round <= later for other in progress.queue[1:])
+    return turn.owner is Owner.FRAMEWORK or _is_followed(progress)
+
+
+def _is_followed(progress: Progress) -> bool:
+    """Say whether the conversation shows that another route serves after the one in hand."""
+    evidence = progress.ledger.get(progress.queue[0].route)
+    return progress.queue[0].round is Round.FIRST and evidence is not None and evidence.passed_over
+
+
+def _move_on(
+    turn: Turn, progress: Progress, attempt: Attempt, again: Try | None = None, followed: bool = False
+) -> State:
+    """Finish with the try in hand. A route that may serve after all waits in the queue, in its round."""
+    queue = progress.queue[1:]
+    if again:
+        queue = tuple(sorted((*queue, again), key=attrgetter("round")))
+    progress = evolve(progress, queue=queue, attempts=(*progress.attempts, attempt))
+    if turn.owner is Owner.FRAMEWORK or (turn.owner is Owner.SILENT_FRAMEWORK and followed):
+        return State(turn, progress, Paused())
+    return next_try(turn, progress)
 
 
 def _replied(turn: Turn, progress: Progress, sent: Send, call: Call, event: Replied) -> State:
-    reply = event.reply
-    if isinstance(reply, Bug):
-        return State(turn, progress, Propagate(reply.error))
-    if isinstance(reply, Answer):
-        accept = assess_answer(turn, sent, call, reply)
-        ledger = progress.ledger.record(accept.evidence) if accept.evidence else progress.ledger
-        served = Served(
-            sent.route,
-            event.response,
-            sent.request,
-            sent.verdict,
-            progress.attempts,
-            sent.references,
-            accept.reading,
-            accept.rollover_due,
-            accept.truncated,
-        )
-        return State(turn, Progress(ledger, progress.attempts, sessions=progress.sessions), Done(Success(served)))
-    failed = Failed(sent.route, reply, event.response)
-    if event.committed:  # The prompt was taken, so this is no evidence about it.
-        return _move_on(turn, evolve(progress, queue=()), failed)
-    assessed = assess_refusal(turn, progress.queue[0], sent, call, reply)
-    if assessed.evidence:
-        progress = evolve(progress, ledger=progress.ledger.record(assessed.evidence))
-    return _move_on(turn, progress, failed, assessed.adjusted if isinstance(assessed, Retry) else None)
+    if isinstance(event.reply, Bug):
+        return State(turn, evolve(progress, queue=progress.queue[1:]), Propagate(event.reply.error))
+    assessed = assess(turn, progress, sent, call, event, event.reply)
+    if isinstance(assessed, Accept):
+        progress = evolve(progress, ledger=assessed.ledger, queue=progress.queue[1:])
+        return State(turn, progress, Done(Success(assessed.served)))
+    fall_back, again = (assessed.fall_back, assessed.adjusted) if isinstance(assessed, Retry) else (assessed, None)
+    if event.committed:
+        return next_try(turn, evolve(progress, queue=(), cut=None, attempts=(*progress.attempts, fall_back.failed)))
+    # Of two cut answers the later route's is kept, unless that route was asked last for having cut before.
+    is_better = fall_back.cut and (progress.cut is None or progress.queue[0].round is not Round.CUTTING)
+    assessed_progress = evolve(progress, ledger=fall_back.ledger, cut=fall_back.cut if is_better else progress.cut)
+    return _move_on(turn, assessed_progress, fall_back.failed, again, _is_followed(progress))

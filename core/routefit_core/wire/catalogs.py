@@ -1,7 +1,7 @@
 """Exact matching in an offline catalog of windows."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from attrs import frozen
@@ -52,10 +52,10 @@ def _is_own(provider: Provider, endpoint: str) -> bool:
     return pattern is not None and re.match(rf"(?:{pattern})(?:(?<=[./:])|(?![\w.-]))", endpoint) is not None
 
 
-def profile_capacity(catalog: Catalog, route: Route, window: object) -> Capacity | None:
+def profile_capacity(catalog: Callable[[], Catalog], route: Route, window: object) -> Capacity | None:
     """Read a framework's profile, unless it merely repeats a well-known name's window at another endpoint."""
-    if route.endpoint is not None and catalog_capacity(catalog, route) is Missing.ADAPTER:
-        at_home = catalog_capacity(catalog, Route(route.provider, route.model))
+    if is_count(window) and route.endpoint is not None and catalog_capacity(catalog(), route) is Missing.ADAPTER:
+        at_home = catalog_capacity(catalog(), Route(route.provider, route.model))
         if isinstance(at_home, Capacity):
             return None
     return listed(window)

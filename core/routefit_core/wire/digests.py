@@ -1,11 +1,13 @@
 """Digests that tell whether one request equals or extends another. ADR 0012 has the rules."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 import xxhash
+from attrs import field, frozen
 
 from routefit_core.wire.prompts import Prompt, Settings
 from routefit_core.wire.shapes import fields
@@ -15,29 +17,81 @@ _NOISE = frozenset({"id", "timestamp", "created_at", "cache_control", "cachePoin
 _TEXT_TYPES = ("text", "input_text")
 _is_clean = (_NOISE | {"type"}).isdisjoint
 _BATCH = 64
+_ROOM_SETTINGS = ("beta", "betas", "num_ctx", "options", "extra_body")
+_ZEROED = bytes.maketrans(b"123456789", b"000000000")
+_UNREADABLE = (TypeError, ValueError, OverflowError, RecursionError)
 
 
-def prefix_digests(prompt: Prompt, settings: Settings, lengths: Iterable[int]) -> dict[int, str]:
+@frozen
+class Digests:
+    """A request's head, which is its settings and leading system messages, and digests of the messages after it.
+
+    `bodies` maps a number of messages to the digest of those among them that follow the head.
+    """
+
+    head: bytes = field(repr=False)
+    bodies: Mapping[int, int]
+
+    def exact(self, length: int) -> str | None:
+        """The digest of the request's first `length` messages, with its settings."""
+        return xxhash.xxh3_64_hexdigest(self.head, self.bodies[length]) if length in self.bodies else None
+
+    def settled(self, length: int) -> str | None:
+        """The same without the last of those messages, and with every digit of the head read as zero."""
+        body = self.bodies.get(length - 1)
+        return None if body is None else xxhash.xxh3_64_hexdigest(self.head.translate(_ZEROED), body)
+
+
+def digests_of(prompt: Prompt, settings: Settings, lengths: Iterable[int] = ()) -> Digests | None:
     """Digest the whole request, and its prefixes of these lengths, in one pass. Every call reads every byte anew.
 
-    The result is empty when the request does not show the whole prompt, or holds a value that can't be read.
+    There is no result when the request does not show the whole prompt, or holds a value that can't be read.
     """
-    if not prompt.messages or not settings.leaves_evidence:
-        return {}
-    items = prompt.dialect.stable_forms(prompt.messages)
+    total, start = len(prompt.messages), prompt.head_length
+    if not total or not settings.leaves_evidence:
+        return None
+    ends = {end for length in (total, *lengths) for end in (length - 1, length) if start <= end <= total}
     try:
-        given = {key: _content(value) if type(value) is list else value for key, value in settings.prompting.items()}
-        hasher = xxhash.xxh3_64(_encode(given))
-        digests, start = {}, 0
-        for end in sorted({len(items), *[length for length in lengths if length < len(items)]}):
-            for at in range(start, end, _BATCH):
-                batch = _messages(items[at : min(at + _BATCH, end)])
-                # Without the list's own header, the bytes don't depend on where a batch begins.
-                hasher.update(memoryview(_encode(batch))[1 if len(batch) < 16 else 3 :])
-            digests[end], start = hasher.hexdigest(), end
-    except (TypeError, ValueError, OverflowError, RecursionError):
-        return {}
+        forms = prompt.dialect.stable_forms(prompt.messages)
+        head = _encode([_settings(settings), *_messages(forms[:start])])
+        return Digests(head, _running_digests(b"", forms, start, ends))
+    except _UNREADABLE:
+        return None
+
+
+def version_1_digest(prompt: Prompt, settings: Settings, length: int) -> str:
+    """The digest that a version 1 ledger holds, which runs over the settings and then all messages."""
+    forms = prompt.dialect.stable_forms(prompt.messages[:length])
+    return f"{_running_digests(_encode(_settings(settings)), forms, 0, [length])[length]:016x}"
+
+
+def message_digests(prompt: Prompt, settings: Settings) -> Iterator[str]:
+    """Each message's own digest, newest first. It also covers the settings that can change the window."""
+    room = {key: value for key, value in settings.prompting.items() if key in _ROOM_SETTINGS}
+    for message in reversed(prompt.messages):
+        yield xxhash.xxh3_64_hexdigest(_encode([room, *_messages(prompt.dialect.stable_forms([message]))]))
+
+
+def settings_text(settings: Settings) -> str:
+    """The settings that shape the prompt, as JSON."""
+    with suppress(*_UNREADABLE):
+        return msgspec.json.encode(_settings(settings), enc_hook=_encodable).decode()
+    return ""
+
+
+def _running_digests(first: bytes, forms: Sequence[Any], start: int, ends: Iterable[int]) -> dict[int, int]:
+    hasher, digests = xxhash.xxh3_64(first), {}
+    for end in sorted(ends):
+        for at in range(start, end, _BATCH):
+            batch = _messages(forms[at : min(at + _BATCH, end)])
+            # Without the list's own header, the bytes don't depend on where a batch begins.
+            hasher.update(memoryview(_encode(batch))[1 if len(batch) < 16 else 3 :])
+        digests[end], start = hasher.intdigest(), end
     return digests
+
+
+def _settings(settings: Settings) -> dict[str, object]:
+    return {key: _content(value) if type(value) is list else value for key, value in settings.prompting.items()}
 
 
 def _messages(items: Sequence[Any]) -> list[Any]:

@@ -31,7 +31,8 @@ def read_entry(message: object) -> Entry:
         return Entry(speaker, (content,))
     if speaker is Speaker.TOOL:
         parts = [*entries(content), *entries(record.get("output"))]
-        return Entry(speaker, results=("\n".join(_result_texts(record)),), has_image=any(map(_is_image, parts)))
+        has_image = any(map(_is_image, parts))
+        return Entry(speaker, results=("\n".join(_result_texts(record)),), has_image=has_image, has_media=has_image)
     calls = [*entries(record.get("tool_calls")), *filter(None, [record.get("function_call")])]
     if text_of(record.get("type")).endswith("_call"):
         calls.append(record)
@@ -43,6 +44,7 @@ def read_entry(message: object) -> Entry:
         said.results,
         (*said.calls, *map(describe_call, calls)),
         has_image=said.has_image or bool(record.get("images")),
+        has_media=said.has_media or any(map(record.get, ("images", "audio"))),
         has_reasoning=said.has_reasoning or _is_reasoning(record),
         is_typed=not record.get("checkpoint"),
     )
@@ -50,7 +52,7 @@ def read_entry(message: object) -> Entry:
 
 def read_parts(speaker: Speaker, parts: Sequence[object]) -> Entry:
     """Read a message's content: strings and content blocks."""
-    texts, results, calls, has_image, has_reasoning = [], [], [], False, False
+    texts, results, calls, has_image, has_media, has_reasoning = [], [], [], False, False, False
     for part in parts:
         record = fields(part)
         if isinstance(part, str):
@@ -65,10 +67,10 @@ def read_parts(speaker: Speaker, parts: Sequence[object]) -> Entry:
         elif record.get("type") == "tool_use" or any(map(record.get, _CALL_PARTS)):
             calls.append(describe_call(record))
         else:
-            has_image = has_image or _is_image(record)
+            has_image, has_media = has_image or _is_image(record), True
     if results and len(results) == len(parts):
         speaker = Speaker.TOOL
-    return Entry(speaker, tuple(texts), tuple(results), tuple(calls), has_image, has_reasoning)
+    return Entry(speaker, tuple(texts), tuple(results), tuple(calls), has_image, has_media or has_image, has_reasoning)
 
 
 def speaker_of(role: str) -> Speaker:

@@ -23,6 +23,7 @@ class Entry:
 
     `texts` is what the speaker says, part by part. `results` has the text of each tool result, and `calls` describes
     each tool call. Some APIs send results in the user's role: the speaker is then `USER` only if there is more.
+    `has_media` covers every part that is none of those, images included.
     `is_typed` is false for a message in the user's role that no person wrote, such as a summary.
     """
 
@@ -31,8 +32,14 @@ class Entry:
     results: tuple[str, ...] = field(default=(), repr=False)
     calls: tuple[str, ...] = field(default=(), repr=False)
     has_image: bool = False
+    has_media: bool = False
     has_reasoning: bool = False
     is_typed: bool = True
+
+    @property
+    def text(self) -> str:
+        """All the text that the message holds."""
+        return "".join(self.texts + self.results + self.calls)
 
 
 @frozen
@@ -62,8 +69,8 @@ class Dialect(Protocol):
     def with_prefix(self, message: Any, text: str) -> Any:
         """Copy a user's message, with text before what it says."""
 
-    def request(self, prompt: "Prompt") -> Any:
-        """The request to send."""
+    def request(self, prompt: "Prompt", route: Route) -> Any:
+        """The request to send to this route."""
 
 
 @frozen
@@ -71,10 +78,12 @@ class Prompt:
     """A request's messages, and the dialect that can read them.
 
     The messages are the host's own objects. Most steps ask only about the last few, so each is read on demand.
+    `output_tokens` replaces the output that the request asked for.
     """
 
     dialect: Dialect = field(repr=False)
     messages: tuple[Any, ...] = field(repr=False)
+    output_tokens: int | None = None
 
     def entry(self, position: int) -> Entry:
         return self.dialect.entry(self.messages[position])
@@ -88,15 +97,19 @@ class Prompt:
         return any(entry.has_image for entry in self.entries)
 
     @property
-    def is_mid_turn(self) -> bool:
-        """Whether the assistant has spoken since the user's last turn."""
-        for entry in map(self.dialect.entry, reversed(self.messages)):
-            if entry.speaker is not Speaker.SYSTEM:
-                return entry.speaker is not Speaker.USER or bool(entry.results)
-        return False
+    def head_length(self) -> int:
+        """The number of system messages at the start."""
+        for position, message in enumerate(self.messages):
+            if self.dialect.entry(message).speaker is not Speaker.SYSTEM:
+                return position
+        return len(self.messages)
 
-    def user_speaks_from(self, position: int) -> bool:
-        return any(entry.speaker is Speaker.USER for entry in map(self.dialect.entry, self.messages[position:]))
+    def entries_from(self, position: int) -> tuple[Entry, ...]:
+        return tuple(map(self.dialect.entry, self.messages[position:]))
+
+    def settings_for(self, route: Route) -> Settings:
+        settings = self.dialect.settings_for(route)
+        return evolve(settings, output_tokens=self.output_tokens) if self.output_tokens else settings
 
     def with_prefix(self, position: int, text: str) -> "Prompt":
         """Put text at the start of one user message. Strict chat templates allow no extra message."""

@@ -1,27 +1,58 @@
 """What came back from a call: an answer, a refusal, or a bug in the sender."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from functools import reduce
 from typing import Any, TypeAlias
 
 from attrs import field, frozen
 
+from routefit_core.wire.messages import read_entry, read_parts
+from routefit_core.wire.prompts import Entry, Speaker
 from routefit_core.wire.refusals import Refusal, read_error, refusal_in
-from routefit_core.wire.shapes import dig, entries, fields
+from routefit_core.wire.shapes import dig, entries, fields, text_of
 from routefit_core.wire.usage import NO_USAGE, UsageTally
+from routefit_core.wire.wordings import RefusalKind
 
-_PREAMBLES = (
-    "message_start", "ping", "keepalive", "response.created", "response.queued", "response.in_progress",
-    "response.output_item.added", "response.content_part.added",
-)  # fmt: skip
+
+class Stop(Enum):
+    """Why an answer ended. `LENGTH` can mean the output limit or the window."""
+
+    FINISHED = auto()
+    LENGTH = auto()
+    WINDOW_FULL = auto()
+
+
+_STOPS = {
+    **dict.fromkeys(("length", "max_tokens", "max_output_tokens"), Stop.LENGTH),
+    **dict.fromkeys(("model_context_window_exceeded", "model_length", "context_length_exceeded"), Stop.WINDOW_FULL),
+}
+_STOP_FIELDS = frozenset({"finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason"})
+_QUIET_EVENTS = frozenset({
+    "message_start", "ping", "keepalive", "content_block_stop", "message_delta", "message_stop", "response.created",
+    "response.queued", "response.in_progress", "response.output_item.added", "response.content_part.added",
+    "response.content_part.done",
+})  # fmt: skip
 _RESPONSE_FIELDS = ("usage", "usageMetadata", "choices", "candidates", "content", "output", "done", "type", "object")
+JUNK = Refusal(RefusalKind.OTHER, 200)
+UNEXPLAINED = Refusal(RefusalKind.OTHER)
 
 
 @frozen
 class Answer:
-    """The facts about a response. `prompt_tokens` is the route's count of the request as it was sent."""
+    """The facts about a response. `prompt_tokens` is the route's count of the request as it was sent.
+
+    `said` is the answer's message. It is `None` for a stream with content, and for a shape that we don't know.
+    """
 
     prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    stop: Stop | None = None
+    said: Entry | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return self.said is not None and not self.said.has_media and not self.said.text.strip()
 
 
 @frozen
@@ -36,7 +67,22 @@ Reply: TypeAlias = Answer | Refusal | Bug
 
 def read_response(response: object) -> Answer | Refusal:
     """Read a response, or a list of stream events."""
-    return reduce(StreamSoFar.after, entries(response) or (response,), StreamSoFar()).reply()
+    if isinstance(response, list):
+        return reduce(StreamSoFar.after, response, StreamSoFar()).reply()
+    if refusal := refusal_in(response):
+        return refusal
+    usage, record = NO_USAGE.after(response), fields(response)
+    said = read_entry(response) if isinstance(response, str) else _said(record)
+    return Answer(usage.prompt_tokens, usage.output_tokens, stop_in(record), said)
+
+
+def read_exception(error: Exception) -> Refusal | Bug:
+    return read_error(error) or Bug(error)
+
+
+def read_failure(error: Exception) -> Refusal:
+    """Read an exception that a framework will get back, and will itself tell from a bug."""
+    return read_error(error) or UNEXPLAINED
 
 
 def is_response(saved: object) -> bool:
@@ -44,8 +90,21 @@ def is_response(saved: object) -> bool:
     return any(name in fields(event) for event in entries(saved) or [saved] for name in _RESPONSE_FIELDS)
 
 
-def read_exception(error: Exception) -> Refusal | Bug:
-    return read_error(error) or Bug(error)
+def is_junk(response: object) -> bool:
+    """Say whether an SDK's response holds neither an answer nor an error, as when a proxy sends a login page."""
+    return _said(fields(response)) is None and refusal_in(response) is None and not fields(response).get("status")
+
+
+def stop_in(record: Mapping[str, Any]) -> Stop | None:
+    """Find why an answer ended, in a response, an event or a framework's metadata."""
+    inner = record.get("choices") or record.get("candidates") or record.get("delta") or record.get("messageStop")
+    holder = fields(next(iter(entries(inner)), inner)) if inner else record
+    reasons = [holder[name] for name in _STOP_FIELDS.intersection(holder) if holder[name]]
+    whole = fields(record.get("response")) or record
+    if whole.get("status") in ("completed", "incomplete"):
+        reasons.append(dig(whole, "incomplete_details", "reason") or "completed")
+    stops = [_STOPS.get(text_of(reason).lower(), Stop.FINISHED) for reason in reasons]
+    return max(stops, key=lambda stop: stop.value, default=None)
 
 
 @frozen
@@ -57,21 +116,52 @@ class StreamSoFar:
 
     has_content: bool = False
     refusal: Refusal | None = None
+    stop: Stop | None = None
     usage: UsageTally = NO_USAGE
 
     def after(self, event: object) -> "StreamSoFar":
-        refusal = refusal_in(event)
-        has_content = self.has_content or not (refusal or _is_preamble(fields(event)))
-        return StreamSoFar(has_content, refusal, self.usage.after(event))
+        refusal, usage = refusal_in(event), self.usage.after(event)
+        if self.has_content:
+            return StreamSoFar(True, refusal, None, usage)
+        record = fields(event)
+        return StreamSoFar(not (refusal or _is_quiet(record)), refusal, stop_in(record) or self.stop, usage)
 
     def reply(self) -> Answer | Refusal:
-        return self.refusal or Answer(self.usage.prompt_tokens)
+        if self.refusal or not (self.has_content or self.stop):
+            return self.refusal or JUNK
+        said = None if self.has_content else Entry(Speaker.ASSISTANT)
+        return Answer(self.usage.prompt_tokens, self.usage.output_tokens, self.stop, said)
 
 
-def _is_preamble(event: Mapping[str, Any]) -> bool:
+def _is_quiet(event: Mapping[str, Any]) -> bool:
     if event.get("choices") is not None:
         deltas = [fields(dig(choice, "delta") or {"text": dig(choice, "text")}) for choice in entries(event["choices"])]
         return not any(value for delta in deltas for name, value in delta.items() if name != "role")
-    if event.get("type") == "content_block_start":
+    kind = text_of(event.get("type"))
+    if kind == "content_block_start":
         return dig(event, "content_block", "type") in ("text", "thinking") and not dig(event, "content_block", "text")
-    return event.get("type") in _PREAMBLES or "messageStart" in event
+    if kind in ("response.completed", "response.incomplete"):
+        return not dig(event, "response", "output")
+    is_blank = "choices" in event and not any(event.values())  # An SDK's event, made from `{}`
+    return is_blank or kind in _QUIET_EVENTS or "messageStart" in event
+
+
+def _said(response: Mapping[str, Any]) -> Entry | None:
+    if choices := entries(response.get("choices") or response.get("candidates")):
+        first = fields(choices[0])
+        message = first.get("message") or first.get("content")
+        return joined([read_entry(message)]) if message else None
+    if isinstance(response.get("output"), list):
+        return joined([read_entry(item) for item in response["output"]])
+    if isinstance(response.get("content"), list):
+        return read_parts(Speaker.ASSISTANT, response["content"])
+    message = dig(response.get("output"), "message") or response.get("message")  # Bedrock and Ollama
+    return read_entry(message) if fields(message) else None
+
+
+def joined(said: Sequence[Entry]) -> Entry:
+    """One answer from its items or parts."""
+    if len(said) == 1:
+        return said[0]
+    texts, calls = [text for one in said for text in one.texts], [call for one in said for call in one.calls]
+    return Entry(Speaker.ASSISTANT, tuple(texts), calls=tuple(calls), has_media=any(one.has_media for one in said))

@@ -10,7 +10,7 @@ from routefit_core.errors import BadInput
 from routefit_core.routes import Route
 from routefit_core.wire.messages import message_with_prefix, read_entry
 from routefit_core.wire.prompts import Prompt, Settings
-from routefit_core.wire.settings import read_settings
+from routefit_core.wire.settings import read_settings, with_output
 
 Request: TypeAlias = Mapping[str, Any]
 
@@ -36,11 +36,12 @@ class ApiDialect:
     def with_prefix(self, message: Any, text: str) -> Any:
         return message_with_prefix(message, text, "input_text" if self.key == "input" else "text")
 
-    def request(self, prompt: Prompt) -> Request:
+    def request(self, prompt: Prompt, route: Route) -> Request:
+        request = with_output(self.given, prompt.output_tokens) if prompt.output_tokens else self.given
         if prompt.messages is self.messages:
-            return self.given
-        is_bare = len(prompt.messages) == 1 and not isinstance(self.given.get(self.key), list | tuple)
-        return {**self.given, self.key: prompt.messages[0] if is_bare else list(prompt.messages)}
+            return request
+        is_bare = len(prompt.messages) == 1 and not isinstance(request.get(self.key), list | tuple)
+        return {**request, self.key: prompt.messages[0] if is_bare else list(prompt.messages)}
 
 
 def read_request(request: object, *, streaming: bool = True) -> Result[Prompt, BadInput]:

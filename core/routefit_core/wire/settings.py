@@ -46,6 +46,21 @@ def read_settings(request: Mapping[str, Any]) -> Settings:
     return Settings(prompting, min(filter(is_count, asked), default=None), not _is_stateful(request))
 
 
+def with_output(request: Mapping[str, Any], tokens: int) -> dict[str, Any]:
+    """Copy a request, with this much output wherever it asks for some.
+
+    >>> with_output({"max_tokens": 900, "options": {"num_predict": 900}}, 50)
+    {'max_tokens': 50, 'options': {'num_predict': 50}}
+    """
+
+    def changes(holder: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: tokens for key in OUTPUT_KEYS.intersection(holder) if is_count(holder[key])}
+
+    holders = {name: fields(request[name]) for name in _OUTPUT_HOLDERS.intersection(request)}
+    inner = {name: {**holder, **changes(holder)} for name, holder in holders.items() if changes(holder)}
+    return {**request, **changes(request), **inner}
+
+
 def under_api_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Pick from a framework's settings those that `read_settings` knows, and drop the provider's prefix from each.
 

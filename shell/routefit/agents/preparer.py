@@ -7,7 +7,6 @@ from returns.result import Failure, Result
 
 from routefit.agents.observer import RouteObserver
 from routefit.runtime.effects import Program, arun, run
-from routefit.services.capacity import look_up
 from routefit.services.options import BudgetOptions, set_up
 from routefit.services.sources import SessionSource, expect_source, read_sessions
 from routefit_core import BadInput, LookupFailed, Mention, Missing, References, Route
@@ -52,8 +51,7 @@ class ReferencePreparer:
         selected = select_sources(cited, max_sources=setup.budget.max_sources, own_id=self._session_id)
         if not (mentions := selected.value_or(())):
             return selected.map(lambda _: None)
-        services = (*setup.services, *setup.catalogs)
-        lookup = (yield from look_up(services, route)) if setup.budget.needs_capacity else Missing.SERVICE
+        lookup = (yield from setup.look_up(route)) if setup.budget.needs_capacity else Missing.SERVICE
         if isinstance(lookup, LookupFailed):
             return Failure(lookup)
         sessions = yield from read_sessions(self._sessions, mentions)

@@ -14,6 +14,7 @@ _SOURCES = {
     Source.REFUSAL: "stated in its refusal",
     Source.DECLARED: "declared",
     Source.SERVER: "reported by the server",
+    Source.OBSERVED: "the most that it was seen to serve",
     Source.CATALOG: "from the offline catalog",
 }
 # JSON leaves these raw, and some terminals obey them.

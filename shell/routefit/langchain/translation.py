@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import evolve, frozen
-from langchain.agents.middleware import ModelRequest, ModelResponse
+from langchain.agents.middleware import ModelFallbackMiddleware, ModelRequest, ModelResponse
 from langchain.chat_models import init_chat_model
 from langchain_core.messages import AIMessage, AnyMessage
 from langchain_core.tools import BaseTool
@@ -13,9 +13,9 @@ from routefit_core import Route
 from routefit_core.checks import is_count
 from routefit_core.wire.messages import content_with_prefix, describe_call, read_parts, speaker_of
 from routefit_core.wire.prompts import Entry, Prompt, Settings, Speaker
-from routefit_core.wire.replies import Answer
-from routefit_core.wire.settings import read_settings, under_api_names
-from routefit_core.wire.shapes import dig, entries
+from routefit_core.wire.replies import Answer, stop_in
+from routefit_core.wire.settings import OUTPUT_KEYS, read_settings, under_api_names
+from routefit_core.wire.shapes import dig, entries, fields
 from routefit_core.wire.usage import ran_on_server
 
 _ROLES = {"human": "user", "ai": "assistant", "HumanMessageChunk": "user", "AIMessageChunk": "assistant"}
@@ -87,15 +87,36 @@ class LangChainDialect:
     def with_prefix(self, message: Any, text: str) -> Any:
         return message.model_copy(update={"content": content_with_prefix(message.content, text)})
 
-    def request(self, prompt: Prompt) -> ModelRequest[Any]:
-        return self.given.override(messages=list(prompt.messages))
+    def request(self, prompt: Prompt, route: Route) -> ModelRequest[Any]:
+        request, model = self.given.override(messages=list(prompt.messages)), self.models[route]
+        if prompt.output_tokens:
+            own = settings_of(model) | request.model_settings
+            lowered = {key: prompt.output_tokens for key in OUTPUT_KEYS if is_count(own.get(key))}
+            request = request.override(model_settings=request.model_settings | lowered)
+        return request if model is request.model else _for_fallback(request, model)
+
+
+def _for_fallback(request: ModelRequest[Any], model: Any) -> Any:
+    """Have the framework's fallback prepare the request, since it knows which cache settings a provider refuses."""
+
+    def take_the_second(offered: ModelRequest[Any]) -> Any:
+        if offered is request:
+            raise LookupError
+        return offered
+
+    return ModelFallbackMiddleware(model).wrap_model_call(request, take_the_second)
 
 
 def read_message(message: AnyMessage) -> Entry:
     role = _ROLES.get(message.type) or getattr(message, "role", message.type)
     said = read_parts(speaker_of(role), [message.content] if isinstance(message.content, str) else message.content)
     if said.speaker is Speaker.TOOL:
-        return Entry(Speaker.TOOL, results=("\n".join(said.texts + said.results),), has_image=said.has_image)
+        return Entry(
+            Speaker.TOOL,
+            results=("\n".join(said.texts + said.results),),
+            has_image=said.has_image,
+            has_media=said.has_media,
+        )
     extra = message.additional_kwargs
     return Entry(
         said.speaker,
@@ -103,6 +124,7 @@ def read_message(message: AnyMessage) -> Entry:
         said.results,
         tuple(map(describe_call, getattr(message, "tool_calls", ()))),
         has_image=said.has_image,
+        has_media=said.has_media,
         has_reasoning=said.has_reasoning or "reasoning_content" in extra or "reasoning" in extra,
         is_typed="lc_source" not in extra,  # Summaries and notices have the user's role, but nobody typed them.
     )
@@ -128,11 +150,14 @@ def _stable_form(own: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def read_answer(response: ModelResponse[Any]) -> Answer:
+def read_answer(response: ModelResponse[Any], is_sum: bool) -> Answer:
     """The framework's count includes the cache."""
     message = next((one for one in response.result if isinstance(one, AIMessage)), None)
     if message is None:
         return Answer()
-    is_sum = len(entries(dig(message.response_metadata, "usage", "iterations"))) > 1 or ran_on_server(message.content)
-    tokens = dig(message.usage_metadata, "input_tokens")
-    return Answer(tokens if is_count(tokens) and not is_sum else None)
+    raw, usage = message.response_metadata, fields(message.usage_metadata)
+    is_sum = is_sum or len(entries(dig(raw, "usage", "iterations"))) > 1 or ran_on_server(message.content)
+    is_sum = is_sum or bool(raw.get("grounding_metadata"))  # Gemini's own tools
+    tokens = usage.get("input_tokens")
+    prompt_tokens = tokens if is_count(tokens) and not is_sum else None
+    return Answer(prompt_tokens, usage.get("output_tokens"), stop_in(raw), read_message(message))

@@ -1,8 +1,9 @@
-"""See which chat model really runs, since a middleware listed after ours can switch it."""
+"""See what really reaches which chat model, since a middleware listed after ours can change both."""
 
 from contextvars import ContextVar
 from typing import Any, Self
 
+from attrs import frozen
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tracers.context import register_configure_hook
 
@@ -10,13 +11,22 @@ from routefit.langchain.translation import names_in, settings_of
 from routefit_core.wire.shapes import dig
 
 
+@frozen
+class Started:
+    name: object
+    serialized: object
+    messages: list[Any]
+    tools: list[Any] | None
+
+
 class CallWatcher(BaseCallbackHandler):
-    """Notes which chat models really start during one call of the handler."""
+    """Notes which chat models start during one call of the handler."""
 
     run_inline = True
 
     def __init__(self) -> None:
-        self.started: list[tuple[object, object]] = []
+        self.started: list[Started] = []
+        self.counts_streamed = 0
 
     def __enter__(self) -> Self:
         self._token = _watcher.set(self)
@@ -27,15 +37,22 @@ class CallWatcher(BaseCallbackHandler):
 
     def on_chat_model_start(self, serialized: dict[str, Any], messages: Any, **details: Any) -> None:
         if not dig(details, "metadata", "lc_source"):  # Or it is a middleware's own side call.
-            self.started.append((dig(details, "metadata", "ls_model_name"), serialized))
+            name, tools = dig(details, "metadata", "ls_model_name"), dig(details, "invocation_params", "tools")
+            self.started.append(Started(name, serialized, messages[0], tools))
+            self.counts_streamed = 0
+
+    def on_llm_new_token(self, token: Any, **details: Any) -> None:
+        self.counts_streamed += bool(dig(details, "chunk", "message", "usage_metadata", "input_tokens"))
 
     def saw_another_than(self, model: Any) -> bool:
         if not self.started:
             return False
-        (name, last), first = self.started[-1], self.started[0]
-        names = names_in(settings_of(model))
-        same_name = not names or not isinstance(name, str) or any(own.endswith(name) for own in names)
-        return not same_name or last != first[1]
+        last, own = self.started[-1], settings_of(model)
+        names = names_in(own)
+        # Azure reports a model with its version, and Bedrock the model behind a profile.
+        aliases = [*names, *(f"{name}-{own.get('model_version')}" for name in names), str(own.get("base_model_id"))]
+        same_name = not names or not isinstance(last.name, str) or any(one.endswith(last.name) for one in aliases)
+        return not same_name or last.serialized != self.started[0].serialized
 
 
 _watcher = ContextVar[CallWatcher | None]("routefit_watcher", default=None)

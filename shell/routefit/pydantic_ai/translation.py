@@ -9,14 +9,17 @@ from typing import Any
 from attrs import frozen
 from pydantic_ai.messages import CachePoint, ModelMessage, ModelResponse, TextContent, TextPart, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
+from pydantic_ai.settings import ModelSettings
 
 from routefit_core import Route
 from routefit_core.wire.messages import describe_call
 from routefit_core.wire.prompts import Entry, Prompt, Settings, Speaker
-from routefit_core.wire.replies import Answer
+from routefit_core.wire.replies import Answer, joined, stop_in
 from routefit_core.wire.settings import read_settings, under_api_names
+from routefit_core.wire.shapes import dig, fields
 from routefit_core.wire.usage import ran_on_server
 
+_OWN_COUNTS = ("context_input_tokens", "initial_input_tokens")
 _INSTRUCTING = ("system-prompt", "capability", "-delta", "-baseline")
 _NOT_SENT = frozenset({"timestamp", "metadata", "record_id", "origin_run_id", "provider_details"})
 
@@ -32,6 +35,7 @@ class PartsDialect:
     """The dialect of one request. The framework merges neighbouring messages, so each part counts as a message."""
 
     given: Sequence[ModelMessage]
+    model_settings: ModelSettings | None
     settings: Settings
 
     def prompt(self) -> Prompt:
@@ -50,7 +54,13 @@ class PartsDialect:
         said = message.content
         return replace(message, content=f"{text}\n\n{said}" if isinstance(said, str) else [text, *said])
 
-    def request(self, prompt: Prompt) -> list[ModelMessage]:
+    def request(self, prompt: Prompt, route: Route) -> tuple[list[ModelMessage], ModelSettings | None]:
+        settings = self.model_settings
+        if prompt.output_tokens:
+            settings = {**(settings or ModelSettings()), "max_tokens": prompt.output_tokens}
+        return self.messages(prompt), settings
+
+    def messages(self, prompt: Prompt) -> list[ModelMessage]:
         """Put the parts back in their messages. A message whose parts are unchanged stays the same object."""
         parts, messages = iter(prompt.messages), []
         message: Any
@@ -79,7 +89,8 @@ def read_part(part: Any) -> Entry:
         said = tuple(
             one if isinstance(one, str) else one.content for one in items if isinstance(one, str | TextContent)
         )
-        return Entry(Speaker.USER, said, has_image=any(map(_is_image, items)))
+        has_media = not all(isinstance(one, str | TextContent | CachePoint) for one in items)
+        return Entry(Speaker.USER, said, has_image=any(map(_is_image, items)), has_media=has_media)
     if kind == "compaction":
         return Entry(Speaker.USER, texts, is_typed=False)
     if kind.endswith(_INSTRUCTING):
@@ -87,7 +98,13 @@ def read_part(part: Any) -> Entry:
     if kind.startswith("retry") or (kind.endswith("-return") and not kind.startswith("builtin")):
         return Entry(Speaker.TOOL, results=texts or (part.model_response_str() if kind == "tool-return" else "",))
     calls = (describe_call(part),) if kind.endswith("-call") else ()
-    return Entry(Speaker.ASSISTANT, texts if kind == "text" else (), calls=calls, has_reasoning=kind == "thinking")
+    return Entry(
+        Speaker.ASSISTANT,
+        texts if kind == "text" else (),
+        calls=calls,
+        has_media=kind == "file",
+        has_reasoning=kind == "thinking",
+    )
 
 
 def _is_image(content: Any) -> bool:
@@ -118,7 +135,15 @@ def _content(content: Any) -> object:
     return {"type": "image" if _is_image(content) else content.kind, "source": content}
 
 
-def read_answer(response: ModelResponse) -> Answer:
-    """The framework's count includes the cache."""
-    is_own_count = response.state == "complete" and not ran_on_server(response.parts)  # Streams open with estimates.
-    return Answer((is_own_count and response.usage.input_tokens) or None)
+def read_answer(response: ModelResponse, is_sum: bool = False) -> Answer:
+    """The framework's count includes the cache. It marks a count that is not the request's own in its metadata."""
+    usage, marks = response.usage, fields(dig(response.metadata, "__pydantic_ai__"))
+    is_sum = is_sum or ran_on_server(response.parts) or bool(usage.details.get("tool_use_prompt_tokens"))
+    is_sum = is_sum or any(marks.get(name, usage.input_tokens) != usage.input_tokens for name in _OWN_COUNTS)
+    if response.state != "complete":  # Streams open with estimates.
+        return Answer()
+    stop = stop_in(
+        {"finish_reason": response.finish_reason, "stop_reason": dig(response.provider_details, "finish_reason")}
+    )
+    said = joined([read_part(part) for part in response.parts])
+    return Answer(None if is_sum else usage.input_tokens or None, usage.output_tokens, stop, said)

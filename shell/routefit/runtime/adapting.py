@@ -1,24 +1,31 @@
-"""What the framework adapters share. The framework owns the chain, so each candidate is routed as a chain of one."""
+"""What the framework adapters share: their options, and the state of one model step."""
 
 from __future__ import annotations  # Or each call would evaluate those of its inner functions.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count
 from typing import Any
 
+from attrs import evolve, frozen
 from returns.result import Failure
 
-from routefit.runtime.driver import Caller, Driver, log
+from routefit.runtime.driver import Driver, log
 from routefit.runtime.effects import Program
-from routefit.services.capacity import Service
+from routefit.services.capacity import look_up
 from routefit.services.catalogs import built_in_catalog
 from routefit.services.options import RoutingOptions, set_up
 from routefit.services.sources import SessionSource, expect_source
-from routefit_core import BadInput, Capacity, Failed, Ledger, Mention, NoRoute, Route, Session
+from routefit_core import Attempt, BadInput, Capacity, Ledger, Lookup, Mention, Outcome, Route, Served
+from routefit_core.fallback.step_outcome import outcome_fields, read_outcome
 from routefit_core.routing import Turn, begin
+from routefit_core.routing.offers import offer
+from routefit_core.routing.state import Owner
 from routefit_core.wire.catalogs import profile_capacity
 from routefit_core.wire.prompts import Prompt
+from routefit_core.wire.shapes import dig
 
 LEDGER_KEY = "routefit_ledger"
+OUTCOME_KEY = "routefit_outcome"
 
 
 class AdapterOptions(RoutingOptions, total=False):
@@ -26,6 +33,11 @@ class AdapterOptions(RoutingOptions, total=False):
     """One session source for all runs."""
     sessions_for: Callable[[Any], SessionSource] | None
     """A function from a run's context to its own source."""
+
+
+def outcome_of(answer: object) -> Outcome | None:
+    """What became of the step that gave a pydantic-ai `ModelResponse` or a LangChain `AIMessage`."""
+    return read_outcome(dig(answer, "response_metadata", OUTCOME_KEY) or dig(answer, "metadata", OUTCOME_KEY))
 
 
 class Adapter:
@@ -38,68 +50,80 @@ class Adapter:
         self.sessions_for = sessions_for if sessions is None else lambda _: sessions
 
 
+@frozen
+class _Member:
+    model: object
+    route: Route
+    profile_window: Callable[[], object]
+
+
 class ModelStep:
     """One model step of one run: what its candidates share."""
 
     def __init__(
         self, adapter: Adapter, metadata: Iterable[Mapping[str, Any] | None], own_id: str | None, context: object
     ) -> None:
-        """`metadata` is that of the history's responses, newest first."""
+        """`metadata` is that of the history's messages, newest first."""
         self.ledger = _latest_ledger(metadata)
-        self._adapter = adapter
+        self.driver: Driver | None = None
+        self.adapter = adapter
         self._own_id = own_id
         self._context = context
-        self._sessions: dict[str, Session] = {}
+        self._members: dict[Route, _Member] = {}
 
-    def attempt(
-        self,
-        route: Route,
-        profile_window: Callable[[], object],
-        request: Prompt,
-        mentions: Sequence[Mention],
-        call: Caller,
-        skip: Callable[[NoRoute], Exception],
-    ) -> Program[Driver]:
-        """Route to one candidate. If it does not serve, raise its own error, or `skip`'s if it was never called."""
-        setup = self._adapter.setup
+    def enrol(self, model: object, route: Route, profile_window: Callable[[], object]) -> Route:
+        """Give a model its route in this step. Two models may share a name and a URL, so the second is `#2`."""
+        member = _Member(model, route, profile_window)
+        for number in count(1):
+            own = route if number == 1 else evolve(route, provider=f"{route.provider}#{number}")
+            if self._members.setdefault(own, member).model is model:
+                break
+        return own
+
+    def begin(self, chain: Sequence[Route], prompt: Prompt, cited: Sequence[Mention], owner: Owner) -> Driver:
+        setup, sessions_for = self.adapter.setup, self.adapter.sessions_for
+        now, budget, policy = int(setup.clock()), setup.budget, setup.policy
+        turn = Turn(tuple(chain), prompt, now, tuple(cited), self._own_id, budget=budget, policy=policy, owner=owner)
+        source = sessions_for(self._context) if cited and sessions_for else None
+        self.driver = Driver(begin(turn, self.ledger), self._keep, self.look_up, source)
+        return self.driver
+
+    def offer(self, route: Route, prompt: Prompt, cited: Sequence[Mention], owner: Owner) -> Driver:
+        """The framework is about to call this route."""
+        if self.driver is None:
+            return self.begin([route], prompt, cited, owner)
+        self.driver.move_to(offer(self.driver.state, route, prompt))
+        return self.driver
+
+    def look_up(self, route: Route) -> Program[Lookup]:
+        member, setup = self._members[route], self.adapter.setup
 
         def profile(route: Route) -> Capacity | None:
-            return profile_capacity(built_in_catalog(), route, profile_window())
+            return profile_capacity(built_in_catalog, route, member.profile_window())
 
-        def keep(ledger: Ledger) -> None:
-            self.ledger = ledger
+        return look_up((*setup.services, profile, *setup.catalogs), member.route)
 
-        turn = Turn(
-            (route,),
-            request,
-            int(setup.clock()),
-            tuple(mentions),
-            self._own_id,
-            budget=setup.budget,
-            policy=setup.policy,
-        )
-        services: tuple[Service, ...] = (*setup.services, profile, *setup.catalogs)
-        routing = Driver(begin(turn, self.ledger), keep, services, self._source(mentions))
-        outcome = yield from routing.drive(call)
-        self._sessions.update((session.id, session) for session in routing.state.progress.sessions)
-        if not isinstance(outcome, Failure):
-            return routing
-        if not isinstance(failure := outcome.failure(), NoRoute):
-            raise failure
-        errors = [one.error for one in failure.attempts if isinstance(one, Failed) and isinstance(one.error, Exception)]
-        raise errors[-1] if errors else skip(failure)
+    def metadata(self, served: Served[Any] | None) -> dict[str, Any]:
+        """What to store on the step's answer."""
+        ledger = {LEDGER_KEY: self.ledger.to_json()} if self.ledger != Ledger() else {}
+        return {**ledger, OUTCOME_KEY: outcome_fields(served)} if served else ledger
 
-    def _source(self, cited: Sequence[Mention]) -> SessionSource | None:
-        if all(mention.session_id in self._sessions for mention in cited):  # An earlier candidate has read them.
-            return self._sessions
-        return self._adapter.sessions_for(self._context) if self._adapter.sessions_for else None
+    def _keep(self, before: Ledger, after: Ledger) -> None:
+        self.ledger = after
+
+
+def explain(attempt: Attempt) -> str:
+    """The message of a skip. Frameworks store it, so it has no endpoint."""
+    endpoint = attempt.route and attempt.route.endpoint
+    return f"{attempt}. {attempt.advice}".replace(f" at {endpoint}:", ":", 1)
 
 
 def _latest_ledger(metadata: Iterable[Mapping[str, Any] | None]) -> Ledger:
-    stored = next((one[LEDGER_KEY] for one in metadata if one and LEDGER_KEY in one), None)
-    if stored is None:
+    # An answer with an outcome and no ledger says that there is nothing to know.
+    latest = next((one for one in metadata if one and (LEDGER_KEY in one or OUTCOME_KEY in one)), {})
+    if LEDGER_KEY not in latest:
         return Ledger()
-    if isinstance(opened := Ledger.from_json(stored), Failure):
+    if isinstance(opened := Ledger.from_json(latest[LEDGER_KEY]), Failure):
         # Without evidence every route is tried, which is better than a conversation that can never go on.
         log.warning("starting a new ledger: %s", str(opened.failure()))
     return opened.value_or(Ledger())

@@ -1,22 +1,23 @@
 """Perform what the step function says. The router and both framework adapters run on this."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias, assert_never
 
 from attrs import frozen
-from returns.result import Result, Success
+from returns.result import Success
 
 from routefit.runtime.effects import STOP_IF_CANCELLED, Program
-from routefit.services.capacity import Service, look_up
 from routefit.services.sources import SessionSource, read_sessions
-from routefit_core import BadInput, Ledger, NoRoute, Served
+from routefit_core import Ledger, Lookup, Route, Served
+from routefit_core.fallback.step_outcome import outcome_fields
 from routefit_core.routing import (
     Answered,
     Done,
     Event,
     Loaded,
     LookUp,
+    Paused,
     Propagate,
     Raised,
     Read,
@@ -37,39 +38,46 @@ class Suspended:
 Caller: TypeAlias = Callable[[Send], Program[Answered | Replied | Suspended]]
 
 
-def _say(level: int, decision: object) -> None:
-    # Only the line goes into the record. Handlers ship a record's arguments too, and `Served` holds the request.
-    if log.isEnabledFor(level):
-        log.log(level, "%s", str(decision))
+def _say(level: int, decision: object, fields: dict[str, Any] | None = None) -> None:
+    # Only plain values go into the record. Handlers ship a record's arguments too, and `Served` holds the request.
+    log.log(level, "%s", str(decision), extra=fields)
 
 
 class Driver:
-    """One turn in progress. `keep` gets each new ledger at once, so a cancelled turn loses no evidence."""
+    """One turn in progress.
+
+    `keep` gets the ledger before and after each change at once, so a cancelled turn loses no evidence.
+    """
 
     def __init__(
-        self, state: State, keep: Callable[[Ledger], None], services: Sequence[Service], sessions: SessionSource | None
+        self,
+        state: State,
+        keep: Callable[[Ledger, Ledger], None],
+        look_up: Callable[[Route], Program[Lookup]],
+        sessions: SessionSource | None,
     ) -> None:
         self.state = state
         self._keep = keep
-        self._services = services
+        self._look_up = look_up
         self._sessions = sessions
         self._logged = 0
 
-    def drive(self, call: Caller) -> Program[Result[Served[Any], NoRoute | BadInput] | Suspended]:
-        """Run to the end, or until `call` says that the answer is still to come."""
+    def drive(self, call: Caller) -> Program[Done | Paused | Suspended]:
+        """Run to the end, to a framework's move, or until `call` says that the answer is still to come."""
         while True:
             action = self.state.action
             event: Event | Suspended
-            if isinstance(action, Done):
-                return action.result
             if isinstance(action, LookUp):
-                event = yield from look_up(self._services, action.route)
+                event = yield from self._look_up(action.route)
             elif isinstance(action, Send):
-                _say(logging.INFO, action.verdict)
+                if log.isEnabledFor(logging.INFO):
+                    _say(logging.INFO, action.verdict)
                 try:
                     event = yield from call(action)
                 except Exception as error:
                     event = Raised(error)
+            elif isinstance(action, (Done, Paused)):
+                return action
             elif isinstance(action, Read):
                 event = Loaded((yield from read_sessions(self._sessions, action.mentions)))
             elif isinstance(action, Propagate):
@@ -83,16 +91,18 @@ class Driver:
                 yield STOP_IF_CANCELLED
 
     def feed(self, event: Event) -> None:
-        before = self.state.progress.ledger
-        self.state = step(self.state, event)
-        if self.state.progress.ledger is not before:
-            self._keep(self.state.progress.ledger)
-        attempts = self.state.progress.attempts
-        for attempt in attempts[self._logged :]:
-            _say(logging.INFO, attempt)
-        self._logged = len(attempts)
-        if served := self.served:
-            _say(logging.WARNING if served.truncated else logging.INFO, served)
+        self.move_to(step(self.state, event))
+
+    def move_to(self, state: State) -> None:
+        before, self.state = self.state.progress.ledger, state
+        if state.progress.ledger is not before:
+            self._keep(before, state.progress.ledger)
+        if log.isEnabledFor(logging.INFO):
+            for attempt in state.progress.attempts[self._logged :]:
+                _say(logging.INFO, attempt)
+            self._logged = len(state.progress.attempts)
+        if (served := self.served) and log.isEnabledFor(level := logging.WARNING if served.truncated else logging.INFO):
+            _say(level, served, outcome_fields(served))
 
     @property
     def served(self) -> Served[Any] | None:

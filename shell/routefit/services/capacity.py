@@ -6,8 +6,9 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
 
-from routefit.runtime.effects import STOP_IF_CANCELLED, Program, is_cancellation
+from routefit.runtime.effects import STOP_IF_CANCELLED, Misuse, Program, is_cancellation
 from routefit.services.catalogs import built_in_catalog, models_dev_catalog
+from routefit.services.lookups import SharedLookups
 from routefit_core import BadInput, Capacity, LookupFailed, Missing, Route
 from routefit_core.capacity import Lookup, checked, is_settled, stronger
 from routefit_core.errors import value_of
@@ -19,8 +20,8 @@ CapacityOption: TypeAlias = Mapping[Route, Capacity] | Service | Sequence[Mappin
 CatalogOption: TypeAlias = bool | str | PathLike[str]
 
 
-def services_from(capacity: CapacityOption) -> tuple[Service, ...]:
-    """Declared windows, then functions in the order given."""
+def services_from(capacity: CapacityOption, *, shared: bool = False) -> tuple[Service | SharedLookups, ...]:
+    """Declared windows, then functions in the order given. Functions that are `shared` hold up no turn."""
     given = capacity if isinstance(capacity, Sequence) else [capacity]
     declared = [dict(one) for one in given if isinstance(one, Mapping)]
     functions = [one for one in given if not isinstance(one, Mapping)]
@@ -32,7 +33,8 @@ def services_from(capacity: CapacityOption) -> tuple[Service, ...]:
         answer = checked(window, route)
         if isinstance(answer, LookupFailed):
             raise BadInput(f"{route}: {answer.cause}")
-    return (*(partial(_declared, mapping) for mapping in declared if mapping), *functions)
+    asked = map(SharedLookups, functions) if shared else functions
+    return (*(partial(_declared, mapping) for mapping in declared if mapping), *asked)
 
 
 def catalogs_from(catalog: CatalogOption) -> tuple[Service, ...]:
@@ -52,15 +54,16 @@ def _built_in(route: Route) -> Answer:
     return catalog_capacity(built_in_catalog(), route)
 
 
-def look_up(services: Sequence[Service], route: Route | None) -> Program[Lookup]:
+def look_up(services: Sequence[Service | SharedLookups], route: Route | None) -> Program[Lookup]:
     if route is None:
         return Missing.ROUTE
     best: Lookup = Missing.SERVICE
     for service in services:
         try:
-            answer = checked((yield service(route)), route)
+            given = (yield from service.ask(route)) if isinstance(service, SharedLookups) else (yield service(route))
+            answer = checked(given, route)
         except Exception as error:
-            if is_cancellation(error):
+            if is_cancellation(error) or isinstance(error, Misuse):
                 raise
             answer = LookupFailed(error, route)
         yield STOP_IF_CANCELLED

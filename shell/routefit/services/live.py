@@ -11,6 +11,7 @@ from routefit_core import BadInput, Capacity, Missing, Route, read_listing
 from routefit_core.wire.listings import has_no_listing, native_listing, next_page
 
 MAX_PAGES = 200
+_PROMPTLY = {"timeout": 10.0, "max_retries": 0}
 
 
 def live_capacity(
@@ -54,7 +55,7 @@ def _from_listings(client: Any, model: str) -> Program[Capacity | Missing]:
 
 def _get(client: Any, path: str) -> Program[object]:
     try:
-        return (yield client.get(path, cast_to=object))
+        return (yield client.get(path, cast_to=object, options=_PROMPTLY))
     except Exception as error:
         if has_no_listing(error):
             return None

@@ -6,8 +6,10 @@ from typing import Any, TypedDict
 
 from attrs import frozen
 
-from routefit.services.capacity import CapacityOption, CatalogOption, Service, catalogs_from, services_from
-from routefit_core import BadInput, BudgetPolicy, RoutingPolicy
+from routefit.runtime.effects import Program
+from routefit.services.capacity import CapacityOption, CatalogOption, Service, catalogs_from, look_up, services_from
+from routefit.services.lookups import SharedLookups
+from routefit_core import BadInput, BudgetPolicy, Lookup, Route, RoutingPolicy
 from routefit_core.checks import expect
 
 
@@ -29,11 +31,14 @@ class RoutingOptions(BudgetOptions, total=False):
 class Setup:
     """The options, checked and with their defaults."""
 
-    services: tuple[Service, ...]
+    services: tuple[Service | SharedLookups, ...]
     catalogs: tuple[Service, ...]
     budget: BudgetPolicy
     policy: RoutingPolicy
     clock: Callable[[], float]
+
+    def look_up(self, route: Route | None) -> Program[Lookup]:
+        return look_up((*self.services, *self.catalogs), route)
 
 
 def set_up(options: Mapping[str, Any], allowed: type) -> Setup:
@@ -41,7 +46,7 @@ def set_up(options: Mapping[str, Any], allowed: type) -> Setup:
     if not callable(clock := options.get("clock", time.time)):
         raise BadInput(f"clock must be a function, not {type(clock).__name__}")
     return Setup(
-        services_from(options.get("capacity", ())),
+        services_from(options.get("capacity", ()), shared=allowed is not BudgetOptions),
         catalogs_from(options.get("catalog", True)),
         expect("budget", options.get("budget", BudgetPolicy()), BudgetPolicy),
         expect("policy", options.get("policy", RoutingPolicy()), RoutingPolicy),

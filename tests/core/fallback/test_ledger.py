@@ -1,10 +1,16 @@
 import pytest
+from attrs import evolve
 from hypothesis import given
 from hypothesis import strategies as st
 
-from routefit_core import Ledger, Route
-from routefit_core.fallback.evidence import Counted, Evidence, Fingerprint, Refused, StatedLimit
-from routefit_core.fallback.ledger import MAX_LEDGER_BYTES
+from routefit_core import Ledger, Reason, Route
+from routefit_core.fallback.evidence import Counted, Cut, Evidence, LearnedLimit, Refused, Rejected
+from routefit_core.fallback.fingerprints import Fingerprint, Sketch
+from routefit_core.fallback.stored_ledger import MAX_LEDGER_BYTES
+from routefit_core.routing import Turn
+from routefit_core.wire.sizes import Size
+from tests.support.provider import assistant, user
+from tests.support.simulation import counted, play
 from tests.support.strategies import routes, windows
 
 VERSION_1 = (
@@ -13,55 +19,93 @@ VERSION_1 = (
     '{"route":["openai","gpt-5",null],"digest":"0123456789abcdef","length":5,"at":1798871487,"mid_turn":true,'
     '"tokens":4321}]}'
 )
-times = st.integers(0, 4_000_000_000)
+WRITTEN_BY_0_1_0 = (
+    '{"version":1,"evidence":[{"route":["local","small","http://127.0.0.1:8080/v1"],"digest":"33959de430228897","le'
+    'ngth":2,"at":1000,"refused":[true,null],"limit":[800,1000]},{"route":["openai","gpt-5",null],"digest":"33959de'
+    '430228897","length":2,"at":1000,"tokens":77}]}'
+)
+SMALL, GPT = Route("local", "small", "http://127.0.0.1:8080/v1"), Route("openai", "gpt-5")
+times, digests = st.integers(0, 4_000_000_000), st.binary(min_size=8, max_size=8).map(bytes.hex)
+sketches = st.builds(Sketch, digests, st.builds(Size, windows, windows, st.integers(0, 9_999)))
 evidence = st.builds(
     Evidence,
-    routes,
-    st.builds(Fingerprint, st.binary(min_size=8, max_size=8).map(bytes.hex), st.integers(1, 99_999), st.booleans()),
-    st.builds(Counted, windows) | st.builds(Refused, st.booleans(), st.none() | windows),
+    routes.map(lambda route: route.key),
+    st.builds(Fingerprint, digests, st.integers(1, 99_999), st.booleans(), digests, windows, st.none() | sketches),
+    st.builds(Counted, windows, windows, windows)
+    | st.builds(Refused, st.booleans(), st.none() | windows, windows)
+    | st.builds(Cut, windows)
+    | st.builds(Rejected, windows, st.integers(0, 16)),
     times,
-    st.none() | st.builds(StatedLimit, windows, times),
+    st.none() | windows,
+    st.booleans(),
 )
 
 
 def test_a_version_1_ledger_opens_whole():
     ledger = Ledger.from_json(VERSION_1).unwrap()
-    small = Route("local", "small", "http://127.0.0.1:8080/v1")
-    assert ledger.evidence == (
-        Evidence(
-            small,
-            Fingerprint("00ff00ff00ff00ff", 3, False),
-            Refused(False, 512),
-            1798871486,
-            StatedLimit(2048, 1798871400),
-        ),
-        Evidence(Route("openai", "gpt-5"), Fingerprint("0123456789abcdef", 5, True), Counted(4321), 1798871487),
+    first, second = (
+        Fingerprint("00ff00ff00ff00ff", 3, is_version_1=True),
+        Fingerprint("0123456789abcdef", 5, True, is_version_1=True),
     )
-    assert ledger.to_json() == VERSION_1
+    assert ledger == Ledger(
+        (
+            Evidence(SMALL.key, first, Refused(False, 512), 1798871486, passed_over=True),
+            Evidence(GPT.key, second, Counted(4321), 1798871487),
+        ),
+        (LearnedLimit(SMALL.key, 2048, 1798871400),),
+    )
+    assert Ledger.from_json(ledger.to_json()).unwrap() == ledger
+    assert "127.0.0.1" not in ledger.to_json()
+    assert SMALL.key == "ca703bee311f8368"
 
 
-@given(st.lists(evidence))
+def test_version_1_evidence_still_holds():
+    def served(system):
+        messages = [{"role": "system", "content": system}, user("Q"), assistant(), user("More.")]
+        turn = Turn((SMALL, GPT), {"messages": messages, "tools": [{"name": "f"}]}, 1_001)
+        return play(turn, lambda _: counted(99), ledger=Ledger.from_json(WRITTEN_BY_0_1_0).unwrap())[
+            0
+        ].action.result.unwrap()
+
+    assert (served("S").attempts[0].reason, served("S").verdict.tokens) == (Reason.REFUSED_BEFORE, 77)
+    assert served("Edited").route == SMALL
+
+
+@given(st.lists(st.tuples(routes, evidence, windows, times)))
 def test_a_ledger_keeps_each_route_s_latest_evidence_and_round_trips_small(recorded):
-    ledger = Ledger()
-    for one in recorded:
-        ledger = ledger.record(one)
-    latest = {one.route: one for one in recorded}
-    assert {route: ledger.get(route) for route in latest} == latest
-    assert ledger.get(Route("never", "seen")) is None
-    assert Ledger.from_json(ledger.to_json().encode()).unwrap() == ledger
-    # Routes here have short names. This leaves room for 100 characters more of them.
-    assert len(ledger.to_json()) <= 200 * max(1, len(latest))
+    ledger, latest = Ledger(), {}
+    for route, one, tokens, at in recorded:
+        latest[route] = (evolve(one, route_key=route.key), LearnedLimit(route.key, tokens, at, False, tokens))
+        ledger = ledger.with_evidence(route, latest[route][0]).with_limit(route, latest[route][1])
+    opened = Ledger.from_json(ledger.to_json().encode()).unwrap()
+    assert {route: (opened.get(route), opened.limit(route)) for route in latest} == latest
+    assert (opened.get(Route("never", "seen")), opened.to_json()) == (None, ledger.to_json())
+    assert len(ledger.to_json()) < 400 * max(1, len(latest))
+
+
+@given(evidence, evidence, st.none() | evidence)
+def test_overlapping_turns_keep_each_other_s_routes_and_the_newer_note_on_one_route(ours, theirs, base):
+    before = Ledger((base,) if base else ())
+    mine, current = (
+        Ledger((*(one for one in before.evidence if one.route_key != new.route_key), new)) for new in (ours, theirs)
+    )
+    merged = {one.route_key: one for one in current.merged(before, mine).evidence}
+    if ours.route_key != theirs.route_key:
+        assert (merged[ours.route_key], merged[theirs.route_key]) == (ours, theirs)
+    elif base not in (ours, theirs):
+        assert merged[ours.route_key] == max(ours, theirs, key=lambda one: (one.taken_at, one.fingerprint.length))
+    assert Ledger(before.evidence).merged(before, Ledger()) == Ledger()
 
 
 @pytest.mark.parametrize(
     ("stored", "cause"),
     [
         (VERSION_1[:-9], "is damaged: 'Input data was truncated'"),
-        ('{"version":2,"evidence":{"new":1}}', "has format version 2, and this routefit reads version 1"),
+        ('{"version":3,"evidence":{"new":1}}', "has format version 3, and this routefit reads versions 1 to 2"),
         ('{"version":1}', "is damaged"),
         (VERSION_1.replace("4321", "-1"), "is damaged: 'Expected `int` >= 1"),
-        (VERSION_1.replace(',"tokens":4321', ""), "an entry needs either 'tokens' or 'refused'"),
-        (VERSION_1.replace('"length":3', '"length":3,"tokens":5'), "an entry needs either"),
+        (VERSION_1.replace(',"tokens":4321', ""), "needs exactly one finding"),
+        (VERSION_1.replace('"length":3', '"length":3,"tokens":5'), "needs exactly one finding"),
         (
             VERSION_1.replace('"openai","gpt-5",null', '"local","small","http://127.0.0.1:8080/v1"'),
             "'a route is listed twice'",

@@ -20,7 +20,7 @@ from routefit_core import (
     Session,
     Verdict,
 )
-from routefit_core.fallback.evidence import Counted, Fingerprint, StatedLimit
+from routefit_core.fallback.evidence import Counted, LearnedLimit
 from routefit_core.routing import Answered, Done, Loaded, LookUp, Propagate, Read, Turn, begin, step
 from routefit_core.wire.frames import BLOCK_OPENING
 from tests.support.provider import assistant, user
@@ -59,8 +59,8 @@ def test_a_reading_is_made_from_the_route_that_was_called_and_arrives_with_it():
     assert state.progress.attempts == result.attempts
     assert str(result.attempts[0]) == "s/m: failed (ConnectionError)"
     assert str(result) == "l/m: served, 4,321 prompt tokens"
-    assert [(one.route, one.finding, one.taken_at) for one in state.progress.ledger.evidence] == [
-        (L, Counted(4_321), 100)
+    assert [(one.route_key, one.finding, one.taken_at) for one in state.progress.ledger.evidence] == [
+        (L.key, Counted(4_321), 100)
     ]
     later, _ = play(turn(SECOND, (L,)), lambda _: counted(4_400), KNOWN, state.progress.ledger)
     assert served(later).verdict == Verdict(L, Reason.FITS, 4_321, 4_549, 1_000_000)
@@ -114,23 +114,18 @@ def test_a_stated_limit_still_skips_and_sizes_after_its_request_is_gone():
     ledger = ledger_after(too_long(2_000, 1_000), chain=(S,))
     state, _ = play(turn([user("new")]), lambda _: counted(990), ledger=ledger)
     assert served(state).rollover_due
-    assert state.progress.ledger.get(S).limit == StatedLimit(1_000, 100)
+    assert state.progress.ledger.limit(S) == LearnedLimit(S.key, 1_000, 100)
     disproved, _ = play(turn([user("new")]), lambda _: counted(5_000), {S: Capacity(9_000)}, ledger)
-    assert (served(disproved).rollover_due, disproved.progress.ledger.get(S).limit) == (False, None)
+    assert (served(disproved).rollover_due, disproved.progress.ledger.limit(S)) == (False, None)
     again, _ = play(turn([user("other")], (S,), now=200), lambda _: too_long(), ledger=ledger)
-    assert again.progress.ledger.get(S).limit == StatedLimit(1_000, 100)
+    assert again.progress.ledger.limit(S) == LearnedLimit(S.key, 1_000, 100)
     assert sizes(play(turn(cited=("big",)), lambda _: {}, ledger=ledger, sessions=[BIG])[1]) == [(S, 2_400)]
 
 
 def test_a_request_that_hides_its_prompt_leaves_no_evidence():
     hidden = Turn((S, L), {"input": "Q", "previous_response_id": "r"}, 0)
     state, _ = play(hidden, lambda sent: too_long(9, 5) if sent.route == S else counted(5))
-    assert (served(state).reading, state.progress.ledger) == (Reading(L, 5), Ledger())
-
-
-def test_evidence_marks_a_request_from_the_middle_of_a_turn():
-    mark = ledger_after(counted(5), messages=SECOND[:2]).get(S).fingerprint
-    assert mark == Fingerprint(mark.digest, 2, mid_turn=True)
+    assert (served(state).reading, state.progress.ledger.evidence) == (Reading(L, 5), ())
 
 
 def test_rollover_is_due_past_the_policy_s_threshold():
@@ -147,20 +142,6 @@ def test_rollover_is_due_past_the_policy_s_threshold():
     assert served(play(strict, lambda _: {}, KNOWN, ledger_after(counted(501)))[0]).route == L
 
 
-def test_a_count_that_falls_on_a_plain_extension_is_truncation():
-    before = ledger_after(counted(500))
-    state, _ = play(turn(SECOND), lambda _: counted(499), ledger=before)
-    assert (served(state).truncated, served(state).rollover_due, state.progress.ledger) == (True, True, before)
-    assert str(served(state)).endswith("499 prompt tokens, the server seems to have cut the prompt, rollover is due")
-    assert not served(play(turn(), lambda _: counted(500), ledger=before)[0]).truncated
-    assert not served(play(turn([user("compacted")]), lambda _: counted(9), ledger=before)[0]).truncated
-    assert [served(play(turn(), lambda _, n=n: counted(n), KNOWN)[0]).truncated for n in (999, 1_000, 1_001)] == [
-        False,
-        True,
-        False,
-    ]
-
-
 def test_a_pin_vision_and_a_summary_s_room_filter_the_chain():
     state, actions = play(turn(pin=L), lambda _: {})
     assert (served(state).attempts, actions[0]) == ((Verdict(S, Reason.NOT_PINNED),), LookUp(L))
@@ -172,9 +153,12 @@ def test_a_pin_vision_and_a_summary_s_room_filter_the_chain():
     assert [attempt.reason for attempt in failure.attempts] == [Reason.NO_SUMMARY_ROOM, Reason.NOT_PINNED]
 
 
-def test_a_failed_lookup_is_that_route_s_attempt_and_reads_nothing():
+def test_a_failed_lookup_costs_a_route_only_if_a_budget_needs_its_window():
     failed = LookupFailed(OSError(), S)
-    assert served(play(turn(), lambda _: {}, {S: failed})[0]).attempts == (failed,)
+    for options in ({}, {"cited": ("big",), "budget": BudgetPolicy(max_bytes=999)}):
+        for lookup in (failed, Capacity(0)):
+            assert served(play(turn(**options), lambda _: {}, {S: lookup}, sessions=[BIG])[0]).route == S
+    assert served(play(turn(cited=("big",)), lambda _: {}, {S: failed}, sessions=[BIG])[0]).attempts == (failed,)
     state, actions = play(turn(chain=(S,), cited=("big",)), lambda _: {}, {S: failed})
     assert actions == [LookUp(S)]
     assert str(state.action.result.failure()).endswith("(OSError). Check its capacity service, or declare its window.")
@@ -234,15 +218,6 @@ def test_a_refit_waits_until_every_route_has_refused_and_never_changes_an_explic
     assert [route for route, _ in sizes(actions)] == [S, L] * 4
     explicit = turn(cited=("big",), budget=BudgetPolicy(max_bytes=9_999))
     assert sizes(play(explicit, lambda _: too_long(), KNOWN, sessions=[BIG])[1]) == [(S, 9_999), (L, 9_999)]
-
-
-def test_a_skip_leads_to_a_refit_only_if_its_evidence_had_the_references():
-    citing = turn(chain=(S,), cited=("big",))
-    full = ledger_after(counted(999), KNOWN, chain=(S,), cited=("big",))
-    assert sizes(play(citing, lambda _: {}, KNOWN, full, [BIG])[1]) == [(S, 1_200)]
-    history_is_full = ledger_after(counted(999), messages=FIRST)
-    state, _ = play(turn([*FIRST, user("two")], (S,), cited=("big",)), lambda _: {}, KNOWN, history_is_full, [BIG])
-    assert len(state.action.result.failure().attempts) == 1
 
 
 def test_a_budget_too_small_for_any_message_skips_a_route_or_fails_if_explicit():

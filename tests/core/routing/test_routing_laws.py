@@ -4,76 +4,92 @@ import copy
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from returns.pipeline import is_successful
 
-from routefit_core import Capacity, Ledger, Route, Verdict
+from routefit_core import Capacity, Ledger, Reason, Route, Verdict
 from routefit_core.routing import Turn
+from routefit_core.routing.state import Owner
 from tests.support.provider import assistant, user
-from tests.support.simulation import counted, play, too_long
+from tests.support.simulation import counted, http_error, play, play_in_a_framework, sends, too_long
 
-# A window, the tokens for one "a" and for one "中", and whether refusals state numbers.
+# A window, the tokens for one "a " and for one "中", and how an overflow is refused.
 MODELS = {
-    Route("declared", "m"): (100, 1, 3, False),
-    Route("numbers", "m"): (160, 2, 1, True),
-    Route("silent", "m"): (240, 1, 2, False),
+    Route("declared", "m"): (100, 1, 3, "bare"),
+    Route("numbers", "m"): (160, 2, 1, "numbers"),
+    Route("bare", "m"): (240, 1, 2, "bare"),
+    Route("odd", "m"): (130, 1, 1, "odd"),
 }
-DECLARED = {Route("declared", "m"): Capacity(100)}
+DECLARED = {Route("declared", "m"): Capacity(101)}
 routes = st.sampled_from(list(MODELS))
-texts = st.builds(lambda letter, times: letter * times, st.sampled_from("a中"), st.integers(1, 45))
+texts = st.builds(lambda letter, times: letter * times, st.sampled_from(["a ", "中"]), st.integers(1, 45))
 
 
 def tokens(route, messages):
     _, latin, chinese, _ = MODELS[route]
-    return sum(
-        1 + message["content"].count("a") * latin + message["content"].count("中") * chinese for message in messages
-    )
+    return sum(1 + one["content"].count("a") * latin + one["content"].count("中") * chinese for one in messages)
+
+
+def text_bytes(messages):
+    return sum(len(one["content"].encode()) for one in messages)
 
 
 class Conversation(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
+    @initialize(owner=st.sampled_from([Owner.ROUTEFIT, Owner.FRAMEWORK]), has_clock=st.booleans())
+    def start(self, owner, has_clock):
+        self.owner, self.has_clock = owner, has_clock
         self.history, self.chain, self.down, self.now = [], list(MODELS), set(), 0
         self.stored = Ledger().to_json()
         self.last_seen = {}
 
-    @rule(text=texts, output=st.sampled_from([1, 1, 30]))
+    @rule(text=texts, output=st.sampled_from([1, 1, 15]))
     def append(self, text, output):
         self.history.append(user(text))
-        turn = Turn(tuple(self.chain), {"messages": self.history, "max_tokens": output}, self.now)
-        state, _ = play(
-            turn, lambda sent: self.answer(sent.route, output), DECLARED, Ledger.from_json(self.stored).unwrap()
+        request = {"messages": self.history, "max_tokens": output, "system": f"{self.now:09}" * self.has_clock}
+        state, actions = (play if self.owner is Owner.ROUTEFIT else play_in_a_framework)(
+            Turn(tuple(self.chain), request, self.now),
+            lambda sent: self.answer(sent, output),
+            DECLARED,
+            Ledger.from_json(self.stored).unwrap(),
         )
-        self.stored = state.progress.ledger.to_json()
+        self.stored, asked = state.progress.ledger.to_json(), [sent.route for sent in sends(actions)]
+        able = [route for route in self.chain if route not in self.down and self.fits(route, output)]
+        assert is_successful(state.action.result) == bool(able), "a turn was lost"
+        assert able or sorted(asked, key=str) == sorted(self.chain, key=str), "a turn failed before all were asked"
+        assert len(set(asked)) == len(asked)
         for attempt in state.progress.attempts:
-            if isinstance(attempt, Verdict):
-                self.check_skip(attempt.route, output)
-        self.history.append(assistant("a"))
+            if isinstance(attempt, Verdict) and attempt.route not in asked:
+                self.check_skip(attempt)
+        self.history.append(assistant("a "))
 
-    def own_evidence(self, route):
-        """The route's last refusal or count, if it is fresh and the history extends its request."""
+    def fits(self, route, output):
+        return tokens(route, self.history) + output <= MODELS[route][0]
+
+    def answer(self, sent, output):
+        route, (window, _, _, style) = sent.route, MODELS[sent.route]
         request, at, refused_output = self.last_seen.get(route, (None, 0, None))
-        is_valid = request is not None and self.history[: len(request)] == request and self.now - at < 3_600
-        return (request, refused_output) if is_valid else (None, None)
-
-    def answer(self, route, output):
-        _, refused_output = self.own_evidence(route)
-        assert refused_output is None or output < refused_output, "a refused request was sent again"
+        is_repeat = refused_output and output >= refused_output and self.history[: len(request)] == request
+        if is_repeat and self.now - at < 3_600 and style != "odd":
+            assert sent.verdict.reason is Reason.LAST_RESORT, "a refused request was sent again before the others"
         if route in self.down:
             return ConnectionError()
-        window, _, _, states_numbers = MODELS[route]
-        count = tokens(route, self.history)
-        is_refused = count + output > window
-        self.last_seen[route] = (copy.deepcopy(self.history), self.now, output if is_refused else None)
-        return (too_long(count, window) if states_numbers else too_long()) if is_refused else counted(count)
+        count, fits = tokens(route, self.history), self.fits(route, output)
+        self.last_seen[route] = (copy.deepcopy(self.history), self.now, None if fits else output)
+        if fits:
+            return counted(count)
+        return http_error(400) if style == "odd" else too_long(count, window) if style == "numbers" else too_long()
 
-    def check_skip(self, route, output):
-        request, refused_output = self.own_evidence(route)
-        assert request is not None, "a route was skipped without its own valid evidence"
-        window = MODELS[route][0]
-        if refused_output is None:
-            assert tokens(route, request) * 100 > window * 95
-        else:
-            assert tokens(route, self.history) + output > window, "a route was skipped that would have fitted"
+    def check_skip(self, verdict):
+        request, at, refused_output = self.last_seen[verdict.route]
+        assert self.now - at < 3_600, "a route was skipped on stale evidence"
+        assert request[max(0, len(request) - 2)] in self.history, "a route was skipped on another conversation"
+        window = MODELS[verdict.route][0]
+        if verdict.reason is Reason.OUTGROWN:
+            assert tokens(verdict.route, self.history) > window or self.history[: len(request)] != request
+        elif refused_output is None:
+            assert tokens(verdict.route, request) * 100 > window * 95
+        excess = max(0, tokens(verdict.route, request) - window)
+        assert text_bytes(self.history) + excess >= text_bytes(request), "a real trim did not let a route back"
 
     @precondition(lambda self: self.history)
     @rule(at=st.integers(0, 99), text=texts)
@@ -92,7 +108,7 @@ class Conversation(RuleBasedStateMachine):
     def outage(self, route):
         self.down ^= {route}
 
-    @rule(seconds=st.sampled_from([1, 1_800, 3_599, 3_600]))
+    @rule(seconds=st.sampled_from([1, 1, 1_800, 3_599, 3_600]))
     def clock(self, seconds):
         self.now += seconds
 

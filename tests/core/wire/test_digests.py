@@ -8,32 +8,40 @@ from hypothesis import strategies as st
 from openai import omit
 from openai.types.chat import ChatCompletionMessage
 
+from routefit_core.wire.digests import message_digests, version_1_digest
 from routefit_core.wire.settings import under_api_names
 from tests.support.provider import assistant, user
-from tests.support.simulation import digests_of
+from tests.support.simulation import draft_of
 
 MARK = {"cache_control": {"type": "ephemeral"}}
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 
 
 def digest(*messages, **settings):
-    return digests_of({"messages": messages, **settings}, []).get(len(messages))
+    digests = draft_of({"messages": messages, **settings}).digests
+    return digests and digests.exact(len(messages))
 
 
 def test_the_digest_never_changes_between_releases():
     """Stored ledgers hold digests, so a new way to make them needs a new format version."""
-    assert (
-        digest(user("héllo"), assistant([{"type": "tool_use", "input": {"b": 1, "a": 2.5}}]), system="S")
-        == "693017654c017bea"
-    )
-    assert digest("Q", extra_headers={"anthropic-beta": "b"}) == "0f00ad0b5e370e5a"
+    messages = [user("héllo"), assistant([{"type": "tool_use", "input": {"b": 1, "a": 2.5}}])]
+    draft = draft_of({"messages": messages, "system": "S 1"})
+    assert (draft.digests.exact(2), draft.digests.settled(2)) == ("63b7afbe58814720", "6848235d7b7bac15")
+    assert next(message_digests(draft.prompt, draft.settings)) == "c5d6b1cc8cb5ecc4"
+    for request, version_1 in (
+        ({"messages": messages, "system": "S"}, "693017654c017bea"),
+        ({"input": "Q", "extra_headers": {"anthropic-beta": "b"}}, "0f00ad0b5e370e5a"),
+    ):
+        draft = draft_of(request)
+        assert version_1_digest(draft.prompt, draft.settings, len(draft.prompt.messages)) == version_1
 
 
 @given(st.integers(1, 300), st.lists(st.integers(1, 320)))
 def test_a_prefix_has_the_digest_that_it_had_as_a_whole_request(length, cuts):
     messages = [user(str(n)) for n in range(length)]
     expected = {cut: digest(*messages[:cut]) for cut in [*cuts, length] if cut <= length}
-    assert digests_of({"messages": messages}, cuts) == expected
+    digests = draft_of({"messages": messages}, cuts).digests
+    assert {cut: digests.exact(cut) for cut in [*cuts, length]} == dict.fromkeys(cuts) | expected
     assert len(set(expected.values())) == len(expected)
 
 
@@ -141,4 +149,4 @@ def test_whatever_reaches_the_prompt_counts():
     ],
 )
 def test_a_request_that_hides_part_of_its_prompt_has_no_digest(request_):
-    assert digests_of(request_, [1]) == {}
+    assert draft_of(request_, [1]).digests is None

@@ -21,10 +21,6 @@ def is_user_turn(message):
     return read_entry(message).speaker is Speaker.USER
 
 
-def is_mid_turn(messages):
-    return prompt_of({"messages": messages}).is_mid_turn
-
-
 def has_images(request):
     return prompt_of(request).has_images
 
@@ -74,7 +70,10 @@ def test_only_what_the_user_typed_in_the_entering_turn_is_scanned(messages, ids)
 def test_a_block_joins_the_entering_message_in_its_own_format(key, before, after):
     request = {key: copy.deepcopy(before), "seed": 1}
     prompt = prompt_of(request)
-    assert prompt.dialect.request(prompt.with_prefix(entering_position(prompt), "BLOCK")) == {key: after, "seed": 1}
+    assert prompt.dialect.request(prompt.with_prefix(entering_position(prompt), "BLOCK"), None) == {
+        key: after,
+        "seed": 1,
+    }
     assert request[key] == before
 
 
@@ -82,9 +81,6 @@ def test_tool_results_in_the_user_s_role_are_no_user_turn():
     for result in (RESULT, {"toolResult": {"a": 1}}, {"functionResponse": {"a": 1}}):
         assert not is_user_turn(user([result]))
         assert is_user_turn(user([result, text("and")]))
-        assert is_mid_turn([user("Q"), assistant(), user([result, text("and")]), SYSTEM])
-    assert is_mid_turn([user("Q"), {"type": "function_call_output"}])
-    assert not any(map(is_mid_turn, ([assistant(), user("Q"), SYSTEM], [SYSTEM], [user([text("Q")])])))
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,15 @@ import sys
 
 import pytest
 
-from routefit_core import BadInput, BudgetPolicy, Capacity, Route, read_session
+from routefit import outcome_of
+from routefit_core import BadInput, BudgetPolicy, Capacity, Outcome, Route, read_session
 from routefit_core.wire.frames import BLOCK_OPENING
-from tests.support.frameworks import FRAMEWORKS, MODES
-from tests.support.provider import Provider, assistant, user
+from tests.support.frameworks import FRAMEWORKS, MODES, SEEING_THE_CHAIN
+from tests.support.provider import Provider, assistant, chunk, user
+from tests.support.texts import text
 
 every_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
+seeing_the_chain = pytest.mark.parametrize("framework", SEEING_THE_CHAIN)
 every_mode = pytest.mark.parametrize("mode", MODES)
 SESSIONS = {"old": [(user, assistant)[n % 2](f"note {n} " + "x" * 500) for n in range(2_000)]}
 CITING = "see @[the notes](session:old)"
@@ -48,7 +51,7 @@ def test_an_overflow_costs_one_call_and_trimming_lets_the_route_back(framework, 
     assert "routefit" not in json.dumps(provider.requests)
 
 
-@every_framework
+@seeing_the_chain
 @every_mode
 def test_a_route_is_skipped_on_its_own_reading_and_never_on_another_s(framework, mode, provider):
     host = framework(chain(provider), mode, capacity=declared(framework, provider))
@@ -91,8 +94,7 @@ def test_a_tool_loop_learns_mid_turn_and_never_expands_a_tool_s_mention(framewor
 
     host = framework(chain(provider), mode, tools=[fetch], sessions=SESSIONS)
     calls = calls_of(host, provider, "use the tool", "thanks", "use the tool")
-    # A new user turn can strip a tool loop's reasoning, so the route gets one more try.
-    assert calls == ["small small:400 large", "small:400 large", "large large"]
+    assert calls == ["small small:400 large", "large", "large large"]
     assert BLOCK_OPENING not in json.dumps(provider.requests)
 
 
@@ -127,8 +129,8 @@ def test_concurrent_runs_of_one_agent_stay_apart(framework, provider):
     host = framework(chain(provider), "async")
 
     async def converse(agent, name, size):
-        for text in (name.ljust(size, "x"), "more", "more"):
-            await host.asay(agent, text, name)
+        for said in (name.ljust(size, "x"), "more", "more"):
+            await host.asay(agent, said, name)
 
     async def together():
         agent = host.agent()
@@ -154,11 +156,48 @@ def test_the_framework_s_own_history_reads_as_a_session(framework, provider):
 
 
 @every_framework
-def test_a_skip_with_nowhere_to_go_says_what_to_do(framework, provider):
-    host = framework(chain(provider, "small"), capacity=declared(framework, provider))
-    host.say("x" * 3_900)
-    with pytest.raises(framework.Skipped, match=r"its own 976 tokens.*Compact the conversation"):
-        host.say("more")
+@every_mode
+def test_a_nearly_full_lone_model_is_still_asked(framework, mode, provider):
+    host = framework(chain(provider, "small"), mode, capacity=declared(framework, provider))
+    assert calls_of(host, provider, "x" * 3_900, "more") == ["small", "small"]
+
+
+@every_framework
+@every_mode
+def test_a_model_that_was_put_off_is_asked_when_the_others_fail(framework, mode, provider):
+    host = framework(chain(provider), mode)
+    host.say("x" * 5_000)
+    provider.models["small"] = (9_000, 4)
+    provider.script("large", 503, {"error": {"message": "down"}})
+    assert calls_of(host, provider, "more", "more") == ["small:400 large large:503 small", "small"]
+
+
+@seeing_the_chain
+def test_a_cut_answer_falls_back_and_is_returned_only_when_nothing_else_serves(framework, provider):
+    provider.cutting.add("small")
+    host, said = framework(chain(provider)), [text("english", 1_500, seed) for seed in range(5)]
+    assert calls_of(host, provider, *said[:4]) == ["small", "small", "small large", "large"]
+    assert outcome_of(host.history()[-1]) == Outcome(
+        Route("openai", "large"), (Route("openai", "small"),), 3_004, None, False, False
+    )
+    provider.script("large", 503, {"error": {"message": "down"}})
+    assert calls_of(host, provider, said[4]) == ["large:503 small"]
+    assert outcome_of(host.history()[-1]).truncated
+    assert provider.root not in str(
+        getattr(host.history()[-1], "metadata", None) or host.history()[-1].response_metadata
+    )
+
+
+@every_framework
+@every_mode
+def test_a_count_that_is_repeated_on_every_chunk_is_never_added_up(framework, mode, provider):
+    usage = {"prompt_tokens": 300, "completion_tokens": 1, "total_tokens": 301}
+    host = framework(chain(provider), mode)
+    if mode == "stream":
+        deltas = [(assistant(""), None), (assistant("o"), None), (assistant("k"), None), ({}, "stop")]
+        provider.script("small", 200, [chunk(*delta, usage=usage) for delta in deltas])
+    host.say("hello")
+    assert outcome_of(host.history()[-1]).prompt_tokens == (None if mode == "stream" else 2)
 
 
 @every_framework

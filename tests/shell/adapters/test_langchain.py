@@ -4,13 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openai
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelFallbackMiddleware, SummarizationMiddleware, wrap_model_call
 from langchain.agents.structured_output import ToolStrategy
 from langchain_anthropic import ChatAnthropic
+from langchain_core.exceptions import ContextOverflowError
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage
+from langchain_openai import AzureChatOpenAI, ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from pydantic import BaseModel
 
@@ -20,6 +23,7 @@ from routefit_core.fallback.evidence import Counted
 from routefit_core.wire.frames import BLOCK_OPENING
 from tests.support.frameworks import LangChain, thread
 from tests.support.provider import Provider, user
+from tests.support.texts import text
 
 SESSIONS = {"old": [user("x" * 999_999)]}
 CITING = "see @[it](session:old)"
@@ -45,8 +49,8 @@ def say(agent, text):
 
 def test_a_second_process_continues_from_sqlite_and_makes_no_doomed_call(provider, tmp_path):
     calls = []
-    for text in ("x" * 5_000, "more"):
-        arguments = [provider.url, tmp_path / "checkpoints.db", text]
+    for said in ("x" * 5_000, "more"):
+        arguments = [provider.url, tmp_path / "checkpoints.db", said]
         subprocess.run([sys.executable, "-c", WORKER, *arguments], check=True, cwd=Path(__file__).parents[3])
         calls.append(provider.calls())
     assert calls == ["small:400 large", "large"]
@@ -78,7 +82,7 @@ def test_listed_before_the_fallback_it_says_so_and_learns_nothing_from_the_other
     with Provider({name: (99_999, 2)}) as other:
         middleware = [RouteFitMiddleware(), ModelFallbackMiddleware(LangChain.model(name, other.url))]
         agent = create_agent(models(provider)[0], middleware=middleware)
-        with pytest.warns(RuntimeWarning, match="List RouteFitMiddleware after ModelFallbackMiddleware"):
+        with pytest.warns(RuntimeWarning, match="give it the fallbacks"):
             answer = say(agent, "x" * 5_000)[-1]
         assert (answer.content, "routefit_ledger" in answer.response_metadata) == ("ok", False)
         with pytest.warns(RuntimeWarning), pytest.raises(Exception, match="99999 maximum"):
@@ -117,7 +121,8 @@ def test_a_schema_and_a_middleware_s_side_call_do_not_stop_evidence(provider):
     for _ in range(3):
         provider.script("large", 200, {"choices": [answer], "usage": {"prompt_tokens": 9}})
     stored = say(agent, "x" * 5_000)[1].response_metadata["routefit_ledger"]
-    assert [one.route.model for one in Ledger.from_json(stored).unwrap().evidence] == ["small", "large"]
+    ledger = Ledger.from_json(stored).unwrap()
+    assert ledger.get(route_of(small)) and ledger.get(route_of(large))
 
 
 def test_anthropic_s_cached_tokens_count_once(provider):
@@ -136,3 +141,63 @@ def test_a_model_with_no_name_leaves_no_evidence():
     answer = AIMessage("ok", usage_metadata={"input_tokens": 9, "output_tokens": 1, "total_tokens": 10})
     agent = create_agent(GenericFakeChatModel(messages=iter([answer])), middleware=[RouteFitMiddleware()])
     assert "routefit_ledger" not in say(agent, "hi")[-1].response_metadata
+
+
+def converse(agent, provider, *texts):
+    history, calls = [], []
+    for said in texts:
+        history = agent.invoke({"messages": [*history, ("user", said)]})["messages"]
+        calls.append(provider.calls())
+    return calls
+
+
+def test_an_overflow_that_only_routefit_knows_is_the_framework_s_error_and_still_the_sdk_s(provider):
+    provider.script("small", 400, {"error": {"message": "request (9 tokens) exceeds the available context size"}})
+    with pytest.raises(ContextOverflowError) as raised:
+        say(create_agent(models(provider)[0], middleware=[RouteFitMiddleware()]), "hi")
+    assert (isinstance(raised.value, openai.BadRequestError), raised.value.status_code) == (True, 400)
+
+
+def test_a_later_trimmer_causes_neither_wrong_skips_nor_a_false_cut(provider):
+    @wrap_model_call
+    def trim(request, handler):
+        return handler(request.override(messages=request.messages[-1:]) if len(request.messages) > 6 else request)
+
+    small, large = models(provider)
+    agent = create_agent(small, middleware=[RouteFitMiddleware(large), trim])
+    calls = converse(agent, provider, *(text("english", 1_500, seed) for seed in range(6)))
+    assert calls == ["small", "small", "small:400 large", "large", "small", "small"]
+
+
+def test_a_fallback_with_the_same_name_and_url_has_evidence_of_its_own(provider):
+    first, second = (LangChain.model("large", provider.url) for _ in range(2))
+    provider.script("large", 400, {"error": {"message": "prompt is too long"}})
+    agent = create_agent(first, middleware=[RouteFitMiddleware(second)])
+    assert converse(agent, provider, "hi", "more") == ["large:400 large", "large"]
+
+
+def test_a_fallback_loses_another_provider_s_cache_settings_and_fallback_on_narrows(provider):
+    @wrap_model_call
+    def cached(request, handler):
+        return handler(request.override(model_settings={"cache_control": {"type": "ephemeral"}}))
+
+    small = ChatAnthropic(model="small", base_url=provider.root, api_key="unused", max_tokens=9)
+    say(create_agent(small, middleware=[cached, RouteFitMiddleware(models(provider)[1])]), "x" * 5_000)
+    assert ["cache_control" in str(request) for request in provider.requests] == [True, False]
+    narrow = RouteFitMiddleware(models(provider)[1], fallback_on=(openai.RateLimitError,))
+    with pytest.raises(openai.BadRequestError):
+        say(create_agent(models(provider)[0], middleware=[narrow]), "x" * 5_000)
+
+
+def test_output_is_lowered_once_no_model_takes_all_of_it(provider):
+    small, other = (ChatOpenAI(model="small", base_url=provider.url, api_key="unused", max_tokens=900) for _ in "ab")
+    say(create_agent(small, middleware=[RouteFitMiddleware(other)]), "x" * 2_000)
+    assert [request["max_completion_tokens"] for request in provider.requests] == [900, 900, 498]
+
+
+@pytest.mark.filterwarnings("error:RouteFitMiddleware")
+def test_azure_s_model_version_is_no_other_model(provider):
+    azure = {"azure_endpoint": provider.root, "azure_deployment": "prod", "api_version": "1", "model_version": "2024"}
+    small = AzureChatOpenAI(model="small", api_key="unused", max_retries=0, **azure)
+    agent = create_agent(small, middleware=[RouteFitMiddleware(models(provider)[1])])
+    assert converse(agent, provider, "x" * 5_000, "more") == ["small:400 large", "large"]

@@ -6,9 +6,10 @@ import json
 import anthropic
 import pytest
 from pydantic_ai import Agent, BinaryContent, CachePoint, ToolReturn
-from pydantic_ai.capabilities import ModelFallback, ProcessHistory
+from pydantic_ai.capabilities import AbstractCapability, CompactionResult, ModelFallback, ProcessHistory
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import (
+    CompactionPart,
     ModelRequest,
     ModelResponse,
     NativeToolCallPart,
@@ -31,6 +32,7 @@ from routefit_core.fallback.evidence import Counted
 from routefit_core.wire.frames import BLOCK_OPENING
 from tests.support.frameworks import PydanticAI
 from tests.support.provider import assistant, chunk, user
+from tests.support.texts import text
 
 SESSIONS = {"old": [user("x" * 999_999)]}
 CITING = "see @[it](session:old)"
@@ -161,3 +163,77 @@ def test_a_lone_model_s_error_is_its_own_and_a_damaged_ledger_is_reported_and_re
     history[-1].metadata["routefit_ledger"] = '{"version": 99}'
     assert ledger(agent.run_sync("more", message_history=history)).evidence
     assert "format version 99" in caplog.text
+
+
+class Summarise(AbstractCapability):
+    def __init__(self):
+        self.reasons = []
+
+    async def for_run(self, ctx):
+        return self
+
+    async def compact_history(self, ctx, request):
+        self.reasons.append(request.reason)
+        part = CompactionPart("A summary.")
+        return CompactionResult(messages=[ModelRequest([part]), request.messages[-1]], part=part, handler="test")
+
+
+def converse(agent, provider, *texts):
+    history, calls = [], []
+    for said in texts:
+        history = agent.run_sync(said, message_history=history).all_messages()
+        calls.append(provider.calls())
+    return calls
+
+
+def test_a_skip_for_size_and_an_overflow_that_only_routefit_knows_start_the_framework_s_compaction(provider):
+    small, summarise = PydanticAI.model("small", provider.url), Summarise()
+    agent = Agent(small, capabilities=[summarise, RouteFit(capacity={route_of(small): Capacity(1_000)})])
+    assert converse(agent, provider, "x" * 3_900, "more") == ["small", "small"]
+    history = agent.run_sync("hi").all_messages()
+    provider.script("small", 400, {"error": {"message": "request (9 tokens) exceeds the available context size"}})
+    agent.run_sync("more", message_history=history)
+    assert summarise.reasons == ["context_overflow"] * 2
+
+
+def test_a_skip_for_vision_starts_no_compaction(provider):
+    (small, large), summarise = (PydanticAI.model(name, provider.url) for name in ("small", "large")), Summarise()
+    fit = RouteFit(capacity={route_of(small): Capacity(1_000, vision=False)})
+    Agent(small, capabilities=[summarise, ModelFallback(large), fit]).run_sync(
+        [BinaryContent(b"P", media_type="image/png")]
+    )
+    assert (provider.calls(), summarise.reasons) == ("large", [])
+
+
+def test_a_model_that_was_put_off_is_asked_when_the_last_answer_is_rejected(provider):
+    small, large = (PydanticAI.model(name, provider.url) for name in ("small", "large"))
+    agent = Agent(small, capabilities=[ModelFallback(large), RouteFit(capacity={route_of(small): Capacity(1_000)})])
+    cut_off = {"index": 0, "finish_reason": "length", "message": assistant()}
+    provider.script("large", 200, chunk() | {"object": "chat.completion", "choices": [cut_off]})
+    assert converse(agent, provider, "x" * 3_900, "more") == ["small", "large small"]
+
+
+def test_a_wrapper_that_trims_keeps_its_state_and_causes_no_false_cut(provider):
+    class Trimming(WrapperModel):
+        requests = 0
+
+        async def request(self, messages, *rest):
+            self.requests += 1
+            return await self.wrapped.request(messages[-1:], *rest)
+
+    small, large = Trimming(PydanticAI.model("small", provider.url)), PydanticAI.model("large", provider.url)
+    agent = Agent(small, capabilities=[RouteFit(), ModelFallback(large)])
+    assert converse(agent, provider, *(text("english", 1_500, seed) for seed in range(4))) == ["small"] * 4
+    assert small.requests == 4
+
+
+def test_output_is_lowered_once_no_model_takes_all_of_it(provider):
+    small, other = (PydanticAI.model("small", provider.url) for _ in "ab")
+    Agent(small, capabilities=[ModelFallback(other), RouteFit()], model_settings={"max_tokens": 900}).run_sync(
+        "x" * 2_000
+    )
+    assert [request.get("max_tokens") or request["max_completion_tokens"] for request in provider.requests] == [
+        900,
+        900,
+        498,
+    ]

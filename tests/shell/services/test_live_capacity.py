@@ -1,7 +1,11 @@
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from routefit import Router, live_capacity
-from routefit_core import Capacity, LookupFailed, Missing, Route
+from routefit_core import Capacity, Missing, Route
 from tests.support.provider import LARGE, SMALL, user
 
 
@@ -21,13 +25,35 @@ def test_pages_are_followed_and_the_answer_is_cached_until_it_expires(api, provi
     assert gets == [3, 3, 6]
 
 
-def test_a_failure_is_that_route_s_attempt_and_is_not_cached(api, provider):
-    provider.pages["/v1/models"] = 503
-    service = live_capacity({SMALL: api.client(provider.root)})
+def test_a_failed_lookup_costs_no_route_and_the_last_good_answer_is_kept(api, provider):
+    service = live_capacity({SMALL: api.client(provider.root)}, cache_seconds=0)
     chat = Router(dict.fromkeys([SMALL, LARGE], api.sender(provider.root)), capacity=service).conversation()
-    assert isinstance(api.send(chat, [user("hi")]).unwrap().attempts[0], LookupFailed)
-    provider.pages["/v1/models"] = 404
-    assert api.send(chat, [user("hi")]).unwrap().route == SMALL
+    seen = []
+    for provider.pages["/v1/models"] in (503, {"data": [{"id": "small", "max_model_len": 1_000}]}, 429):
+        served = api.send(chat, [user("hi")]).unwrap()
+        seen.append((served.route, served.verdict.limit_tokens))
+    assert seen == [(SMALL, None), (SMALL, 1_000), (SMALL, 1_000)]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_concurrent_turns_share_one_hanging_lookup_and_none_waits_for_its_end(monkeypatch, is_async):
+    monkeypatch.setattr("routefit.services.lookups.WAIT_SECONDS", 0.05)
+    asked, released = [], threading.Event()
+
+    def hanging(route):
+        asked.append(route)
+        released.wait(60)
+
+    router = Router({SMALL: lambda *_: "ok"}, capacity=hanging)
+
+    async def together():
+        return await asyncio.gather(*(router.conversation().asend({"input": "hi"}) for _ in range(8)))
+
+    with ThreadPoolExecutor(8) as pool:
+        in_threads = pool.map(lambda _: router.conversation().send({"input": "hi"}), range(0 if is_async else 8))
+        results = [*in_threads, *(asyncio.run(together()) if is_async else ())]
+    released.set()
+    assert ([result.unwrap().route for result in results], asked) == ([SMALL] * 8, [SMALL])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,144 @@
+"""The ledger's JSON. It writes format version 2, and reads versions 1 and 2. ADR 0014 has both."""
+
+from collections.abc import Sequence
+from typing import Annotated, TypeAlias
+
+import msgspec
+from attrs import astuple
+from returns.result import Failure, Result, Success
+
+from routefit_core.checks import MAX_COUNT
+from routefit_core.errors import BadInput, quoted
+from routefit_core.fallback.evidence import Counted, Cut, Evidence, Finding, LearnedLimit, Refused, Rejected
+from routefit_core.fallback.fingerprints import Fingerprint, Sketch
+from routefit_core.routes import Route
+from routefit_core.wire.sizes import Size
+
+VERSION = 2
+MAX_LEDGER_BYTES = 1 << 20
+
+Parts: TypeAlias = tuple[tuple[Evidence, ...], tuple[LearnedLimit, ...]]
+_Count = Annotated[int, msgspec.Meta(gt=0, le=MAX_COUNT)]
+_Amount = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
+_Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
+
+
+class _Row(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    route: _Digest
+    digest: _Digest
+    length: _Count
+    at: int
+    shrinks: bool = False
+    settled: tuple[_Digest, _Amount] | None = None
+    sketch: tuple[_Digest, tuple[_Amount, _Amount, _Amount]] | None = None
+    v1: bool = False
+    counted: tuple[_Count, _Amount, _Amount] | None = None
+    refused: tuple[bool, _Count | None, _Amount] | None = None
+    cut: _Count | None = None
+    rejected: tuple[_Count, _Amount] | None = None
+    reported: _Count | None = None
+    passed: bool = False
+
+
+class _Version2(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    version: int
+    evidence: list[_Row]
+    limits: tuple[tuple[_Digest, _Count, int, bool, _Count | None], ...] = ()
+
+
+class _Version1Row(msgspec.Struct, forbid_unknown_fields=True):
+    route: tuple[str, str, str | None]
+    digest: _Digest
+    length: _Count
+    at: int
+    mid_turn: bool = False
+    tokens: _Count | None = None
+    refused: tuple[bool, _Count | None] | None = None
+    limit: tuple[_Count, int] | None = None
+
+
+class _Version1(msgspec.Struct):
+    evidence: list[_Version1Row]
+
+
+class _AnyVersion(msgspec.Struct):
+    version: int
+
+
+def write_ledger(evidence: Sequence[Evidence], limits: Sequence[LearnedLimit]) -> str:
+    stored = _Version2(VERSION, list(map(_row, evidence)), tuple(map(astuple, limits)))
+    return msgspec.json.encode(stored).decode()
+
+
+def read_ledger(text: str | bytes) -> Result[Parts, BadInput]:
+    if not isinstance(text, str | bytes) or len(text) > MAX_LEDGER_BYTES:
+        return Failure(BadInput("a stored ledger is JSON text of at most 1 MiB"))
+    try:
+        version = msgspec.json.decode(text, type=_AnyVersion).version
+        if version == 1:
+            stored = _migrated(msgspec.json.decode(text, type=_Version1))
+        elif version == VERSION:
+            stored = msgspec.json.decode(text, type=_Version2)
+        else:
+            readable = f"this routefit reads versions 1 to {VERSION}"
+            return Failure(BadInput(f"the ledger has format version {quoted(version)}, and {readable}"))
+        if len({row.route for row in stored.evidence}) < len(stored.evidence):
+            raise BadInput("a route is listed twice")
+        return Success((tuple(map(_evidence, stored.evidence)), tuple(LearnedLimit(*one) for one in stored.limits)))
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        return Failure(BadInput(f"the ledger is damaged: {quoted(str(error))}"))
+
+
+def _migrated(old: _Version1) -> _Version2:
+    rows = [
+        _Row(
+            Route(*row.route).key,
+            row.digest,
+            row.length,
+            row.at,
+            shrinks=row.mid_turn,
+            v1=True,
+            counted=(row.tokens, 0, 0) if row.tokens else None,
+            refused=(*row.refused, 0) if row.refused else None,
+            passed=row is not old.evidence[-1],  # Entries are in the order of writing.
+        )
+        for row in old.evidence
+    ]
+    limits = tuple((Route(*row.route).key, *row.limit, True, None) for row in old.evidence if row.limit)
+    return _Version2(VERSION, rows, limits)
+
+
+def _row(evidence: Evidence) -> _Row:
+    fingerprint, finding, sketch = evidence.fingerprint, evidence.finding, evidence.fingerprint.sketch
+    return _Row(
+        evidence.route_key,
+        fingerprint.digest,
+        fingerprint.length,
+        evidence.taken_at,
+        shrinks=fingerprint.may_shrink,
+        settled=(fingerprint.settled, fingerprint.last_bytes) if fingerprint.settled else None,
+        sketch=(sketch.anchor, astuple(sketch.size)) if sketch else None,
+        v1=fingerprint.is_version_1,
+        counted=astuple(finding) if isinstance(finding, Counted) else None,
+        refused=astuple(finding) if isinstance(finding, Refused) else None,
+        cut=finding.least_tokens if isinstance(finding, Cut) else None,
+        rejected=astuple(finding) if isinstance(finding, Rejected) else None,
+        reported=evidence.reported_tokens,
+        passed=evidence.passed_over,
+    )
+
+
+def _evidence(row: _Row) -> Evidence:
+    given: list[Finding | None] = [
+        Counted(*row.counted) if row.counted else None,
+        Refused(*row.refused) if row.refused else None,
+        Cut(row.cut) if row.cut else None,
+        Rejected(*row.rejected) if row.rejected else None,
+    ]
+    findings = [finding for finding in given if finding]
+    if len(findings) != 1:
+        raise BadInput("an entry needs exactly one finding")
+    sketch = Sketch(row.sketch[0], Size(*row.sketch[1])) if row.sketch else None
+    settled, last_bytes = row.settled or (None, 0)
+    fingerprint = Fingerprint(row.digest, row.length, row.shrinks, settled, last_bytes, sketch, row.v1)
+    return Evidence(row.route, fingerprint, findings[0], row.at, row.reported, row.passed)

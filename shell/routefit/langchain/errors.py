@@ -1,0 +1,36 @@
+"""The errors that LangChain sees when a route does not serve."""
+
+from functools import cache
+
+from langchain_core.exceptions import ContextOverflowError, LangChainException
+
+from routefit.runtime.adapting import explain
+from routefit_core import Attempt, Failed
+
+
+class RouteSkipped(ContextOverflowError):
+    """The conversation is too long for a model, by that model's own earlier calls or by its spoilt answer."""
+
+
+class RouteUnfit(LangChainException):
+    """A model was not called, for a reason that a shorter conversation would not cure."""
+
+
+def error_for(attempt: Attempt) -> Exception:
+    """A model's own error where it has one. Whatever compaction can cure is the framework's overflow error."""
+    needs_compaction = attempt.remedy is not None and attempt.remedy.is_compaction
+    if not (isinstance(attempt, Failed) and isinstance(error := attempt.error, Exception)):
+        return (RouteSkipped if needs_compaction else RouteUnfit)(explain(attempt))
+    if not needs_compaction or isinstance(error, ContextOverflowError):
+        return error
+    kind: type = type(error)
+    overflow = Exception.__new__(_also_an_overflow(kind), *error.args)
+    vars(overflow).update(vars(error))
+    overflow.__cause__ = error
+    return overflow
+
+
+@cache
+def _also_an_overflow(kind: type) -> type[Exception]:
+    """As with LangChain's own errors, code that catches the SDK's class keeps working."""
+    return type(kind.__name__, (kind, ContextOverflowError), {})

@@ -1,0 +1,169 @@
+"""Put routefit directly in front of each model that can really be called."""
+
+from __future__ import annotations  # Or each call would evaluate those of its inner functions.
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from copy import copy
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic_ai import RunContext
+from pydantic_ai.exceptions import ModelAPIError
+from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.settings import ModelSettings
+
+from routefit.pydantic_ai.errors import error_for
+from routefit.pydantic_ai.translation import PartsDialect, read_answer, request_settings, route_of
+from routefit.runtime.driver import Driver, Suspended
+from routefit.runtime.effects import Program, arun
+from routefit_core.routing import Replied, Send
+from routefit_core.wire.replies import read_failure
+
+if TYPE_CHECKING:
+    from routefit.pydantic_ai.step import AgentStep
+
+
+def with_candidates(model: Model, step: AgentStep, named: Model | None = None) -> Model | None:
+    """Wrap each innermost model, so that it is judged on what it really gets. A shared agent's models stay as they are.
+
+    `named` is the outermost wrapper of one model, which names its route. If a route is wanted, only that one is kept.
+    """
+    if isinstance(model, FallbackModel):
+        chain = copy(model)
+        chain.models = [wrapped for one in model.models if (wrapped := with_candidates(one, step))]
+        return chain if chain.models else None
+    if isinstance(model, WrapperModel):
+        inner = with_candidates(model.wrapped, step, named or model)
+        return inner and _rewrapped(model, inner)
+    candidate = Candidate(model, named or model, step)
+    return candidate if step.wanted in (None, candidate.route) else None
+
+
+def _rewrapped(wrapper: WrapperModel, inner: Model) -> Model:
+    """The same wrapper around another model. The two share every other attribute, so the wrapper's state is kept."""
+    twin: WrapperModel = object.__new__(_with_own_model(type(wrapper)))
+    twin.__dict__ = wrapper.__dict__
+    twin.wrapped = inner
+    return twin
+
+
+@cache
+def _with_own_model(kind: type[WrapperModel]) -> type[WrapperModel]:
+    return type(kind.__name__, (kind,), {"__slots__": ("wrapped",)})
+
+
+class Borrowed(WrapperModel):
+    """A wrapper is entered around each request. Passing that on would close the HTTP clients of the models inside."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        return None
+
+
+class Candidate(WrapperModel):
+    def __init__(self, wrapped: Model, named: Model, step: AgentStep) -> None:
+        super().__init__(wrapped)
+        self._step = step
+        self.route = step.enrol(wrapped, route_of(named), lambda: named.context_window)
+
+    async def request(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ModelResponse:
+        async def send(messages: list[ModelMessage], settings: ModelSettings | None) -> Replied:
+            response = await self.wrapped.request(messages, settings, model_request_parameters)
+            return Replied(read_answer(response), response)
+
+        self._step.requests[self.route] = partial(self.request, messages, model_settings, model_request_parameters)
+        driver = await self._offer(messages, model_settings, model_request_parameters, send)
+        if driver.served is None:
+            raise self._failure(driver)
+        return self._step.deliver(driver.served)
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncIterator[StreamedResponse]:
+        streams: list[StreamedResponse] = []
+        async with AsyncExitStack() as stack:
+
+            async def send(messages: list[ModelMessage], settings: ModelSettings | None) -> Suspended:
+                opening = self.wrapped.request_stream(messages, settings, model_request_parameters, run_context)
+                streams.append(await stack.enter_async_context(opening))
+                return Suspended()
+
+            driver = await self._offer(messages, model_settings, model_request_parameters, send)
+            if not isinstance(sent := driver.state.action, Send):
+                raise self._failure(driver)
+            stream, counts = streams[0], _watch_counts(streams[0])
+            self._step.keep_in_history(sent.references)  # Now: `run_stream` copies the history before the end.
+            self._step.stamp(stream, None)
+            try:
+                yield stream
+            except ModelAPIError as error:
+                # A refusal can be the stream's first event.
+                driver.feed(Replied(read_failure(error), error, committed=bool(stream.get().parts)))
+                if (failure := self._failure(driver)) is error:
+                    raise
+                raise failure from error
+        response = stream.get()
+        # The framework adds up a count that a server repeats on every chunk.
+        is_sum = bool(counts) and _is_multiple(response.usage.input_tokens, counts[0])
+        answer = read_answer(response, is_sum)
+        driver.feed(Replied(answer, response, committed=not answer.is_empty))
+        self._step.stamp(stream, driver.served)
+
+    async def _offer(
+        self,
+        messages: list[ModelMessage],
+        settings: ModelSettings | None,
+        parameters: ModelRequestParameters,
+        send: Callable[[list[ModelMessage], ModelSettings | None], Any],
+    ) -> Driver:
+        def call(sent: Send) -> Program[Replied | Suspended]:
+            try:
+                event: Replied | Suspended = yield send(*sent.request)
+            except Exception as error:
+                return Replied(read_failure(error), error)
+            return event
+
+        own = request_settings({**(self.wrapped.settings or {}), **(settings or {})}, parameters)
+        driver = self._step.offer_candidate(self.route, PartsDialect(messages, settings, own).prompt())
+        await arun(driver.drive(call))
+        return driver
+
+    def _failure(self, driver: Driver) -> Exception:
+        return driver.state.problem or error_for(driver.state.progress.attempts[-1], self.model_name)
+
+
+def _is_multiple(final_tokens: int, first_tokens: int) -> bool:
+    """The first event can come after up to three chunks, so `first_tokens` may be a sum already."""
+    return final_tokens > first_tokens and 6 * final_tokens % first_tokens == 0
+
+
+def _watch_counts(stream: StreamedResponse) -> list[int]:
+    """The list will hold the first prompt count that the stream shows."""
+    counts: list[int] = []
+    events = stream._get_event_iterator  # The method that each model's stream class implements.
+
+    async def watched() -> AsyncIterator[Any]:
+        async with aclosing(events()) as source:  # type: ignore[type-var]
+            async for event in source:
+                if not counts and stream.usage.input_tokens:
+                    counts.append(stream.usage.input_tokens)
+                yield event
+
+    stream._get_event_iterator = watched  # type: ignore[method-assign]
+    return counts

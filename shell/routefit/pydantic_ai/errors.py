@@ -1,0 +1,38 @@
+"""The errors that pydantic-ai sees when a route does not serve."""
+
+from pydantic_ai.exceptions import ModelAPIError, ModelContextWindowExceededError, ModelHTTPError
+
+from routefit.runtime.adapting import explain
+from routefit_core import Attempt, Failed
+
+
+class RouteSkipped(ModelContextWindowExceededError):
+    """The conversation is too long for a model, by that model's own earlier calls or by its spoilt answer."""
+
+
+class RouteUnfit(ModelAPIError):
+    """A model was not called, for a reason that a shorter conversation would not cure."""
+
+
+def error_for(attempt: Attempt, model_name: str) -> Exception:
+    """A model's own error where it has one. Whatever compaction can cure is the framework's overflow error."""
+    needs_compaction = attempt.remedy is not None and attempt.remedy.is_compaction
+    if not (isinstance(attempt, Failed) and isinstance(error := attempt.error, Exception)):
+        return (RouteSkipped if needs_compaction else RouteUnfit)(model_name, explain(attempt))
+    if (
+        not needs_compaction
+        or not isinstance(error, ModelAPIError)
+        or isinstance(error, ModelContextWindowExceededError)
+    ):
+        return error
+    overflow: Exception = ModelContextWindowExceededError(model_name, error.message, body=error.body)
+    if isinstance(error, ModelHTTPError):
+        overflow = ModelHTTPError.for_category(
+            ModelContextWindowExceededError,
+            status_code=error.status_code,
+            model_name=model_name,
+            body=error.body,
+            headers=error.headers,
+        )
+    overflow.__cause__ = error
+    return overflow

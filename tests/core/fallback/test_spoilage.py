@@ -1,0 +1,173 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from routefit_core import Capacity, Ledger, Missing, Reason, Route, Source, Spoilt
+from routefit_core.routing import Answered, Turn, begin, step
+from routefit_core.wire.messages import read_entry
+from routefit_core.wire.sizes import floor_tokens
+from tests.support.provider import assistant, chunk, user
+from tests.support.simulation import counted, play, too_long
+
+S, L = Route("s", "m"), Route("l", "m")
+FIRST = [{"role": "system", "content": "It is 09:00."}, user("word " * 1_000)]
+SECOND = [*FIRST, assistant("word " * 100), user("word " * 100)]
+CALL = {"tool_calls": [{"function": {"name": "f", "arguments": "a b c"}}]}
+
+
+def send(reply, messages=FIRST, ledger=Ledger(), chain=(S, L), known=None, now=0, large=None, **settings):  # noqa: B008
+    turn = Turn(chain, {"messages": messages, **settings}, now)
+    state, _ = play(turn, lambda sent: reply if sent.route == S else large or {}, known, ledger)
+    return state.action.result.unwrap(), state.progress.ledger
+
+
+def is_cut(tokens, messages=SECOND, ledger=None, **options):
+    served, _ = send(counted(tokens), messages, ledger or send(counted(1_200))[1], **options)
+    return [getattr(attempt, "spoilt", None) for attempt in served.attempts] == [Spoilt.CUT]
+
+
+@pytest.mark.parametrize(
+    ("messages", "pieces"),
+    [
+        ([user("it's a_b, 12 (x) 中文中文 -- é!")], 12),
+        ([user("-" * 999 + " " * 999), user([{"type": "image_url", "image_url": {"url": "a b c"}}])], 1),
+        ([assistant("<think>a b</think>c d"), {"role": "system", "content": "e"}, user("f")], 4),
+        ([assistant([{"type": "thinking", "thinking": "a b"}]) | {"reasoning_content": "c"}, user("d")], 1),
+        ([assistant("a b") | CALL, {"role": "tool", "content": "c"}, assistant("d"), user("e")], 3),
+        ([user("a"), assistant("b c")], 1),
+    ],
+)
+def test_the_floor_counts_only_text_that_no_server_drops(messages, pieces):
+
+    assert floor_tokens([read_entry(user("x " * (100 - pieces))), *map(read_entry, messages)]) == 90
+
+
+def test_a_count_under_the_floor_of_the_whole_request_or_of_what_was_added_is_a_cut():
+    assert [is_cut(tokens, FIRST, Ledger()) for tokens in (890, 891)] == [True, False]
+    assert is_cut(880, [user("hi")], Ledger(), system="word " * 1_000)
+    assert [is_cut(tokens) for tokens in (1_361, 1_362)] == [True, False]
+
+
+def test_the_last_count_is_built_on_across_a_clock_a_dropped_note_and_any_wait():
+    later = {"role": "system", "content": "It is 10:45."}
+    assert is_cut(1_300, [later, *SECOND[1:]])
+    assert is_cut(1_300, now=999_999)
+    assert [is_cut(tokens, [later, user("word " * 990), *SECOND[2:]]) for tokens in (1_300, 1_320)] == [True, False]
+    assert not is_cut(1_300, [later | {"content": "Something else."}, *SECOND[1:]])
+    assert not is_cut(1_000, [later, user("word " * 900)])
+
+
+def test_small_shortfalls_add_up():
+    history, ledger, routes = list(FIRST), send(counted(1_200))[1], []
+    for _ in range(3):
+        history += [assistant(), user("word " * 9)]
+        served, ledger = send(counted(1_200), history, ledger)
+        routes.append(served.route)
+    assert routes == [S, L, L]
+
+
+def test_a_count_that_equals_the_window_is_a_cut_unless_the_host_asked_for_one():
+    known = {S: Capacity(2_000)}
+    assert [is_cut(tokens, known=known) for tokens in (1_999, 2_000, 2_001)] == [False, True, False]
+    assert not is_cut(9, truncation="auto")
+
+
+def test_a_cut_is_evidence_and_its_answer_is_returned_only_when_no_route_takes_the_whole():
+    served, ledger = send(counted(1_100), SECOND, send(counted(1_200))[1])
+    assert (served.route, str(served.attempts[0])) == (L, "s/m: answered from a cut prompt (1,100 prompt tokens)")
+    assert send({}, [*SECOND, assistant(), user("more")], ledger)[0].attempts[0].reason is Reason.CUT_BEFORE
+    slid = [FIRST[0], *SECOND[2:], assistant(), user("-" * 6_000)]
+    last, _ = send(counted(1_150), slid, ledger, large=too_long())
+    assert (last.route, last.truncated, last.rollover_due, last.response) == (S, True, True, counted(1_150))
+    assert [attempt.route for attempt in last.attempts] == [S, L]
+    assert not send(counted(3_000), slid, ledger, large=too_long())[0].truncated
+
+
+def test_of_two_cut_answers_the_later_route_s_is_returned():
+    first, ledger = send(counted(100), large=counted(200))
+    assert (first.route, send(counted(100), SECOND, ledger, large=counted(200))[0].truncated) == (L, True)
+    only_small = send(counted(100))[1]
+    assert send(counted(100), SECOND, only_small, large=counted(200))[0].route == L
+
+
+def test_the_count_before_a_cut_or_a_bare_refusal_is_the_window_as_far_as_compaction_goes():
+    for reply in (counted(1_100), too_long()):
+        ledger = send(reply, SECOND, send(counted(1_200))[1])[1]
+        served, ledger = send(counted(1_190), [user("a new start")], ledger)
+        assert (served.capacity, served.rollover_due) == (Capacity(1_200, source=Source.OBSERVED), True)
+        assert (
+            send(counted(1_250), [user("a new start"), assistant(), user("x")], ledger)[0].capacity.limit_tokens
+            == 1_250
+        )
+    assert send(too_long(), [*FIRST, assistant(), user("x" * 1_900)], send(counted(1_200))[1])[1].limits == ()
+    assert send(too_long(), [user("a"), assistant(), user("b")], send(counted(999), [user("a")])[1])[1].limits == ()
+
+
+def test_a_committed_stream_reports_its_cut():
+    state = step(begin(Turn((S, L), {"messages": FIRST}, 0), Ledger()), Missing.CAPACITY)
+    served = step(state, Answered([chunk(assistant()), counted(9)], committed=True)).action.result.unwrap()
+    assert (served.route, served.truncated) == (S, True)
+    assert str(served).endswith("9 prompt tokens, the server seems to have cut the prompt, rollover is due")
+
+
+@given(st.lists(st.text("ab 中,.\n-", max_size=400), min_size=1, max_size=8), st.integers(0, 9))
+def test_an_honest_server_is_never_taken_to_cut(said, overhead):
+    """This tokenizer is very thrifty: a token for each run of one kind of character, and none for space."""
+
+    def count(text):
+        return sum(-(-len(run) // 3) if run[0] == "中" else 1 for run in re.findall(r"中+|[ab]+|[,.-]+", text))
+
+    history, ledger = [], Ledger()
+    for text in said:
+        history += [user(text)]
+        served, ledger = send(counted(1 + sum(count(one["content"]) + overhead for one in history)), history, ledger)
+        assert (served.route, served.attempts) == (S, ())
+        history += [assistant(text)]
+
+
+def empty(finish, prompt=2_000, written=1, message=None):
+    choice = {"message": message or assistant(""), "finish_reason": finish}
+    return {"choices": [choice], "usage": {"prompt_tokens": prompt, "completion_tokens": written}}
+
+
+@pytest.mark.parametrize(
+    ("reply", "settings", "is_spoilt"),
+    [
+        (empty("model_context_window_exceeded", 0, 0), {}, True),
+        (empty("length", written=16), {}, True),
+        (empty("length", 3_900, 99), {"max_tokens": 100}, True),
+        ([chunk(assistant("")), chunk({}, "model_context_window_exceeded")], {}, True),
+        ({"content": [], "stop_reason": "model_context_window_exceeded"}, {}, True),
+        (
+            {
+                "output": [],
+                "status": "incomplete",
+                "incomplete_details": {"reason": "max_output_tokens"},
+                "usage": {"output_tokens": 0},
+            },
+            {},
+            True,
+        ),
+        (
+            {
+                "candidates": [{"content": {"role": "model"}, "finishReason": "MAX_TOKENS"}],
+                "usageMetadata": {"candidatesTokenCount": 0},
+            },
+            {},
+            True,
+        ),
+        ({"output": {"message": assistant([])}, "stopReason": "model_context_window_exceeded"}, {}, True),
+        (empty("length", written=17), {}, False),
+        (empty("length", 3_900, 100), {"max_tokens": 100}, False),
+        (empty("length"), {"max_tokens": 1}, False),
+        (empty("stop"), {}, False),
+        (empty("length", message=assistant("a")), {}, False),
+        (empty("length", message=assistant(None) | CALL), {}, False),
+    ],
+)
+def test_an_empty_answer_is_spoilt_only_if_the_window_was_full(reply, settings, is_spoilt):
+    served, ledger = send(reply, known={S: Capacity(4_000, source="catalog")}, **settings)
+    assert [attempt.spoilt for attempt in served.attempts] == [Spoilt.EMPTY] * is_spoilt
+    assert send({}, SECOND, ledger, **settings)[0].route == (L if is_spoilt else S)

@@ -1,0 +1,72 @@
+"""Output room: when it is lowered, to what, and what is advised."""
+
+import pytest
+
+from routefit_core import Remedy, Route
+from routefit_core.routing import Turn
+from tests.support.provider import user
+from tests.support.simulation import http_error, play, sends
+
+S, L = Route("s", "m"), Route("l", "m")
+
+
+def vllm(prompt, window=4_096, at_least=False):
+    def answer(sent):
+        asked = sent.request["max_tokens"]
+        if prompt + asked <= window:
+            return {}
+        said = f"at least {window + 1 - asked}" if at_least else prompt
+        return http_error(400, f"maximum context length is {window} tokens. Your prompt contains {said} input tokens")
+
+    return answer
+
+
+def outputs(answer, asked, chain=(S,), size_bytes=8_000):
+    state, actions = play(Turn(chain, {"messages": [user("x" * size_bytes)], "max_tokens": asked}, 0), answer)
+    return [sent.request["max_tokens"] for sent in sends(actions)], state.action.result
+
+
+def test_output_is_lowered_only_after_every_route_has_refused_all_of_it():
+    assert outputs(lambda sent: vllm(2_000)(sent) if sent.route == S else {}, 3_000, (S, L))[0] == [3_000, 3_000]
+    asked, result = outputs(vllm(2_000), 3_000, (S, L))
+    assert (asked, result.unwrap().route, result.unwrap().lowered_output_tokens) == ([3_000, 3_000, 2_095], S, 2_095)
+    assert str(result.unwrap()).endswith("output lowered to 2,095 tokens")
+
+
+@pytest.mark.parametrize(
+    ("answer", "asked", "size_bytes", "expected"),
+    [
+        (vllm(3_500, at_least=True), 4_000, 8_000, [4_000, 2_000, 1_000, 500]),
+        (vllm(9_000, at_least=True), 4_000, 8_000, [4_000, 2_000, 1_000, 500, 250, 125, 62]),
+        (vllm(9_000, at_least=True), 4_000, 99_999, [4_000]),
+        (vllm(4_079), 99, 8_000, [99, 16]),
+        (vllm(4_080), 99, 8_000, [99]),
+        (vllm(5_000), 99, 8_000, [99]),
+        (lambda sent: http_error(400, "max_tokens: 9000 > 512, which is the maximum allowed"), 9_000, 9, [9_000, 512]),
+        (
+            lambda sent: http_error(400, "prompt is too long") if sent.request["max_tokens"] > 999 else {},
+            4_000,
+            9,
+            [4_000, 2_000, 1_000, 500],
+        ),
+        (lambda sent: http_error(400, "prompt is too long"), 4_000, 8_000, [4_000]),
+    ],
+)
+def test_the_output_that_is_tried_follows_what_the_refusal_states(answer, asked, size_bytes, expected):
+    assert outputs(answer, asked, size_bytes=size_bytes)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "size_bytes", "remedy"),
+    [
+        (vllm(9), 9, Remedy.LESS_OUTPUT),
+        (vllm(9, at_least=True), 9, Remedy.LESS_OUTPUT),
+        (vllm(2_048), 9, Remedy.COMPACT_OR_LESS_OUTPUT),
+        (vllm(4_096), 9, Remedy.COMPACT),
+    ],
+)
+def test_compaction_is_advised_only_where_the_prompt_takes_the_room(answer, size_bytes, remedy):
+    def then_down(sent):
+        return answer(sent) if sent.request["max_tokens"] == 4_096 else ConnectionError()
+
+    assert outputs(then_down, 4_096, size_bytes=size_bytes)[1].failure().attempts[0].remedy is remedy
