@@ -4,10 +4,21 @@ The public names are those below. `routefit_core.routing` has the step function,
 """
 
 from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, Source
+from routefit_core.compaction.policy import CompactionPolicy
+from routefit_core.compaction.timing import summary_due
 from routefit_core.errors import BadInput, RoutefitError
 from routefit_core.fallback.evidence import Evidence
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.outcomes import Attempt, Failed, NoRoute, Served, Spoilt
+from routefit_core.fallback.outcomes import (
+    Attempt,
+    Compaction,
+    Failed,
+    MessageTooLong,
+    NoRoute,
+    Served,
+    Spoilt,
+    SummaryCall,
+)
 from routefit_core.fallback.policy import RoutingPolicy
 from routefit_core.fallback.preflight import Plan, plan_summary, preflight, rollover_due
 from routefit_core.fallback.step_outcome import Outcome
@@ -27,10 +38,11 @@ from routefit_core.wire.usage import UnknownUsage, Usage, read_usage
 from routefit_core.wire.wordings import RefusalKind
 
 __all__ = [
-    "Attempt", "BadInput", "Budget", "BudgetPolicy", "Capacity", "Evidence", "Explicit", "Failed", "Floor", "Ledger",
-    "Lookup", "LookupFailed", "Mention", "Message", "Missing", "NoRoute", "Outcome", "Plan", "Reading", "Reason",
-    "References", "Refusal", "RefusalKind", "Remedy", "Request", "Route", "RoutefitError", "RoutingPolicy", "Scaled",
-    "Served", "Session", "Snapshot", "Source", "Spoilt", "UnknownUsage", "Usage", "Verdict", "find_mentions",
-    "fit_session", "plan_summary", "preflight", "read_listing", "read_refusal", "read_session", "read_usage",
-    "reference_budget", "render_references", "rollover_due",
+    "Attempt", "BadInput", "Budget", "BudgetPolicy", "Capacity", "Compaction", "CompactionPolicy", "Evidence",
+    "Explicit", "Failed", "Floor", "Ledger", "Lookup", "LookupFailed", "Mention", "Message", "MessageTooLong",
+    "Missing", "NoRoute", "Outcome", "Plan", "Reading", "Reason", "References", "Refusal", "RefusalKind", "Remedy",
+    "Request", "Route", "RoutefitError", "RoutingPolicy", "Scaled", "Served", "Session", "Snapshot", "Source", "Spoilt",
+    "SummaryCall", "UnknownUsage", "Usage", "Verdict", "find_mentions", "fit_session", "plan_summary", "preflight",
+    "read_listing", "read_refusal", "read_session", "read_usage", "reference_budget", "render_references",
+    "rollover_due", "summary_due",
 ]  # fmt: skip

@@ -11,13 +11,13 @@ from routefit.runtime.adapting import AdapterOptions, outcome_of
 from routefit.senders import anthropic_messages, openai_chat, openai_responses
 from routefit.services.capacity import CapacityOption, CatalogOption, Service
 from routefit.services.live import live_capacity
-from routefit.services.options import BudgetOptions, RoutingOptions
+from routefit.services.options import BudgetOptions, RouterOptions
 from routefit.services.sources import SessionSource
 from routefit.streams import Stream
 
 __all__ = [
     "AdapterOptions", "BudgetOptions", "CapacityOption", "CatalogOption", "Conversation", "Listenable", "Listener",
-    "ReferencePreparer", "RouteObserver", "Router", "RoutingOptions", "SendOptions", "Sender", "Service",
+    "ReferencePreparer", "RouteObserver", "Router", "RouterOptions", "SendOptions", "Sender", "Service",
     "SessionSource", "Stream", "Waterfall", "anthropic_messages", "live_capacity", "openai_chat", "openai_responses",
     "outcome_of",
 ]  # fmt: skip

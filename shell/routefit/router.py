@@ -8,14 +8,16 @@ from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, cast, ov
 
 from returns.result import Failure, Result, Success
 
-from routefit.runtime.driver import Driver, Suspended
+from routefit.runtime.driver import Driver, Machine, Suspended
 from routefit.runtime.effects import Program, arun, run
-from routefit.services.options import RoutingOptions, reject_unknown, set_up
+from routefit.services.options import RouterOptions, reject_unknown, set_up
 from routefit.services.sources import SessionSource, expect_source
 from routefit.streams import SenderStream, Stream
 from routefit_core import BadInput, Ledger, NoRoute, Request, Route, Served
+from routefit_core.compaction.memos import Memo
 from routefit_core.references.citing import entering_mentions
 from routefit_core.routing import Answered, Done, Replied, Send, Turn, begin
+from routefit_core.routing.compacting import Compacting, begin_compacting
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.requests import read_request
 
@@ -38,16 +40,16 @@ class Router(Generic[ResponseT]):
 
     @overload
     def __init__(
-        self, senders: Mapping[Route, Sender[Awaitable[ResponseT]]], **options: Unpack[RoutingOptions]
+        self, senders: Mapping[Route, Sender[Awaitable[ResponseT]]], **options: Unpack[RouterOptions]
     ) -> None: ...
     @overload
-    def __init__(self, senders: Mapping[Route, Sender[ResponseT]], **options: Unpack[RoutingOptions]) -> None: ...
-    def __init__(self, senders: Mapping[Route, Sender[Any]], **options: Unpack[RoutingOptions]) -> None:
+    def __init__(self, senders: Mapping[Route, Sender[ResponseT]], **options: Unpack[RouterOptions]) -> None: ...
+    def __init__(self, senders: Mapping[Route, Sender[Any]], **options: Unpack[RouterOptions]) -> None:
         pairs = senders.items() if isinstance(senders, Mapping) else ()
         if not pairs or not all(isinstance(route, Route) and callable(sender) for route, sender in pairs):
             raise BadInput("senders must map at least one Route to a function of (route, request)")
         self._senders = dict(senders)
-        self._setup = set_up(options, RoutingOptions)
+        self._setup = set_up(options, RouterOptions)
 
     def conversation(
         self, *, ledger: Ledger | None = None, sessions: SessionSource | None = None, session_id: str | None = None
@@ -68,6 +70,7 @@ class Conversation(Generic[ResponseT]):
         self._senders = router._senders
         self._setup = router._setup
         self._ledger = ledger
+        self._memos: tuple[Memo, ...] = ()
         self._lock = threading.Lock()
         self._sessions = sessions
         self._session_id = session_id
@@ -92,9 +95,12 @@ class Conversation(Generic[ResponseT]):
     async def astream(self, request: Request, **options: Unpack[SendOptions]) -> Result[Stream, NoRoute | BadInput]:
         return await arun(self._stream(request, options, is_async=True))
 
-    def _keep(self, before: Ledger, after: Ledger) -> None:
-        with self._lock:
-            self._ledger = self._ledger.merged(before, after)
+    def _keep(self, before: Machine, after: Machine) -> None:
+        if after.ledger is not before.ledger:
+            with self._lock:
+                self._ledger = self._ledger.merged(before.ledger, after.ledger)
+        if isinstance(after, Compacting) and isinstance(before, Compacting) and after.memos is not before.memos:
+            self._memos = after.memos
 
     def _driver(self, prompt: Prompt, options: SendOptions) -> Driver:
         if options:
@@ -111,8 +117,11 @@ class Conversation(Generic[ResponseT]):
             summary_tokens=options.get("summary_tokens"),
             budget=setup.budget,
             policy=setup.policy,
+            compaction=setup.compaction,
         )
-        return Driver(begin(turn, self._ledger), self._keep, setup.look_up, self._sessions)
+        compacts = setup.compaction and turn.summary_tokens is None  # Or the host is writing its own summary.
+        state = begin_compacting(turn, prompt, self._ledger, self._memos) if compacts else begin(turn, self._ledger)
+        return Driver(state, self._keep, setup.look_up, self._sessions)
 
     def _call(self, sent: Send) -> Program[Answered]:
         return Answered((yield self._senders[sent.route](sent.route, dict(sent.request))))
@@ -129,7 +138,9 @@ class Conversation(Generic[ResponseT]):
     ) -> Program[Result[Stream, NoRoute | BadInput]]:
         sources: list[SenderStream] = []
 
-        def call(sent: Send) -> Program[Replied | Suspended]:
+        def call(sent: Send) -> Program[Answered | Replied | Suspended]:
+            if sent.is_summary:
+                return (yield from self._call(sent))
             stream = yield self._senders[sent.route](sent.route, {**sent.request, "stream": True})
             sources.append(SenderStream(sent, stream, is_async=is_async))
             return (yield from sources[-1].open())

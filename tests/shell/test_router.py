@@ -243,3 +243,28 @@ def test_the_served_line_carries_the_outcome_as_fields(provider, caplog):
         2_501,
         9_000,
     )
+
+
+def test_compaction_keeps_a_conversation_on_its_first_route_through_each_api(api, provider):
+    chat, history, turns = router(provider, api.sender(provider.root), compact=True).conversation(), [], []
+    for turn in range(24):
+        turns.append(api.send(chat, [*history, user(f"{turn} " + "x" * 400)]).unwrap())
+        history = [*(turns[-1].request.get("messages") or turns[-1].request["input"]), assistant()]
+    assert [served.route for served in turns].count(LARGE) == provider.calls().count(":400") == 1
+    first, second = [served for served in turns if served.compaction][:2]
+    assert [call.route for call in (*first.compaction.calls, *second.compaction.calls)] == [LARGE, SMALL]
+    assert turns[turns.index(second) - 1].summary_due
+    assert not any(request.get("stream") for request in provider.requests if "Summarise" in str(request))
+
+
+def test_a_host_that_resends_its_whole_history_pays_for_the_same_summaries_as_one_that_does_not(provider):
+    def requests(resends):
+        chat, history = router(provider, compact=True).conversation(), []
+        for turn in range(40):
+            history.append(user(f"{turn} " + "x" * 400))
+            served = chat.send({"messages": history}).unwrap()
+            history = [*(history if resends else served.request["messages"]), assistant()]
+        sent, provider.requests = provider.requests, []
+        return sent
+
+    assert requests(resends=True) == requests(resends=False)

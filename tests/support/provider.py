@@ -129,6 +129,8 @@ def chunk(delta=None, finish=None, **more):
 def _chat(request, tokens):
     usage = {"prompt_tokens": tokens, "completion_tokens": 1, "total_tokens": tokens + 1}
     message, finish = assistant(), "stop"
+    if "ummar" in str(request["messages"][-1]["content"])[-400:]:
+        message = assistant("<summary>SUMMARY</summary>")
     if request.get("tools") and str(request["messages"][-1]["content"]).endswith("use the tool"):
         function = {"name": request["tools"][0]["function"]["name"], "arguments": "{}"}
         call = {"index": 0, "id": f"call{len(request['messages'])}", "type": "function", "function": function}

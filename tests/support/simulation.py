@@ -7,8 +7,9 @@ from returns.result import Success
 from routefit_core import Ledger, Missing
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.routing import Answered, Done, Loaded, LookUp, Paused, Raised, Read, Replied, Send, begin, step
+from routefit_core.routing.compacting import step_compacting
 from routefit_core.routing.offers import offer, out_of_routes
-from routefit_core.routing.state import Owner
+from routefit_core.routing.state import Owner, State
 from routefit_core.wire.digests import digests_of
 from routefit_core.wire.requests import read_request
 from routefit_core.wire.settings import read_settings
@@ -61,7 +62,7 @@ def run_on(state, answer, known=None, sessions=()):
                 if isinstance(reply, Exception)
                 else Answered(reply)
             )
-        state = step(state, event)
+        state = (step if isinstance(state, State) else step_compacting)(state, event)
     return state, actions
 
 

@@ -24,6 +24,8 @@ class Ledger:
 
     evidence: tuple[Evidence, ...] = ()
     limits: tuple[LearnedLimit, ...] = ()
+    summary_failed_at: int | None = None
+    """The number of messages that the conversation had when a summary of it last failed."""
 
     def get(self, route: Route) -> Evidence | None:
         return _find(self.evidence, route.key)
@@ -45,7 +47,7 @@ class Ledger:
         return evolve(after, evidence=evidence, limits=_merged(self.limits, before.limits, after.limits))
 
     def to_json(self) -> str:
-        return write_ledger(self.evidence, self.limits)
+        return write_ledger(self.evidence, self.limits, self.summary_failed_at)
 
     @staticmethod
     def from_json(text: str | bytes) -> "Result[Ledger, BadInput]":
@@ -61,7 +63,9 @@ def _find(notes: Sequence[Note], key: str) -> Note | None:
 
 
 def _replaced(notes: Sequence[Note], key: str, new: Note | None) -> tuple[Note, ...]:
-    return tuple([note for note in notes if note.route_key != key] + ([new] if new else []))
+    by_key: dict[str, Note | None] = {note.route_key: note for note in notes}
+    by_key[key] = new
+    return tuple(filter(None, by_key.values()))
 
 
 def _merged(current: tuple[Note, ...], before: Sequence[Note], after: Sequence[Note]) -> tuple[Note, ...]:

@@ -91,6 +91,56 @@ class NoRoute(RoutefitError):
         return "\n".join(["No route can take this request.", *lines])
 
 
+class MessageTooLong(NoRoute):
+    """One of the user's messages fits no window, so no compaction can help. `position` counts from 0."""
+
+    def __init__(self, attempts: tuple[Attempt, ...], position: int, size_bytes: int) -> None:
+        super().__init__(attempts)
+        self.args = (attempts, position, size_bytes)
+        self.position = position
+        self.size_bytes = size_bytes
+
+    @property
+    def rollover_due(self) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        which = f"The user's message at position {self.position}, of {self.size_bytes:,} bytes,"
+        return "\n".join([f"{which} fits no route's window. Shorten it.", *(f"  {one}." for one in self.attempts)])
+
+
+@frozen
+class SummaryCall:
+    """A call that was made for a summary, and what it cost. Its `response` has the provider's own usage."""
+
+    route: Route
+    reading: Reading | None
+    output_tokens: int | None
+    response: object = field(repr=False, eq=False)
+
+
+@frozen
+class Compaction:
+    """What a turn did to shorten its history.
+
+    `messages` is how many a summary replaced, which is none if every summary was rejected. `result_bytes` is the size
+    that oversized tool results were cut to, if any were.
+    """
+
+    messages: int = 0
+    calls: tuple[SummaryCall, ...] = ()
+    result_bytes: int | None = None
+
+    def __str__(self) -> str:
+        routes = ", ".join(dict.fromkeys(str(call.route) for call in self.calls))
+        notes = [
+            self.calls
+            and (f"{self.messages:,} messages summarised on {routes}" if self.messages else "a summary failed"),
+            self.result_bytes and f"tool results cut to {self.result_bytes:,} bytes",
+        ]
+        return ", ".join(str(note) for note in notes if note)
+
+
 @frozen
 class Served(Generic[ResponseT]):
     """An answer. `request` is what was sent, references included: continue the conversation from it."""
@@ -106,11 +156,14 @@ class Served(Generic[ResponseT]):
     truncated: bool
     capacity: Capacity | None = None
     lowered_output_tokens: int | None = None
+    summary_due: bool = False
+    compaction: Compaction | None = None
 
     def __str__(self) -> str:
         notes = [
             f"{self.reading.tokens:,} prompt tokens" if self.reading else "prompt size unknown",
             self.references and f"references fitted to {self.references.max_bytes:,} bytes each",
+            self.compaction,
             self.lowered_output_tokens and f"output lowered to {self.lowered_output_tokens:,} tokens",
             self.truncated and "the server seems to have cut the prompt",
             self.rollover_due and "rollover is due",

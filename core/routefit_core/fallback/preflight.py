@@ -68,7 +68,7 @@ def rollover_due(
     reading: Reading, capacities: Mapping[Route, Lookup], *, policy: RoutingPolicy = DEFAULT_ROUTING
 ) -> Result[bool, BadInput]:
     """Say whether a reading is past the preflight's threshold on its own route. A `Failure` if that can't be known."""
-    return _own_capacity(reading, capacities, policy).map(lambda capacity: policy.is_past(reading, capacity))
+    return own_capacity(reading, capacities, policy).map(lambda capacity: policy.is_past(reading, capacity))
 
 
 def _plan(verdicts: Iterable[Verdict]) -> Result[Plan, NoRoute]:
@@ -76,7 +76,7 @@ def _plan(verdicts: Iterable[Verdict]) -> Result[Plan, NoRoute]:
     return Success(plan) if plan.routes else Failure(NoRoute(plan.verdicts))
 
 
-def _own_capacity(
+def own_capacity(
     reading: Reading, capacities: Mapping[Route, Lookup], policy: RoutingPolicy
 ) -> Result[Capacity, BadInput]:
     lookup = _own_lookup(reading, capacities, policy)

@@ -20,6 +20,8 @@ class Outcome:
     window_tokens: int | None
     truncated: bool
     rollover_due: bool
+    summary_due: bool
+    summarised_messages: int
 
 
 def outcome_fields(served: Served[object]) -> dict[str, Any]:
@@ -32,6 +34,8 @@ def outcome_fields(served: Served[object]) -> dict[str, Any]:
         "window_tokens": served.capacity.limit_tokens if served.capacity else None,
         "truncated": served.truncated,
         "rollover_due": served.rollover_due,
+        "summary_due": served.summary_due,
+        "summarised_messages": served.compaction.messages if served.compaction else 0,
     }
 
 

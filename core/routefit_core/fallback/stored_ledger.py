@@ -17,7 +17,7 @@ from routefit_core.wire.sizes import Size
 VERSION = 2
 MAX_LEDGER_BYTES = 1 << 20
 
-Parts: TypeAlias = tuple[tuple[Evidence, ...], tuple[LearnedLimit, ...]]
+Parts: TypeAlias = tuple[tuple[Evidence, ...], tuple[LearnedLimit, ...], int | None]
 _Count = Annotated[int, msgspec.Meta(gt=0, le=MAX_COUNT)]
 _Amount = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
 _Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
@@ -44,6 +44,7 @@ class _Version2(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     version: int
     evidence: list[_Row]
     limits: tuple[tuple[_Digest, _Count, int, bool, _Count | None], ...] = ()
+    summary_failed_at: _Count | None = None
 
 
 class _Version1Row(msgspec.Struct, forbid_unknown_fields=True):
@@ -65,8 +66,8 @@ class _AnyVersion(msgspec.Struct):
     version: int
 
 
-def write_ledger(evidence: Sequence[Evidence], limits: Sequence[LearnedLimit]) -> str:
-    stored = _Version2(VERSION, list(map(_row, evidence)), tuple(map(astuple, limits)))
+def write_ledger(evidence: Sequence[Evidence], limits: Sequence[LearnedLimit], summary_failed_at: int | None) -> str:
+    stored = _Version2(VERSION, list(map(_row, evidence)), tuple(map(astuple, limits)), summary_failed_at)
     return msgspec.json.encode(stored).decode()
 
 
@@ -84,7 +85,8 @@ def read_ledger(text: str | bytes) -> Result[Parts, BadInput]:
             return Failure(BadInput(f"the ledger has format version {quoted(version)}, and {readable}"))
         if len({row.route for row in stored.evidence}) < len(stored.evidence):
             raise BadInput("a route is listed twice")
-        return Success((tuple(map(_evidence, stored.evidence)), tuple(LearnedLimit(*one) for one in stored.limits)))
+        limits = tuple(LearnedLimit(*one) for one in stored.limits)
+        return Success((tuple(map(_evidence, stored.evidence)), limits, stored.summary_failed_at))
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         return Failure(BadInput(f"the ledger is damaged: {quoted(str(error))}"))
 

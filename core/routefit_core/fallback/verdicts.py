@@ -113,13 +113,20 @@ def judge(
         return Verdict(route, Reason.NO_CAPACITY, reading.tokens, required)
     reason = Reason.TOO_FULL if policy.is_past(reading, capacity) else Reason.FITS
     # A refusal's limit may be an input cap, which leaves the room for output unknown.
-    if reason is Reason.FITS and summary_tokens is not None and capacity.source is not Source.REFUSAL:
-        with_summary = reading.tokens + summary_tokens + policy.summary_margin_tokens
-        if with_summary > capacity.window_tokens:
+    if summary_tokens is not None and capacity.source is not Source.REFUSAL:
+        with_summary = summary_window(reading, summary_tokens, policy)
+        if with_summary <= capacity.window_tokens and with_summary - summary_tokens <= capacity.limit_tokens:
+            reason, required, limit = Reason.FITS, with_summary, capacity.window_tokens
+        elif with_summary > capacity.window_tokens:
             reason, required, limit = Reason.NO_SUMMARY_ROOM, with_summary, capacity.window_tokens
     if reason is not Reason.FITS and not capacity.may_skip:
         reason = Reason.CATALOG_ONLY
     return Verdict(route, reason, reading.tokens, required, limit)
+
+
+def summary_window(prefix: Reading, summary_tokens: int, policy: RoutingPolicy) -> int:
+    """The window that a summary of a cached prefix needs."""
+    return prefix.tokens + summary_tokens + policy.summary_margin_tokens
 
 
 def is_blind(lookup: Lookup | None) -> bool:

@@ -32,7 +32,7 @@ def _entering(prompt: Prompt) -> Iterator[int]:
     for at in range(last, -1, -1):
         entry = prompt.entry(at)
         is_prefill = at == last and entry.speaker is Speaker.ASSISTANT
-        if entry.speaker is Speaker.USER and entry.is_typed:
+        if entry.speaker is Speaker.USER and entry.is_typed and not entry.is_summary:
             if any(text.startswith(BLOCK_OPENING) for text in entry.texts):
                 return
             yield at

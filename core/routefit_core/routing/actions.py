@@ -39,6 +39,8 @@ class Send:
     request: Any = field(repr=False)
     references: References | None
     verdict: Verdict
+    is_summary: bool = False
+    """The call is for a summary, which is never streamed or shown to the user."""
 
 
 @frozen

@@ -4,6 +4,8 @@ from typing import TypeAlias
 
 from attrs import evolve, frozen
 
+from routefit_core.compaction.policy import DEFAULT_COMPACTION
+from routefit_core.compaction.timing import is_due
 from routefit_core.fallback.evidence import Counted, advisory_capacity, capacity_now
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
@@ -116,6 +118,8 @@ def _served(exchange: Exchange, ledger: Ledger, answer: Answer, *, truncated: bo
     turn, sent, progress = exchange.turn, exchange.sent, exchange.progress
     reading = Reading(sent.route, answer.prompt_tokens) if answer.prompt_tokens else None
     capacity = advisory_capacity(exchange.call.lookup, ledger.limit(sent.route), turn.now, turn.policy)
+    compaction = turn.compaction or DEFAULT_COMPACTION
+    is_tight = reading and capacity and is_due(reading, answer.output_tokens or 0, capacity, turn.policy, compaction)
     return Served(
         sent.route,
         exchange.event.response,
@@ -128,6 +132,7 @@ def _served(exchange: Exchange, ledger: Ledger, answer: Answer, *, truncated: bo
         truncated=truncated,
         capacity=capacity,
         lowered_output_tokens=progress.queue[0].prompt.output_tokens,
+        summary_due=truncated or bool(is_tight),
     )
 
 

@@ -20,9 +20,7 @@ from routefit_core.routes import Route
 from routefit_core.routing.state import Call, Turn
 from routefit_core.wire.refusals import Refusal
 from routefit_core.wire.sizes import text_bytes
-from routefit_core.wire.wordings import RefusalKind
 
-_EXPLAINED_STATUSES = (401, 402, 408)
 _LEAST_OBSERVED_TOKENS = 1_024
 
 
@@ -33,8 +31,7 @@ def finding_of(refusal: Refusal, draft: Draft, earlier: Evidence | None) -> Refu
         if excess is not None and excess >= 0:
             return Refused(True, None, excess)
         return Refused(False, draft.settings.output_tokens)
-    is_4xx = refusal.status in range(400, 500) and refusal.status not in _EXPLAINED_STATUSES
-    if not is_4xx or refusal.kind not in (RefusalKind.OTHER, RefusalKind.PAYLOAD_TOO_LARGE):
+    if not refusal.is_unexplained:
         return None
     if earlier and earlier.passed_over and isinstance(earlier.finding, Rejected):
         return earlier.finding.again()

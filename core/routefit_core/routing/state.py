@@ -5,6 +5,7 @@ from enum import Enum, IntEnum, auto
 from attrs import field, frozen
 
 from routefit_core.capacity import Capacity, Missing
+from routefit_core.compaction.policy import CompactionPolicy
 from routefit_core.errors import BadInput
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
@@ -44,6 +45,7 @@ class Turn:
     budget: BudgetPolicy = DEFAULT_BUDGET
     policy: RoutingPolicy = DEFAULT_ROUTING
     owner: Owner = Owner.ROUTEFIT
+    compaction: CompactionPolicy | None = None
 
 
 class Round(IntEnum):
@@ -95,6 +97,14 @@ class State:
     progress: Progress
     action: Action
     notes: Call | Capacity | Missing | None = None
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.progress.ledger
+
+    @property
+    def attempts(self) -> tuple[Attempt, ...]:
+        return self.progress.attempts
 
     @property
     def problem(self) -> BadInput | None:

@@ -8,7 +8,7 @@ from returns.result import Failure, Result, Success
 
 from routefit_core.errors import BadInput, quoted
 from routefit_core.sessions.session import Message, Session
-from routefit_core.wire.frames import BLOCK_OPENING, without_blocks
+from routefit_core.wire.frames import BLOCK_OPENING, SUMMARY_OPENING, SUMMARY_RECEIPT, unframed_summary, without_blocks
 from routefit_core.wire.shapes import dig, entries, fields, text_of
 
 Role = Literal["user", "assistant"]
@@ -163,7 +163,11 @@ def _parts(parts: Sequence[object], *, nested: bool = False) -> Iterator[tuple[s
 
 
 def _add(messages: list[Message], role: Role, text: str, checkpoint: bool) -> None:
+    if text == SUMMARY_RECEIPT:
+        return
     if "<" in text:
+        if role == "user" and text.startswith(SUMMARY_OPENING):
+            text, checkpoint = unframed_summary(text), True
         if role == "assistant" and "</think>" in text and text.lstrip().startswith("<think>"):
             text = text.partition("</think>")[2].lstrip()
         if BLOCK_OPENING in text:

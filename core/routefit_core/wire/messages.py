@@ -1,6 +1,6 @@
 """Read and change one message of OpenAI's, Anthropic's, Gemini's, Bedrock's or Ollama's API."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from routefit_core.wire.prompts import Entry, Speaker
@@ -100,6 +100,38 @@ def content_with_prefix(content: str | Sequence[Any], text: str, text_type: str 
     at = next(at for at, part in enumerate(content) if not _is_result(fields(part)))
     typed = {"type": text_type} if fields(content[at]).get("type") else {}
     return [*content[:at], text if isinstance(content[at], str) else typed | {"text": text}, *content[at:]]
+
+
+def message_like(example: object, speaker: Speaker, text: str, *, has_parts: bool) -> dict[str, Any]:
+    """A new message, in the form that a request's other messages have."""
+    record, is_user = fields(example), speaker is Speaker.USER
+    if has_parts:
+        return {"role": "user" if is_user else "model", "parts": [{"text": text}]}
+    first = next(iter(entries(record.get("content"))), None)
+    is_bedrock = bool(fields(first)) and "type" not in fields(first)
+    typed = {"type": "message"} if record.get("type") == "message" else {}
+    return {**typed, "role": speaker.value, "content": [{"text": text}] if is_bedrock else text}
+
+
+def message_with_results(message: object, change: Callable[[str], str]) -> Any:
+    record = fields(message)
+    if _speaker(record) is Speaker.TOOL:
+        return changed_texts(message, change)
+    name = "parts" if record.get("parts") else "content"
+    parts = [changed_texts(part, change) if _is_result(fields(part)) else part for part in entries(record[name])]
+    return {**{key: value for key, value in record.items() if value is not None}, name: parts}
+
+
+def changed_texts(value: Any, change: Callable[[str], str], depth: int = _RESULT_DEPTH) -> Any:
+    """Copy a tool result, with each text that `_result_texts` finds changed."""
+    if isinstance(value, str):
+        return change(value)
+    if depth and entries(value):
+        return [changed_texts(inner, change, depth - 1) for inner in value]
+    record = {name: inner for name, inner in fields(value).items() if inner is not None}
+    if not depth or record.keys().isdisjoint(_RESULT_TEXT):
+        return value
+    return record | {name: changed_texts(record[name], change, depth - 1) for name in _RESULT_TEXT if name in record}
 
 
 def _speaker(record: Mapping[str, Any]) -> Speaker:

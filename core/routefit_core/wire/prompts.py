@@ -1,13 +1,14 @@
 """A request as routing sees it, whichever API or framework it belongs to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from attrs import evolve, field, frozen
 
 from routefit_core.routes import Route
+from routefit_core.wire.frames import SUMMARY_OPENING
 
 
 class Speaker(Enum):
@@ -35,6 +36,11 @@ class Entry:
     has_media: bool = False
     has_reasoning: bool = False
     is_typed: bool = True
+
+    @property
+    def is_summary(self) -> bool:
+        """Whether this is a summary that routefit put in the history."""
+        return self.speaker is Speaker.USER and bool(self.texts) and self.texts[0].startswith(SUMMARY_OPENING)
 
     @property
     def text(self) -> str:
@@ -71,6 +77,18 @@ class Dialect(Protocol):
 
     def request(self, prompt: "Prompt", route: Route) -> Any:
         """The request to send to this route."""
+
+
+class Editor(Dialect, Protocol):
+    """A dialect that can also write what compaction needs."""
+
+    def new_message(self, speaker: Speaker, text: str) -> Any: ...
+
+    def with_results(self, message: Any, change: Callable[[str], str]) -> Any:
+        """Copy a message, with the text of each tool result changed."""
+
+    def for_summary(self, *, with_tools: bool) -> Dialect:
+        """The same request's dialect, less the settings that would keep the answer from being plain text."""
 
 
 @frozen
@@ -115,3 +133,8 @@ class Prompt:
         """Put text at the start of one user message. Strict chat templates allow no extra message."""
         changed = self.dialect.with_prefix(self.messages[position], text)
         return evolve(self, messages=(*self.messages[:position], changed, *self.messages[position + 1 :]))
+
+
+def editor_of(prompt: Prompt) -> Editor:
+    """Only a host whose dialect is an `Editor` offers compaction."""
+    return cast("Editor", prompt.dialect)

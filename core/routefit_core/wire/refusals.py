@@ -43,6 +43,12 @@ class Refusal:
         return self.kind is RefusalKind.CONTEXT_OVERFLOW
 
     @property
+    def is_unexplained(self) -> bool:
+        """Whether the server turned down the request itself, and may have done so for its size."""
+        is_4xx = self.status in range(400, 500) and self.status not in _SIZE_IS_NOT_THE_CAUSE
+        return is_4xx and self.kind in (RefusalKind.OTHER, RefusalKind.PAYLOAD_TOO_LARGE)
+
+    @property
     def excess_tokens(self) -> int | None:
         """How far the prompt alone is past the limit. Negative when only the requested output made it too long."""
         return self.prompt_tokens - self.limit_tokens if self.prompt_tokens and self.limit_tokens else None

@@ -3,14 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 from returns.result import Failure, Result, Success
 
 from routefit_core.errors import BadInput
 from routefit_core.routes import Route
-from routefit_core.wire.messages import message_with_prefix, read_entry
-from routefit_core.wire.prompts import Prompt, Settings
-from routefit_core.wire.settings import read_settings, with_output
+from routefit_core.wire.messages import message_like, message_with_prefix, message_with_results, read_entry
+from routefit_core.wire.prompts import Prompt, Settings, Speaker
+from routefit_core.wire.settings import for_plain_text, read_settings, with_output
+from routefit_core.wire.shapes import fields
 
 Request: TypeAlias = Mapping[str, Any]
 
@@ -35,6 +36,15 @@ class ApiDialect:
 
     def with_prefix(self, message: Any, text: str) -> Any:
         return message_with_prefix(message, text, "input_text" if self.key == "input" else "text")
+
+    def new_message(self, speaker: Speaker, text: str) -> Any:
+        example = next((one for one in self.messages if fields(one).get("role") == "user"), None)
+        return message_like(example, speaker, text, has_parts=self.key == "contents")
+
+    with_results = staticmethod(message_with_results)
+
+    def for_summary(self, *, with_tools: bool) -> "ApiDialect":
+        return evolve(self, given=for_plain_text(self.given, with_tools=with_tools))
 
     def request(self, prompt: Prompt, route: Route) -> Request:
         request = with_output(self.given, prompt.output_tokens) if prompt.output_tokens else self.given

@@ -27,6 +27,11 @@ _STATEFUL = frozenset({
 })  # fmt: skip
 _RELEVANT = _PROMPTING | _STATEFUL | OUTPUT_KEYS | _OUTPUT_HOLDERS | {"extra_headers"}
 _COMMON_WORDS = ("prompt", "context", "config", "options", "text", "format", "tools")
+_FORCING = frozenset({
+    "response_format", "output_format", "format", "function_call", "stop", "stop_sequences", "n", "stream",
+    "stream_options", "prediction", "audio", "modalities",
+})  # fmt: skip
+_TOOL_SETTINGS = frozenset({"tools", "functions", "tool_choice", "parallel_tool_calls", "toolConfig", "mcp_servers"})
 _NONE_SET = Settings()
 
 
@@ -59,6 +64,18 @@ def with_output(request: Mapping[str, Any], tokens: int) -> dict[str, Any]:
     holders = {name: fields(request[name]) for name in _OUTPUT_HOLDERS.intersection(request)}
     inner = {name: {**holder, **changes(holder)} for name, holder in holders.items() if changes(holder)}
     return {**request, **changes(request), **inner}
+
+
+def for_plain_text(request: Mapping[str, Any], *, with_tools: bool) -> dict[str, Any]:
+    """Copy a request without what would force a tool call or a schema on its answer, or end it early."""
+    dropped = _FORCING if with_tools else _FORCING | _TOOL_SETTINGS
+    choice = request.get("tool_choice")
+    if choice not in ("auto", "none") and dig(choice, "type") not in ("auto", "none"):
+        dropped |= {"tool_choice"}
+    kept = {name: value for name, value in request.items() if name not in dropped}
+    for name in {"text", "output_config"}.intersection(kept):
+        kept[name] = {key: value for key, value in fields(kept[name]).items() if key != "format"}
+    return kept
 
 
 def under_api_names(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,9 +13,14 @@ from langchain_core.runnables import Runnable
 from routefit.langchain.step import FallbackOn, LangChainStep
 from routefit.runtime.adapting import Adapter, AdapterOptions
 from routefit.runtime.effects import Program, arun, run
+from routefit.services.options import RouterOptions
 from routefit_core import BadInput
 
 _STEP_KEY = "routefit_step"
+
+
+class MiddlewareOptions(AdapterOptions, RouterOptions, total=False):
+    """The router's options, and a session source."""
 
 
 class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -26,12 +31,15 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
     """
 
     def __init__(
-        self, *fallbacks: str | BaseChatModel, fallback_on: FallbackOn = (Exception,), **options: Unpack[AdapterOptions]
+        self,
+        *fallbacks: str | BaseChatModel,
+        fallback_on: FallbackOn = (Exception,),
+        **options: Unpack[MiddlewareOptions],
     ) -> None:
         super().__init__()
         if not all(isinstance(model, str | Runnable) for model in fallbacks):
             raise BadInput("each fallback must be a chat model or its name, as an argument of its own")
-        self._adapter = Adapter(options)
+        self._adapter = Adapter(options, MiddlewareOptions)
         self._fallbacks = [init_chat_model(model) if isinstance(model, str) else model for model in fallbacks]
         self._fallback_on = fallback_on
 

@@ -3,24 +3,28 @@
 from __future__ import annotations  # Or each call would evaluate those of its inner functions.
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
 from langchain.agents.middleware import ExtendedModelResponse, ModelRequest, ModelResponse
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, RemoveMessage
+from langchain_core.runnables.config import var_child_runnable_config
+from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp
 from langgraph.types import Command
 
-from routefit.langchain.errors import error_for
+from routefit.langchain.errors import RouteSkipped, error_for
 from routefit.langchain.translation import LangChainDialect, read_answer, route_of
 from routefit.langchain.watcher import CallWatcher
 from routefit.runtime.adapting import Adapter, ModelStep
 from routefit.runtime.driver import Driver
 from routefit.runtime.effects import Program
-from routefit_core import Route, Served
+from routefit_core import MessageTooLong, Route, Served
 from routefit_core.references.citing import entering_mentions, entering_position
-from routefit_core.routing import Replied, Send
+from routefit_core.routing import Done, Replied, Send
+from routefit_core.routing.compacting import Compacting
 from routefit_core.routing.state import Owner
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, read_failure
@@ -48,11 +52,11 @@ class LangChainStep(ModelStep):
             if self.adapter.sessions_for
             else []
         )
-        if fallbacks:
+        if fallbacks or self.adapter.setup.compaction:
             driver = self.begin(list(models), prompt, cited, Owner.ROUTEFIT)
         else:
             driver = self.offer(next(iter(models)), prompt, cited, Owner.SILENT_FRAMEWORK)
-        yield from driver.drive(partial(self._call, handler, models))
+        yield from driver.drive(partial(self._call, handler))
         if driver.served is None:
             raise _failure(driver, list(models))
         return self._stored(request, driver.served)
@@ -60,9 +64,9 @@ class LangChainStep(ModelStep):
     def _enrol(self, model: Any) -> Route:
         return self.enrol(model, route_of(model), lambda: dig(getattr(model, "profile", None), "max_input_tokens"))
 
-    def _call(self, handler: Handler, models: dict[Route, Any], sent: Send) -> Program[Replied]:
+    def _call(self, handler: Handler, sent: Send) -> Program[Replied]:
         request: ModelRequest[Any] = sent.request
-        with CallWatcher() as watcher:
+        with CallWatcher() as watcher, _unstreamed() if sent.is_summary else nullcontext():
             try:
                 outcome = yield handler(request)
             except Exception as error:
@@ -98,13 +102,46 @@ class LangChainStep(ModelStep):
             for one in served.response.result
         ]
         response = ModelResponse(result, served.response.structured_response)
-        if served.references is None:
-            return response
-        history = Prompt(LangChainDialect(request, {}), tuple(request.state["messages"]))
-        if (entering := entering_position(history)) is None:
-            return response
-        rendered = history.with_prefix(entering, served.references.block).messages[entering]
-        return ExtendedModelResponse(response, Command(update={"messages": [rendered]}))
+        history, update = request.state["messages"], []
+        if served.references is not None:
+            stored = Prompt(LangChainDialect(request, {}), tuple(history))
+            if (entering := entering_position(stored)) is not None:
+                update.append(stored.with_prefix(entering, served.references.block).messages[entering])
+        if served.compaction and self.driver and isinstance(compacted := self.driver.state, Compacting):
+            update += _rewrite(history, request.messages, compacted.prompt.messages)
+        return ExtendedModelResponse(response, Command(update={"messages": update})) if update else response
+
+
+@contextmanager
+def _unstreamed() -> Iterator[None]:
+    """Keep a model call out of the user's stream."""
+    config = var_child_runnable_config.get() or {}
+    token = var_child_runnable_config.set({**config, "tags": [*config.get("tags", ()), TAG_NOSTREAM]})
+    try:
+        yield
+    finally:
+        var_child_runnable_config.reset(token)
+
+
+def _rewrite(stored: Sequence[Any], before: Sequence[Any], after: Sequence[Any]) -> list[Any]:
+    """The update that does to the stored messages what compaction did to the request's.
+
+    LangGraph replaces a message in place by its id, and can insert only at the end. So the changed messages take the
+    ids of the first old ones, and the rest of those are removed. An old id also keeps them out of the user's stream.
+    """
+    same = 0
+    while same < len(after) and before[-1 - same] is after[-1 - same]:
+        same += 1
+    own = {message.id: message for message in stored}
+    unchanged = {id(message) for message in before}
+    # A message that an earlier middleware added or edited for this call alone is not stored as it was sent.
+    changed = [own.get(one.id) if id(one) in unchanged else one for one in after[: len(after) - same]]
+    new = [message for message in changed if message is not None]
+    ids = [message.id for message in before[: len(before) - same] if message.id in own]
+    if len(ids) < len(new):
+        return []
+    replaced = [one.model_copy(update={"id": old}) for one, old in zip(new, ids, strict=False) if own[old] is not one]
+    return [*replaced, *(RemoveMessage(id=old) for old in ids[len(new) :])]
 
 
 def _received(request: ModelRequest[Any], route: Route, watcher: CallWatcher) -> Prompt | None:
@@ -122,5 +159,8 @@ def _received(request: ModelRequest[Any], route: Route, watcher: CallWatcher) ->
 
 def _failure(driver: Driver, chain: Sequence[Route]) -> Exception:
     """As the framework's own fallback does, raise what came of the chain's last model."""
-    attempts = driver.state.progress.attempts[::-1]
-    return driver.state.problem or error_for(next((one for one in attempts if one.route == chain[-1]), attempts[0]))
+    attempts = driver.routing.attempts[::-1]
+    action = driver.state.action
+    if isinstance(action, Done) and isinstance(failure := action.result.failure(), MessageTooLong):
+        return RouteSkipped(str(failure).partition("\n")[0])
+    return driver.routing.problem or error_for(next((one for one in attempts if one.route == chain[-1]), attempts[0]))

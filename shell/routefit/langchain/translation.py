@@ -1,20 +1,20 @@
 """LangChain's models, requests and responses in the core's terms."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from attrs import evolve, frozen
 from langchain.agents.middleware import ModelFallbackMiddleware, ModelRequest, ModelResponse
 from langchain.chat_models import init_chat_model
-from langchain_core.messages import AIMessage, AnyMessage
+from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
 from langchain_core.tools import BaseTool
 
 from routefit_core import Route
 from routefit_core.checks import is_count
-from routefit_core.wire.messages import content_with_prefix, describe_call, read_parts, speaker_of
+from routefit_core.wire.messages import changed_texts, content_with_prefix, describe_call, read_parts, speaker_of
 from routefit_core.wire.prompts import Entry, Prompt, Settings, Speaker
 from routefit_core.wire.replies import Answer, stop_in
-from routefit_core.wire.settings import OUTPUT_KEYS, read_settings, under_api_names
+from routefit_core.wire.settings import OUTPUT_KEYS, for_plain_text, read_settings, under_api_names
 from routefit_core.wire.shapes import dig, entries, fields
 from routefit_core.wire.usage import ran_on_server
 
@@ -86,6 +86,20 @@ class LangChainDialect:
 
     def with_prefix(self, message: Any, text: str) -> Any:
         return message.model_copy(update={"content": content_with_prefix(message.content, text)})
+
+    def new_message(self, speaker: Speaker, text: str) -> Any:
+        return HumanMessage(text) if speaker is Speaker.USER else AIMessage(text)
+
+    def with_results(self, message: Any, change: Callable[[str], str]) -> Any:
+        return message.model_copy(update={"content": changed_texts(message.content, change)})
+
+    def for_summary(self, *, with_tools: bool) -> "LangChainDialect":
+        settings = for_plain_text(self.given.model_settings, with_tools=with_tools)
+        tools = self.given.tools if with_tools else []
+        return evolve(
+            self,
+            given=self.given.override(tools=tools, tool_choice=None, response_format=None, model_settings=settings),
+        )
 
     def request(self, prompt: Prompt, route: Route) -> ModelRequest[Any]:
         request, model = self.given.override(messages=list(prompt.messages)), self.models[route]

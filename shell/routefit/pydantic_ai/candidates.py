@@ -20,6 +20,7 @@ from routefit.pydantic_ai.errors import error_for
 from routefit.pydantic_ai.translation import PartsDialect, read_answer, request_settings, route_of
 from routefit.runtime.driver import Driver, Suspended
 from routefit.runtime.effects import Program, arun
+from routefit_core import Route
 from routefit_core.routing import Replied, Send
 from routefit_core.wire.replies import read_failure
 
@@ -32,6 +33,8 @@ def with_candidates(model: Model, step: AgentStep, named: Model | None = None) -
 
     `named` is the outermost wrapper of one model, which names its route. If a route is wanted, only that one is kept.
     """
+    if isinstance(model, Windowed):
+        return with_candidates(model.wrapped, step, named)
     if isinstance(model, FallbackModel):
         chain = copy(model)
         chain.models = [wrapped for one in model.models if (wrapped := with_candidates(one, step))]
@@ -64,6 +67,26 @@ class Borrowed(WrapperModel):
 
     async def __aexit__(self, *_: object) -> None:
         return None
+
+
+class Windowed(Borrowed):
+    """A model with the window that routefit knows, for the framework's compaction to measure against."""
+
+    def __init__(self, wrapped: Model, window_tokens: int) -> None:
+        super().__init__(wrapped)
+        self._window_tokens = window_tokens
+
+    @property
+    def context_window(self) -> int:
+        return self._window_tokens
+
+
+def routes_in(model: Model | None) -> list[Route]:
+    if isinstance(model, Candidate):
+        return [model.route]
+    if isinstance(model, FallbackModel):
+        return [route for member in model.models for route in routes_in(member)]
+    return routes_in(model.wrapped) if isinstance(model, WrapperModel) else []
 
 
 class Candidate(WrapperModel):
@@ -145,7 +168,7 @@ class Candidate(WrapperModel):
         return driver
 
     def _failure(self, driver: Driver) -> Exception:
-        return driver.state.problem or error_for(driver.state.progress.attempts[-1], self.model_name)
+        return driver.routing.problem or error_for(driver.state.attempts[-1], self.model_name)
 
 
 def _is_multiple(final_tokens: int, first_tokens: int) -> bool:

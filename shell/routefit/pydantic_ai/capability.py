@@ -14,9 +14,10 @@ from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError, RetryM
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext
 
-from routefit.pydantic_ai.candidates import Borrowed, with_candidates
+from routefit.pydantic_ai.candidates import Borrowed, Windowed, routes_in, with_candidates
 from routefit.pydantic_ai.step import AgentStep
 from routefit.runtime.adapting import Adapter, AdapterOptions
+from routefit.runtime.effects import arun
 from routefit_core.routing.offers import out_of_routes
 
 
@@ -49,6 +50,7 @@ class RouteFit(AbstractCapability[Any]):
             return await handler(request_context)
         except BaseException as error:
             step.keep_in_history(None)
+            step.keep_limits()
             # A fallback that rejects its last model's answer gives up without a word to `on_model_request_error`.
             is_rejection = isinstance(error, FallbackExceptionGroup) and not request_context.streaming
             if is_rejection and (response := await _ask_the_rest(step, ctx, request_context)):
@@ -60,8 +62,15 @@ class RouteFit(AbstractCapability[Any]):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        if self._step:
-            self._step.attempt_model = request_context.model
+        """The threshold and the summarisers read the model's window, so give them the one that was learned."""
+        if (step := self._step) is None:
+            return request_context
+        model = request_context.model
+        step.attempt_model = model = model.wrapped if isinstance(model, Windowed) else model
+        if step.can_know_a_window and not ctx.in_durable_context:
+            windows = [await arun(step.window_of(route)) for route in routes_in(with_candidates(model, step))]
+            if known := [window for window in windows if window]:
+                request_context.model = Windowed(model, min(known))
         return request_context
 
     def get_wrapper_model(self, model: Model) -> Model | None:
@@ -76,7 +85,7 @@ class RouteFit(AbstractCapability[Any]):
         if step is None or step.driver is None or step.wanted:
             raise error
         step.first_error = step.first_error or error
-        step.driver.move_to(out_of_routes(step.driver.state))
+        step.driver.move_to(out_of_routes(step.driver.routing))
         if step.wanted:
             raise RetryModelRequest(step.attempt_models[step.wanted])
         if step.driver.served:
@@ -91,7 +100,7 @@ async def _ask_the_rest(step: AgentStep, ctx: RunContext[Any], context: ModelReq
         return None
     judge = partial(ctx.root_capability.after_model_request, ctx, request_context=context)
     while True:
-        step.driver.move_to(out_of_routes(step.driver.state))
+        step.driver.move_to(out_of_routes(step.driver.routing))
         wanted, cut = step.wanted, step.driver.served
         with suppress(ModelAPIError, FallbackExceptionGroup, RetryModelRequest):
             if wanted:

@@ -10,9 +10,11 @@ from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, User
 from pydantic_ai.models import Model, StreamedResponse
 
 from routefit.pydantic_ai.translation import PartsDialect
-from routefit.runtime.adapting import Adapter, ModelStep
+from routefit.runtime.adapting import LEDGER_KEY, Adapter, ModelStep
 from routefit.runtime.driver import Driver
-from routefit_core import Mention, References, Route, Served
+from routefit.runtime.effects import Program
+from routefit_core import LookupFailed, Mention, Missing, References, Route, Served, Source
+from routefit_core.fallback.evidence import advisory_capacity
 from routefit_core.references.citing import entering_mentions, entering_position
 from routefit_core.routing import Paused
 from routefit_core.routing.state import Owner
@@ -36,6 +38,23 @@ class AgentStep(ModelStep):
         """The route that was put off, and that the next attempt is for."""
         action = self.driver and self.driver.state.action
         return action.wanted if isinstance(action, Paused) else None
+
+    @property
+    def can_know_a_window(self) -> bool:
+        return bool(self.ledger.limits or self.adapter.setup.services)
+
+    def window_of(self, route: Route) -> Program[int | None]:
+        """A window that the framework does not have from its own catalog."""
+        lookup, setup = (yield from self.look_up(route)), self.adapter.setup
+        lookup = Missing.CAPACITY if isinstance(lookup, LookupFailed) else lookup
+        capacity = advisory_capacity(lookup, self.ledger.limit(route), int(setup.clock()), setup.policy)
+        return capacity.limit_tokens if capacity and capacity.source is not Source.CATALOG else None
+
+    def keep_limits(self) -> None:
+        """A run that only compacts gives no answer, and may have dropped every message that held the ledger."""
+        history = self._ctx.messages
+        if self.ledger.limits and history and not any(LEDGER_KEY in (one.metadata or {}) for one in history):
+            history[0] = replace(history[0], metadata={**(history[0].metadata or {}), **self.metadata(None)})
 
     def offer_candidate(self, route: Route, prompt: Prompt) -> Driver:
         self.attempt_models[route] = self.attempt_model

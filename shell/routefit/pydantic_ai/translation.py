@@ -114,6 +114,8 @@ def _is_image(content: Any) -> bool:
 def _stable_form(part: Any) -> dict[str, Any]:
     if type(part) is TextPart:
         return {"role": "assistant", "content": part.content}
+    if part.part_kind == "compaction" and not part.provider_name:  # A plain summary, and no provider's own state
+        return {"role": "user", "content": part.content}
     if isinstance(part, UserPromptPart):
         said = part.content
         return {

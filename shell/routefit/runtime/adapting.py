@@ -9,7 +9,7 @@ from typing import Any
 from attrs import evolve, frozen
 from returns.result import Failure
 
-from routefit.runtime.driver import Driver, log
+from routefit.runtime.driver import Driver, Machine, log
 from routefit.runtime.effects import Program
 from routefit.services.capacity import look_up
 from routefit.services.catalogs import built_in_catalog
@@ -18,6 +18,7 @@ from routefit.services.sources import SessionSource, expect_source
 from routefit_core import Attempt, BadInput, Capacity, Ledger, Lookup, Mention, Outcome, Route, Served
 from routefit_core.fallback.step_outcome import outcome_fields, read_outcome
 from routefit_core.routing import Turn, begin
+from routefit_core.routing.compacting import begin_compacting
 from routefit_core.routing.offers import offer
 from routefit_core.routing.state import Owner
 from routefit_core.wire.catalogs import profile_capacity
@@ -41,8 +42,8 @@ def outcome_of(answer: object) -> Outcome | None:
 
 
 class Adapter:
-    def __init__(self, options: AdapterOptions) -> None:
-        self.setup = set_up(options, AdapterOptions)
+    def __init__(self, options: AdapterOptions, allowed: type = AdapterOptions) -> None:
+        self.setup = set_up(options, allowed)
         sessions, sessions_for = options.get("sessions"), options.get("sessions_for")
         expect_source(sessions)
         if sessions_for is not None and (sessions is not None or not callable(sessions_for)):
@@ -70,6 +71,7 @@ class ModelStep:
         self._own_id = own_id
         self._context = context
         self._members: dict[Route, _Member] = {}
+        self._lookups: dict[Route, Lookup] = {}
 
     def enrol(self, model: object, route: Route, profile_window: Callable[[], object]) -> Route:
         """Give a model its route in this step. Two models may share a name and a URL, so the second is `#2`."""
@@ -83,33 +85,39 @@ class ModelStep:
     def begin(self, chain: Sequence[Route], prompt: Prompt, cited: Sequence[Mention], owner: Owner) -> Driver:
         setup, sessions_for = self.adapter.setup, self.adapter.sessions_for
         now, budget, policy = int(setup.clock()), setup.budget, setup.policy
-        turn = Turn(tuple(chain), prompt, now, tuple(cited), self._own_id, budget=budget, policy=policy, owner=owner)
+        turn = Turn(
+            tuple(chain), prompt, now, tuple(cited), self._own_id, None, None, budget, policy, owner, setup.compaction
+        )
+        state = begin_compacting(turn, prompt, self.ledger) if setup.compaction else begin(turn, self.ledger)
         source = sessions_for(self._context) if cited and sessions_for else None
-        self.driver = Driver(begin(turn, self.ledger), self._keep, self.look_up, source)
+        self.driver = Driver(state, self._keep, self.look_up, source)
         return self.driver
 
     def offer(self, route: Route, prompt: Prompt, cited: Sequence[Mention], owner: Owner) -> Driver:
         """The framework is about to call this route."""
         if self.driver is None:
             return self.begin([route], prompt, cited, owner)
-        self.driver.move_to(offer(self.driver.state, route, prompt))
+        self.driver.move_to(offer(self.driver.routing, route, prompt))
         return self.driver
 
     def look_up(self, route: Route) -> Program[Lookup]:
+        """Each route is looked up once a step."""
         member, setup = self._members[route], self.adapter.setup
 
         def profile(route: Route) -> Capacity | None:
             return profile_capacity(built_in_catalog, route, member.profile_window())
 
-        return look_up((*setup.services, profile, *setup.catalogs), member.route)
+        if route not in self._lookups:
+            self._lookups[route] = yield from look_up((*setup.services, profile, *setup.catalogs), member.route)
+        return self._lookups[route]
 
     def metadata(self, served: Served[Any] | None) -> dict[str, Any]:
         """What to store on the step's answer."""
         ledger = {LEDGER_KEY: self.ledger.to_json()} if self.ledger != Ledger() else {}
         return {**ledger, OUTCOME_KEY: outcome_fields(served)} if served else ledger
 
-    def _keep(self, before: Ledger, after: Ledger) -> None:
-        self.ledger = after
+    def _keep(self, before: Machine, after: Machine) -> None:
+        self.ledger = after.ledger
 
 
 def explain(attempt: Attempt) -> str:

@@ -9,7 +9,7 @@ from returns.result import Success
 
 from routefit.runtime.effects import STOP_IF_CANCELLED, Program
 from routefit.services.sources import SessionSource, read_sessions
-from routefit_core import Ledger, Lookup, Route, Served
+from routefit_core import Lookup, Route, Served
 from routefit_core.fallback.step_outcome import outcome_fields
 from routefit_core.routing import (
     Answered,
@@ -26,6 +26,7 @@ from routefit_core.routing import (
     State,
     step,
 )
+from routefit_core.routing.compacting import Compacting, step_compacting
 
 log = logging.getLogger("routefit")
 
@@ -35,6 +36,7 @@ class Suspended:
     """A stream has begun to answer. Its driver waits to be fed how it ended."""
 
 
+Machine: TypeAlias = State | Compacting
 Caller: TypeAlias = Callable[[Send], Program[Answered | Replied | Suspended]]
 
 
@@ -46,13 +48,13 @@ def _say(level: int, decision: object, fields: dict[str, Any] | None = None) -> 
 class Driver:
     """One turn in progress.
 
-    `keep` gets the ledger before and after each change at once, so a cancelled turn loses no evidence.
+    `keep` gets the state before and after each event, so a cancelled turn loses no evidence.
     """
 
     def __init__(
         self,
-        state: State,
-        keep: Callable[[Ledger, Ledger], None],
+        state: Machine,
+        keep: Callable[[Machine, Machine], None],
         look_up: Callable[[Route], Program[Lookup]],
         sessions: SessionSource | None,
     ) -> None:
@@ -91,18 +93,23 @@ class Driver:
                 yield STOP_IF_CANCELLED
 
     def feed(self, event: Event) -> None:
-        self.move_to(step(self.state, event))
+        state = self.state
+        self.move_to(step(state, event) if isinstance(state, State) else step_compacting(state, event))
 
-    def move_to(self, state: State) -> None:
-        before, self.state = self.state.progress.ledger, state
-        if state.progress.ledger is not before:
-            self._keep(before, state.progress.ledger)
+    def move_to(self, state: Machine) -> None:
+        before, self.state = self.state, state
+        self._keep(before, state)
         if log.isEnabledFor(logging.INFO):
-            for attempt in state.progress.attempts[self._logged :]:
+            for attempt in state.attempts[self._logged :]:
                 _say(logging.INFO, attempt)
-            self._logged = len(state.progress.attempts)
+            self._logged = len(state.attempts)
         if (served := self.served) and log.isEnabledFor(level := logging.WARNING if served.truncated else logging.INFO):
             _say(level, served, outcome_fields(served))
+
+    @property
+    def routing(self) -> State:
+        """The routing turn in hand."""
+        return self.state if isinstance(self.state, State) else self.state.routing
 
     @property
     def served(self) -> Served[Any] | None:

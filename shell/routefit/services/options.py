@@ -9,7 +9,7 @@ from attrs import frozen
 from routefit.runtime.effects import Program
 from routefit.services.capacity import CapacityOption, CatalogOption, Service, catalogs_from, look_up, services_from
 from routefit.services.lookups import SharedLookups
-from routefit_core import BadInput, BudgetPolicy, Lookup, Route, RoutingPolicy
+from routefit_core import BadInput, BudgetPolicy, CompactionPolicy, Lookup, Route, RoutingPolicy
 from routefit_core.checks import expect
 
 
@@ -27,6 +27,11 @@ class RoutingOptions(BudgetOptions, total=False):
     """Seconds since the epoch, for the expiry of evidence."""
 
 
+class RouterOptions(RoutingOptions, total=False):
+    compact: bool | CompactionPolicy
+    """Summarise a conversation before it outgrows its routes. It spends tokens and shortens history."""
+
+
 @frozen
 class Setup:
     """The options, checked and with their defaults."""
@@ -36,6 +41,7 @@ class Setup:
     budget: BudgetPolicy
     policy: RoutingPolicy
     clock: Callable[[], float]
+    compaction: CompactionPolicy | None
 
     def look_up(self, route: Route | None) -> Program[Lookup]:
         return look_up((*self.services, *self.catalogs), route)
@@ -45,12 +51,15 @@ def set_up(options: Mapping[str, Any], allowed: type) -> Setup:
     reject_unknown(options, allowed)
     if not callable(clock := options.get("clock", time.time)):
         raise BadInput(f"clock must be a function, not {type(clock).__name__}")
+    compact = options.get("compact", False)
+    compact = CompactionPolicy() if compact is True else compact
     return Setup(
         services_from(options.get("capacity", ()), shared=allowed is not BudgetOptions),
         catalogs_from(options.get("catalog", True)),
         expect("budget", options.get("budget", BudgetPolicy()), BudgetPolicy),
         expect("policy", options.get("policy", RoutingPolicy()), RoutingPolicy),
         clock,
+        expect("compact", compact, CompactionPolicy) if compact is not False else None,
     )
 
 

@@ -114,7 +114,7 @@ def test_a_summary_is_pinned_to_its_prefix_and_has_its_own_room_check():
     short = plan_summary(Reading(S, 500), WINDOWS, 245).failure()
     assert short.attempts == (Verdict(S, Reason.NO_SUMMARY_ROOM, 500, 1_001, 1_000),)
     assert plan_summary(Reading(S, 500), WINDOWS, 500, policy=RoutingPolicy(summary_margin_tokens=0)).unwrap()
-    assert plan_summary(Reading(S, 951), WINDOWS, 1).failure().attempts[0].reason is Reason.TOO_FULL
+    assert plan_summary(Reading(S, 951), WINDOWS, 1).failure().attempts[0].reason is Reason.NO_SUMMARY_ROOM
     assert plan_summary(Reading(S, 500), {S: Capacity(2_000, 600)}, 1_000).unwrap().routes == (S,)
     assert plan_summary(Reading(S, 500), {S: Capacity(2_000, 600)}, 1_500).failure().attempts[0].limit_tokens == 2_000
     for unsure in (
@@ -176,3 +176,10 @@ def test_the_plan_is_a_subsequence_of_the_chain(chain, known, taken):
 def test_a_value_of_the_wrong_kind_is_bad_input(call):
     with pytest.raises(BadInput, match=r"must be a|is given as a Capacity"):
         call()
+
+
+def test_a_summary_with_room_is_planned_in_the_last_twentieth():
+    windows, prefix = {L: Capacity(100_000)}, Reading(L, 99_000)
+    assert plan_summary(prefix, windows, 744).unwrap().verdicts == (Verdict(L, Reason.FITS, 99_000, 100_000, 100_000),)
+    assert plan_summary(prefix, {L: Capacity(200_000, 99_256)}, 744).unwrap().routes == (L,)
+    assert plan_summary(prefix, {L: Capacity(200_000, 99_255)}, 744).failure().attempts[0].reason is Reason.TOO_FULL

@@ -178,7 +178,7 @@ def test_a_cut_answer_falls_back_and_is_returned_only_when_nothing_else_serves(f
     host, said = framework(chain(provider)), [text("english", 1_500, seed) for seed in range(5)]
     assert calls_of(host, provider, *said[:4]) == ["small", "small", "small large", "large"]
     assert outcome_of(host.history()[-1]) == Outcome(
-        Route("openai", "large"), (Route("openai", "small"),), 3_004, None, False, False
+        Route("openai", "large"), (Route("openai", "small"),), 3_004, None, False, False, False, 0
     )
     provider.script("large", 503, {"error": {"message": "down"}})
     assert calls_of(host, provider, said[4]) == ["large:503 small"]

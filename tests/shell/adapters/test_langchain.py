@@ -18,7 +18,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from pydantic import BaseModel
 
 from routefit.langchain import RouteFitMiddleware, route_of
-from routefit_core import Ledger, Route
+from routefit_core import Ledger, Message, Route, read_session
 from routefit_core.fallback.evidence import Counted
 from routefit_core.wire.frames import BLOCK_OPENING
 from tests.support.frameworks import LangChain, thread
@@ -201,3 +201,33 @@ def test_azure_s_model_version_is_no_other_model(provider):
     small = AzureChatOpenAI(model="small", api_key="unused", max_retries=0, **azure)
     agent = create_agent(small, middleware=[RouteFitMiddleware(models(provider)[1])])
     assert converse(agent, provider, "x" * 5_000, "more") == ["small:400 large", "large"]
+
+
+@pytest.mark.parametrize("mode", ["sync", "async", "stream"])
+def test_compaction_rewrites_the_stored_state_and_never_shows_in_the_stream(provider, mode):
+    def fetch() -> str:
+        """Fetch a page."""
+        return "y" * 700
+
+    host = LangChain([("small", provider.url), ("large", provider.url)], mode, tools=[fetch], compact=True)
+    assert {host.say(f"{turn} {'x' * 300} use the tool") for turn in range(12)} == {"ok"}
+    history = host.history()
+    assert (provider.calls().count(":400"), len(history) < 20) == (1, True)
+    assert [one.content or None for one in history[:-1]] == [
+        one["content"] for one in provider.requests[-1]["messages"]
+    ]
+    assert read_session("a", history).unwrap().messages[0] == Message("user", "<summary>SUMMARY</summary>", True)
+
+
+def test_a_second_process_continues_from_a_compacted_state(provider, tmp_path):
+    for said in ("x" * 3_000, "y" * 1_200, "more"):
+        arguments = [provider.url, tmp_path / "checkpoints.db", said]
+        worker = WORKER.replace(', ("large", url)])', "], compact=True)")
+        subprocess.run([sys.executable, "-c", worker, *arguments], check=True, cwd=Path(__file__).parents[3])
+    assert provider.calls() == "small small:400 small small small"
+    assert [one["content"][:3] for one in provider.requests[-1]["messages"]] == ["<co", "I h", "yyy", "ok", "mor"]
+
+
+def test_a_message_that_fits_no_window_is_named(provider):
+    with pytest.raises(ContextOverflowError, match="message at position 0, of 9,999 bytes"):
+        LangChain([("small", provider.url)], compact=True).say("x" * 9_999)

@@ -6,7 +6,13 @@ import json
 import anthropic
 import pytest
 from pydantic_ai import Agent, BinaryContent, CachePoint, ToolReturn
-from pydantic_ai.capabilities import AbstractCapability, CompactionResult, ModelFallback, ProcessHistory
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CompactionResult,
+    CompactionThreshold,
+    ModelFallback,
+    ProcessHistory,
+)
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import (
     CompactionPart,
@@ -26,6 +32,7 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.usage import RequestUsage
 
+from routefit import outcome_of
 from routefit.pydantic_ai import RouteFit, route_of
 from routefit_core import Capacity, Ledger
 from routefit_core.fallback.evidence import Counted
@@ -237,3 +244,34 @@ def test_output_is_lowered_once_no_model_takes_all_of_it(provider):
         900,
         498,
     ]
+
+
+def test_the_framework_s_threshold_gets_the_learned_window_and_keeps_it_across_compactions(provider):
+    summarise = Summarise()
+    agent = Agent(PydanticAI.model("small", provider.url), capabilities=[CompactionThreshold(), summarise, RouteFit()])
+    with pytest.warns(UserWarning, match="no known `context_window`"):
+        calls = converse(agent, provider, *["x" * 400] * 40)
+    assert " ".join(calls).count(":400") == 1
+    assert (summarise.reasons[0], set(summarise.reasons[1:])) == ("context_overflow", {"threshold"})
+
+
+def test_a_run_that_only_compacts_keeps_the_learned_window(provider):
+    small = PydanticAI.model("small", provider.url)
+    agent, history = Agent(small, capabilities=[Summarise(), RouteFit()]), []
+    for _ in range(2):
+        history = agent.run_sync("x" * 3_000, message_history=history).all_messages()
+    compacted = asyncio.run(agent.compact_history(history))
+    result = agent.run_sync("more", message_history=compacted.all_messages())
+    assert outcome_of(result.response).window_tokens == 1_000
+
+
+def test_the_harness_s_summarisers_write_from_the_cached_prefix(provider):
+    compaction = pytest.importorskip("pydantic_ai_harness.compaction")
+    provider.models["small"] = (4_000, 4)
+    own = [CompactionThreshold(), compaction.InContextCompaction(), compaction.SummarizingCompaction(keep_tokens=900)]
+    with pytest.warns(UserWarning, match="no known `context_window`"):
+        calls = converse(
+            Agent(PydanticAI.model("small", provider.url), capabilities=[*own, RouteFit()]), provider, *["x" * 800] * 60
+        )
+    in_context = [one for one in provider.requests if len(one["messages"]) > 9 and "record" in str(one["messages"][-1])]
+    assert (" ".join(calls).count(":400"), len(in_context) >= 2) == (1, True)
