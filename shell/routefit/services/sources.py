@@ -23,11 +23,11 @@ def read_sessions(
     """Read each session once. The first failure, in the order of citing, is the result."""
     if source is None:
         return Failure(BadInput("sessions are cited, but no session source was given"))
-    results = yield Together([_read(source, mention) for mention in mentions])
+    results = yield Together([read_cited(source, mention) for mention in mentions])
     return collect(results)
 
 
-def _read(source: SessionSource, mention: Mention) -> Program[Result[Session, BadInput]]:
+def read_cited(source: SessionSource, mention: Mention) -> Program[Result[Session, BadInput]]:
     name = quoted(mention.session_id)
     try:
         if isinstance(source, Mapping):
