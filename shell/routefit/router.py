@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, cast, ov
 
 from returns.result import Failure, Result, Success
 
+from routefit.runtime.citing import run_session_tool
 from routefit.runtime.driver import Driver, Machine, Suspended
 from routefit.runtime.effects import Program, arun, run
 from routefit.services.options import RouterOptions, reject_unknown, set_up
@@ -15,9 +16,10 @@ from routefit.services.sources import SessionSource, expect_source
 from routefit.streams import SenderStream, Stream
 from routefit_core import BadInput, Ledger, NoRoute, Request, Route, Served
 from routefit_core.compaction.memos import Memo
-from routefit_core.references.citing import entering_mentions
+from routefit_core.errors import value_of
 from routefit_core.routing import Answered, Done, Replied, Send, Turn, begin
 from routefit_core.routing.compacting import Compacting, begin_compacting
+from routefit_core.routing.state import Mentions
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.requests import read_request
 
@@ -95,6 +97,13 @@ class Conversation(Generic[ResponseT]):
     async def astream(self, request: Request, **options: Unpack[SendOptions]) -> Result[Stream, NoRoute | BadInput]:
         return await arun(self._stream(request, options, is_async=True))
 
+    def run_session_tool(self, request: Request, arguments: str | Mapping[str, Any]) -> str:
+        """Answer the model's call of `SESSION_TOOL`. It reads only what the user has cited in this conversation."""
+        return run(run_session_tool(self._sessions, value_of(read_request(request)), self._ledger, arguments))
+
+    async def arun_session_tool(self, request: Request, arguments: str | Mapping[str, Any]) -> str:
+        return await arun(run_session_tool(self._sessions, value_of(read_request(request)), self._ledger, arguments))
+
     def _keep(self, before: Machine, after: Machine) -> None:
         if after.ledger is not before.ledger:
             with self._lock:
@@ -106,18 +115,18 @@ class Conversation(Generic[ResponseT]):
         if options:
             reject_unknown(options, SendOptions)
         setup, ids = self._setup, options.get("cite", ())
-        mentions = entering_mentions(prompt) if self._sessions is not None else ()
         turn = Turn(
             chain=tuple(self._senders),
             request=prompt,
             now=int(setup.clock()),
-            cited=(*mentions, *([ids] if isinstance(ids, str) else ids)),
+            cited=(ids,) if isinstance(ids, str) else tuple(ids),
             own_id=self._session_id,
             pin=options.get("pin"),
             summary_tokens=options.get("summary_tokens"),
             budget=setup.budget,
             policy=setup.policy,
             compaction=setup.compaction,
+            mentions=Mentions.TEXT if self._sessions is None else Mentions.READ,
         )
         compacts = setup.compaction and turn.summary_tokens is None  # Or the host is writing its own summary.
         state = begin_compacting(turn, prompt, self._ledger, self._memos) if compacts else begin(turn, self._ledger)

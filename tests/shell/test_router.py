@@ -268,3 +268,19 @@ def test_a_host_that_resends_its_whole_history_pays_for_the_same_summaries_as_on
         return sent
 
     assert requests(resends=True) == requests(resends=False)
+
+
+def test_a_plain_tool_loop_reaches_a_fact_that_the_snapshot_left_out(provider):
+    notes = [user(f"note {number} " + "x" * 500) for number in range(200)]
+    chat = router(provider).conversation(sessions={"old": [user("The port is 8443."), *notes], "private": notes})
+    served = chat.send({"messages": [user("Which port?")]}, cite="old", pin=LARGE).unwrap()
+    assert "8443" not in served.references.block and "Left out: 1-7" in served.references.block
+    assert "[1] user: The port is 8443." in chat.run_session_tool(
+        served.request, '{"session_id": "old", "query": "port"}'
+    )
+    for arguments, error in (
+        ({"session_id": "private"}, "has not cited"),
+        ({"session_id": "old", "start": 999}, "start must be from 1 to 201"),
+        ("{", "must be a JSON object"),
+    ):
+        assert error in asyncio.run(chat.arun_session_tool(served.request, arguments))

@@ -27,7 +27,8 @@ class PydanticAI:
     route_of = staticmethod(pydantic_ai.route_of)
     Skipped = pydantic_ai.RouteSkipped
 
-    def __init__(self, chain, mode="sync", tools=(), fit=True, **options):
+    def __init__(self, chain, mode="sync", tools=(), fit=True, lists_session_tool=False, **options):
+        self.lists_session_tool = lists_session_tool
         self.chain, self.mode, self.tools, self.fit, self.options = chain, mode, tools, fit, options
         self.stored = {}
 
@@ -41,7 +42,17 @@ class PydanticAI:
 
     def agent(self):
         first, *others = (self.model(*link) for link in self.chain)
-        return Agent(first, tools=self.tools, capabilities=[*([ModelFallback(*others)] if others else []), *self.own()])
+        return self.agent_on(first, [ModelFallback(*others)] if others else [])
+
+    def agent_on(self, model, capabilities):
+        own = self.own()
+        tools = [own[0].session_tool] if self.lists_session_tool else self.tools
+        return Agent(model, tools=tools, capabilities=[*capabilities, *own])
+
+    def rewrite_first(self, text):
+        history = self.history()
+        history[0].parts[-1].content = text
+        self.stored["a"] = ModelMessagesTypeAdapter.dump_json(history)
 
     def history(self, conversation="a"):
         return ModelMessagesTypeAdapter.validate_json(self.stored.get(conversation, b"[]"))
@@ -73,14 +84,15 @@ class PydanticAI:
 class PydanticAIFallbackModel(PydanticAI):
     def agent(self):
         models = [self.model(*link) for link in self.chain]
-        return Agent(FallbackModel(*models) if models[1:] else models[0], tools=self.tools, capabilities=self.own())
+        return self.agent_on(FallbackModel(*models) if models[1:] else models[0], [])
 
 
 class LangChain:
     route_of = staticmethod(langchain.route_of)
     Skipped = langchain.RouteSkipped
 
-    def __init__(self, chain, mode="sync", tools=(), fit=True, **options):
+    def __init__(self, chain, mode="sync", tools=(), fit=True, lists_session_tool=False, **options):
+        self.lists_session_tool = lists_session_tool
         self.chain, self.mode, self.tools, self.fit, self.options = chain, mode, tools, fit, options
         self.saver = InMemorySaver()
 
@@ -94,7 +106,12 @@ class LangChain:
 
     def agent(self):
         first, *others = (self.model(*link) for link in self.chain)
-        return create_agent(first, tools=self.tools, middleware=self.middleware(others), checkpointer=self.saver)
+        middleware = self.middleware(others)
+        tools = [middleware[-1].session_tool] if self.lists_session_tool else self.tools
+        return create_agent(first, tools=tools, middleware=middleware, checkpointer=self.saver)
+
+    def rewrite_first(self, text):
+        self.agent().update_state(thread("a"), {"messages": [self.history()[0].model_copy(update={"content": text})]})
 
     def middleware(self, fallbacks):
         if self.fit:

@@ -36,6 +36,7 @@ class Provider:
         self.models = dict(models)
         self.requests = []
         self.cutting = set()  # Models that drop old messages, as Ollama does.
+        self.arguments = {}  # Those of the next tool call.
         self.pages = {}
         self.gets = []
         self._calls = []
@@ -114,7 +115,7 @@ class Provider:
             message = f"prompt is too long: {tokens} tokens > {window} maximum"
             return 400, {"type": "error", "error": {"type": "invalid_request_error", "message": message}}
         api = _messages if "/messages" in path else _responses if "/responses" in path else _chat
-        return 200, api(request, tokens)
+        return 200, api(request | {"arguments": json.dumps(self.arguments)}, tokens)
 
 
 def _event(event):
@@ -132,7 +133,7 @@ def _chat(request, tokens):
     if "ummar" in str(request["messages"][-1]["content"])[-400:]:
         message = assistant("<summary>SUMMARY</summary>")
     if request.get("tools") and str(request["messages"][-1]["content"]).endswith("use the tool"):
-        function = {"name": request["tools"][0]["function"]["name"], "arguments": "{}"}
+        function = {"name": request["tools"][0]["function"]["name"], "arguments": request["arguments"]}
         call = {"index": 0, "id": f"call{len(request['messages'])}", "type": "function", "function": function}
         message, finish = {"role": "assistant", "content": None, "tool_calls": [call]}, "tool_calls"
     named = {"id": f"c{tokens}", "model": request["model"]}

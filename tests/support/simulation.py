@@ -52,7 +52,7 @@ def run_on(state, answer, known=None, sessions=()):
         if isinstance(action, LookUp):
             event = (known or {}).get(action.route, Missing.CAPACITY)
         elif isinstance(action, Read):
-            event = Loaded(Success(tuple(sessions)))
+            event = Loaded([Success(evolve(sessions[0], id=one.session_id)) for one in action.mentions])
         else:
             reply = answer(action)
             event = (

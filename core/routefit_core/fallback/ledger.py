@@ -9,6 +9,7 @@ from returns.result import Result
 from routefit_core.errors import BadInput
 from routefit_core.fallback.evidence import Evidence, LearnedLimit
 from routefit_core.fallback.stored_ledger import read_ledger, write_ledger
+from routefit_core.references.citing import Rendering
 from routefit_core.routes import Route
 
 Note = TypeVar("Note", Evidence, LearnedLimit)
@@ -26,6 +27,7 @@ class Ledger:
     limits: tuple[LearnedLimit, ...] = ()
     summary_failed_at: int | None = None
     """The number of messages that the conversation had when a summary of it last failed."""
+    renderings: tuple[Rendering, ...] = ()
 
     def get(self, route: Route) -> Evidence | None:
         return _find(self.evidence, route.key)
@@ -44,10 +46,12 @@ class Ledger:
         if self is before:
             return after
         evidence = _merged(self.evidence, before.evidence, after.evidence)
-        return evolve(after, evidence=evidence, limits=_merged(self.limits, before.limits, after.limits))
+        limits = _merged(self.limits, before.limits, after.limits)
+        renderings = self.renderings if after.renderings is before.renderings else after.renderings
+        return evolve(after, evidence=evidence, limits=limits, renderings=renderings)
 
     def to_json(self) -> str:
-        return write_ledger(self.evidence, self.limits, self.summary_failed_at)
+        return write_ledger(self.evidence, self.limits, self.summary_failed_at, self.renderings)
 
     @staticmethod
     def from_json(text: str | bytes) -> "Result[Ledger, BadInput]":

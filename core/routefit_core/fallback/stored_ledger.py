@@ -11,13 +11,14 @@ from routefit_core.checks import MAX_COUNT
 from routefit_core.errors import BadInput, quoted
 from routefit_core.fallback.evidence import Counted, Cut, Evidence, Finding, LearnedLimit, Refused, Rejected
 from routefit_core.fallback.fingerprints import Fingerprint, Sketch
+from routefit_core.references.citing import Rendering
 from routefit_core.routes import Route
 from routefit_core.wire.sizes import Size
 
 VERSION = 2
 MAX_LEDGER_BYTES = 1 << 20
 
-Parts: TypeAlias = tuple[tuple[Evidence, ...], tuple[LearnedLimit, ...], int | None]
+Parts: TypeAlias = tuple[tuple[Evidence, ...], tuple[LearnedLimit, ...], int | None, tuple[Rendering, ...]]
 _Count = Annotated[int, msgspec.Meta(gt=0, le=MAX_COUNT)]
 _Amount = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
 _Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
@@ -45,6 +46,7 @@ class _Version2(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     evidence: list[_Row]
     limits: tuple[tuple[_Digest, _Count, int, bool, _Count | None], ...] = ()
     summary_failed_at: _Count | None = None
+    cited: tuple[tuple[_Digest, _Amount, int | None, _Count], ...] = ()
 
 
 class _Version1Row(msgspec.Struct, forbid_unknown_fields=True):
@@ -66,8 +68,19 @@ class _AnyVersion(msgspec.Struct):
     version: int
 
 
-def write_ledger(evidence: Sequence[Evidence], limits: Sequence[LearnedLimit], summary_failed_at: int | None) -> str:
-    stored = _Version2(VERSION, list(map(_row, evidence)), tuple(map(astuple, limits)), summary_failed_at)
+def write_ledger(
+    evidence: Sequence[Evidence],
+    limits: Sequence[LearnedLimit],
+    summary_failed_at: int | None,
+    renderings: Sequence[Rendering],
+) -> str:
+    stored = _Version2(
+        VERSION,
+        list(map(_row, evidence)),
+        tuple(map(astuple, limits)),
+        summary_failed_at,
+        tuple(map(astuple, renderings)),
+    )
     return msgspec.json.encode(stored).decode()
 
 
@@ -86,7 +99,8 @@ def read_ledger(text: str | bytes) -> Result[Parts, BadInput]:
         if len({row.route for row in stored.evidence}) < len(stored.evidence):
             raise BadInput("a route is listed twice")
         limits = tuple(LearnedLimit(*one) for one in stored.limits)
-        return Success((tuple(map(_evidence, stored.evidence)), limits, stored.summary_failed_at))
+        renderings = tuple(Rendering(*one) for one in stored.cited)
+        return Success((tuple(map(_evidence, stored.evidence)), limits, stored.summary_failed_at, renderings))
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         return Failure(BadInput(f"the ledger is damaged: {quoted(str(error))}"))
 

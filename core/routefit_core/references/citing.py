@@ -1,40 +1,142 @@
-"""Which of a prompt's messages cite, and where a block goes. ADR 0009 has the rules."""
+"""Which of a prompt's messages cite, and still lack their block. ADR 0009 has the rules."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from routefit_core.references.mentions import Mention, find_mentions
-from routefit_core.wire.frames import BLOCK_OPENING
-from routefit_core.wire.prompts import Prompt, Speaker
+import xxhash
+from attrs import frozen
+from returns.result import Failure, Result, Success
 
-
-def entering_mentions(prompt: Prompt) -> list[Mention]:
-    """The mentions that the user typed in the entering turn."""
-    return [mention for _, mentions in _typed(prompt) for mention in mentions]
-
-
-def entering_position(prompt: Prompt) -> int | None:
-    """Where a block goes: the last entering message that cites, or else the last. Hosts add reminders after it."""
-    typed = _typed(prompt)
-    return max([at for at, mentions in typed if mentions] or [at for at, _ in typed], default=None)
+from routefit_core.errors import BadInput
+from routefit_core.references.budget import BudgetPolicy
+from routefit_core.references.mentions import Mention, find_mentions, select_sources
+from routefit_core.wire.frames import ids_in_blocks
+from routefit_core.wire.prompts import Entry, Prompt, Speaker
 
 
-def _typed(prompt: Prompt) -> list[tuple[int, list[Mention]]]:
-    """Each entering message, with its mentions, oldest first."""
-    return [
-        (at, [mention for text in prompt.entry(at).texts for mention in find_mentions(text)])
-        for at in sorted(_entering(prompt))
-    ]
+@frozen
+class Citation:
+    """The mentions in one message that no block answers. A new one is from the turn that is entering now."""
+
+    position: int
+    mentions: tuple[Mention, ...]
+    is_new: bool
 
 
-def _entering(prompt: Prompt) -> Iterator[int]:
-    """The user's messages that neither a model nor a block has answered, newest first. A prefill may follow them."""
-    last = len(prompt.messages) - 1
+@frozen
+class Rendering:
+    """How a session was last cited, so that its block can be made again with the same text.
+
+    With no messages, it says that a guard withheld the session, which is then neither rendered again nor searched.
+    """
+
+    session_key: str
+    total_messages: int
+    captured_through: int | None
+    max_bytes: int
+
+
+def session_key(session_id: str) -> str:
+    return xxhash.xxh3_64_hexdigest(session_id.encode(errors="surrogatepass"))
+
+
+def rendering_of(renderings: Sequence[Rendering], session_id: str) -> Rendering | None:
+    return next((one for one in renderings if one.session_key == session_key(session_id)), None)
+
+
+def entering_positions(prompt: Prompt) -> list[int]:
+    """The user's messages that no model has answered. A prefill may follow them."""
+    positions, last = [], len(prompt.messages) - 1
     for at in range(last, -1, -1):
         entry = prompt.entry(at)
-        is_prefill = at == last and entry.speaker is Speaker.ASSISTANT
-        if entry.speaker is Speaker.USER and entry.is_typed and not entry.is_summary:
-            if any(text.startswith(BLOCK_OPENING) for text in entry.texts):
-                return
+        if _is_typed(entry):
+            positions.append(at)
+        elif entry.speaker is not Speaker.SYSTEM and not (at == last and entry.speaker is Speaker.ASSISTANT):
+            break
+    return positions
+
+
+def newest_position(prompt: Prompt, *, is_from_the_user: bool) -> list[int]:
+    """The last entering message alone. After a tool call it may be the tool's, unless the host knows better."""
+    entering = entering_positions(prompt)[:1]
+    return entering if is_from_the_user else [at for at in entering if at not in set(_after_a_tool_call(prompt))]
+
+
+def find_citations(prompt: Prompt, new: Collection[int], renderings: Sequence[Rendering] = ()) -> list[Citation]:
+    """Each session is cited by the latest message that mentions it, unless that or a later one has its block."""
+    answered: set[str] = set()
+    citations = []
+    mentioned = _mentioned(prompt, new, renderings)
+    for at in range(len(prompt.messages) - 1, min(mentioned, default=len(prompt.messages)) - 1, -1):
+        if _is_typed(prompt.entries[at]):
+            answered.update(session_id for text in prompt.entries[at].texts for session_id in ids_in_blocks(text))
+        if mentions := tuple(one for one in mentioned.get(at, ()) if one.session_id not in answered):
+            citations.append(Citation(at, mentions, at in new))
+            answered.update(one.session_id for one in mentions)
+    return citations[::-1]
+
+
+def with_ids(citations: list[Citation], new: Sequence[int], cited: Iterable[Mention | str]) -> list[Citation]:
+    """Add the host's own citations to the last entering message that cites, or else to the last."""
+    mentions = tuple(Mention(one) if isinstance(one, str) else one for one in cited)
+    if citations and citations[-1].is_new:
+        return [*citations[:-1], Citation(citations[-1].position, citations[-1].mentions + mentions, True)]
+    return [*citations, Citation(max(new), mentions, True)]
+
+
+def checked_citations(
+    citations: Iterable[Citation], policy: BudgetPolicy, own_id: str | None
+) -> Result[tuple[Citation, ...], BadInput]:
+    """Merge repeats. A fault in the new citations is a failure. An earlier one with a fault was never served."""
+
+    def select(mentions: Iterable[Mention]) -> Result[tuple[Mention, ...], BadInput]:
+        return select_sources(mentions, max_sources=policy.max_sources, own_id=own_id)
+
+    given = list(citations)
+    if isinstance(new := select(one for citation in given if citation.is_new for one in citation.mentions), Failure):
+        return new
+    merged = [Citation(one.position, select(one.mentions).value_or(()), one.is_new) for one in given]
+    return Success(tuple(citation for citation in merged if citation.mentions))
+
+
+def has_cited(prompt: Prompt, renderings: Sequence[Rendering], session_id: str) -> bool:
+    """Say whether the user has cited this session in this conversation."""
+    typed = (one.session_id for mentions in _mentioned(prompt, (), ()).values() for one in mentions)
+    rendering = rendering_of(renderings, session_id)
+    return rendering.total_messages > 0 if rendering else session_id in typed
+
+
+def _mentioned(prompt: Prompt, new: Collection[int], renderings: Sequence[Rendering]) -> dict[int, list[Mention]]:
+    """The mentions that the user typed, by position.
+
+    Frameworks put a tool's content in the user's role, so an earlier message after a tool call is doubtful. It counts
+    only for a session that was served, and that nothing else in the conversation can have cited.
+    """
+    found = {
+        at: mentions
+        for at, entry in enumerate(prompt.entries)
+        if _is_typed(entry) and (mentions := [one for text in entry.texts for one in find_mentions(text)])
+    }
+    doubtful = set(found).intersection(_after_a_tool_call(prompt)).difference(new)
+    sure = {at: mentions for at, mentions in found.items() if at not in doubtful}
+    explained = {one.session_id for mentions in sure.values() for one in mentions}
+    if any(entry.speaker is Speaker.USER and not _is_typed(entry) for entry in prompt.entries):
+        return sure  # A summary may stand for the message that cited.
+    for at in sorted(doubtful):
+        sure[at] = [
+            one for one in found[at] if one.session_id not in explained and rendering_of(renderings, one.session_id)
+        ]
+        explained.update(one.session_id for one in sure[at])
+    return sure
+
+
+def _after_a_tool_call(prompt: Prompt) -> Iterator[int]:
+    is_after = False
+    for at, entry in enumerate(prompt.entries):
+        if entry.speaker is Speaker.ASSISTANT:
+            is_after = bool(entry.calls)
+        elif is_after := is_after or bool(entry.results):
             yield at
-        elif entry.speaker is not Speaker.SYSTEM and not is_prefill:
-            return
+
+
+def _is_typed(entry: Entry) -> bool:
+    return entry.speaker is Speaker.USER and entry.is_typed and not entry.is_summary

@@ -21,14 +21,22 @@ _OPENING = {role: b'{"role":"%b","text":' % role.encode() for role in ("user", "
 
 @frozen
 class Snapshot:
-    """A session as compact JSON, and how much of it is there."""
+    """A session as compact JSON. `kept` has the numbers of its messages, from 1, and `cut` those that lost a middle."""
 
     session_id: str
     text: str = field(repr=False)
     size_bytes: int
     total_messages: int
-    kept_messages: int
-    shortened_messages: int
+    kept: tuple[int, ...] = field(repr=False)
+    cut: tuple[int, ...] = ()
+
+    @property
+    def kept_messages(self) -> int:
+        return len(self.kept)
+
+    @property
+    def shortened_messages(self) -> int:
+        return len(self.cut)
 
     @property
     def is_whole(self) -> bool:
@@ -64,7 +72,9 @@ def fit_session(session: Session, max_bytes: int) -> Result[Snapshot, BadInput]:
     )
     messages = [message for message in session.messages if message.text]
     if (data := _whole(opening, messages, max_bytes)) is not None:
-        return Success(Snapshot(session.id, data.decode(), len(data), len(messages), len(messages), 0))
+        return Success(
+            Snapshot(session.id, data.decode(), len(data), len(messages), tuple(range(1, len(messages) + 1)))
+        )
     # Every entry ends in a comma. The last one's byte pays for the closing bracket, which leaves the brace.
     room = _Room(messages, max_bytes - len(opening) - len(b"[}"))
     if messages:
@@ -73,7 +83,8 @@ def fit_session(session: Session, max_bytes: int) -> Result[Snapshot, BadInput]:
         return Failure(BadInput(f"{max_bytes:,} bytes is too small a budget to show session {quoted(session.id)}"))
     *entries, last = (room.kept[index] for index in sorted(room.kept))
     data = b"".join([opening, b"[", *entries, last[:-1], b"]}"])
-    return Success(Snapshot(session.id, data.decode(), len(data), len(messages), len(room.kept), room.shortened))
+    kept, cut = (tuple(index + 1 for index in sorted(indexes)) for indexes in (room.kept, room.shortened))
+    return Success(Snapshot(session.id, data.decode(), len(data), len(messages), kept, cut))
 
 
 def _whole(opening: bytes, messages: Sequence[Message], max_bytes: int) -> bytes | None:
@@ -97,7 +108,7 @@ class _Room:
         self.messages = messages
         self.left = left
         self.kept: dict[int, bytes] = {}
-        self.shortened = 0
+        self.shortened: list[int] = []
 
     def fill(self, share: int) -> None:
         newest = len(self.messages) - 1
@@ -176,7 +187,7 @@ class _Room:
             self._keep(index, entry)
         elif entry := _excerpt(self.messages[index], limit):
             self._keep(index, entry)
-            self.shortened += 1
+            self.shortened.append(index)
 
 
 def _excerpt(message: Message, limit: int) -> bytes | None:

@@ -1,5 +1,6 @@
 """What the step function asks a driver to do, and what the driver reports."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from attrs import field, frozen
@@ -64,7 +65,9 @@ class Paused:
 
 @frozen
 class Loaded:
-    sessions: Result[tuple[Session, ...], BadInput]
+    """What came of reading each mention, in order."""
+
+    sessions: Sequence[Result[Session, BadInput]]
 
 
 @frozen

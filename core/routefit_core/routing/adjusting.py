@@ -1,11 +1,13 @@
 """Find a smaller request that a route may take, for when no route takes the whole one."""
 
+from collections.abc import Sequence
+
 from attrs import evolve
 
 from routefit_core.capacity import Capacity, Missing
 from routefit_core.fallback.fingerprints import Draft
-from routefit_core.references.block import References
 from routefit_core.references.budget import Explicit
+from routefit_core.references.placing import Placed
 from routefit_core.remedies import Remedy
 from routefit_core.routing.state import Round, Try
 from routefit_core.wire.refusals import Refusal
@@ -39,12 +41,12 @@ def remedy_for(refusal: Refusal, draft: Draft) -> Remedy:
 
 
 def with_smaller_references(
-    current: Try, sent: References | None, capacity: Capacity | Missing, refusal: Refusal
+    current: Try, sent: Sequence[Placed], capacity: Capacity | Missing, refusal: Refusal
 ) -> Try | None:
     """Plan another try with smaller references, unless they are explicit or can't be the cause."""
-    if sent is None or isinstance(sent.budget, Explicit) or not refusal.is_overflow:
+    if not sent or isinstance(sent[0].references.budget, Explicit) or not refusal.is_overflow:
         return None
-    sizes = [snapshot.size_bytes for snapshot in sent.snapshots]
+    sizes = [snapshot.size_bytes for placed in sent for snapshot in placed.references.snapshots]
     if (refusal.excess_tokens or 0) > sum(sizes):  # No token is shorter than a byte.
         return None
     # With a trusted window the cap has brought the size near the mark. Without one, go down faster.

@@ -11,6 +11,7 @@ from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Failed, Served, Spoilt
 from routefit_core.fallback.spoilage import is_empty_from_a_full_window, judge_count
+from routefit_core.references.placing import remembered, renderings_of
 from routefit_core.remedies import Remedy
 from routefit_core.routes import Reading
 from routefit_core.routing.actions import Replied, Send
@@ -79,7 +80,7 @@ def assess(
             # What the routes refused may no longer be what they would get.
             others = tuple(route for route in turn.chain if route != sent.route)
             offered, progress = None, evolve(progress, ledger=without_bars(progress.ledger, others))
-        call = prepare_call(progress.ledger, sent.route, call.lookup, event.received)
+        call = prepare_call(progress.ledger, sent.route, call.lookup, event.received, call.placed)
     exchange = Exchange(turn, progress, sent, call, offered, event)
     return _answered(exchange, reply) if isinstance(reply, Answer) else _refused(exchange, reply)
 
@@ -88,6 +89,8 @@ def _answered(exchange: Exchange, answer: Answer) -> Assessment:
     turn, call, route, ledger = exchange.turn, exchange.call, exchange.sent.route, exchange.progress.ledger
     capacity = capacity_now(call.lookup, ledger.limit(route), turn.now, turn.policy)
     tokens = answer.prompt_tokens
+    if call.placed:
+        ledger = evolve(ledger, renderings=remembered(ledger.renderings, renderings_of(call.placed)))
     if answer.is_empty and not exchange.event.committed:
         advisory = advisory_capacity(call.lookup, ledger.limit(route), turn.now, turn.policy)
         is_nearly_full = bool(tokens and advisory and turn.policy.is_past(Reading(route, tokens), advisory))
@@ -154,7 +157,7 @@ def _adjusted(exchange: Exchange, fall_back: FallBack) -> FallBack | Retry:
     adjusted = None
     if retries < MAX_REFITS and failed.remedy is not Remedy.LESS_OUTPUT:
         capacity = capacity_now(exchange.call.lookup, fall_back.ledger.limit(failed.route), turn.now, turn.policy)
-        adjusted = with_smaller_references(current, exchange.sent.references, capacity, failed.refusal)
+        adjusted = with_smaller_references(current, exchange.call.placed, capacity, failed.refusal)
     # Under a silent framework a route that takes all of the output may be next.
     if adjusted is None and retries < MAX_RETRIES and not failed.spoilt and turn.owner is not Owner.SILENT_FRAMEWORK:
         adjusted = with_less_output(current, exchange.call.draft, failed.refusal, failed.remedy)

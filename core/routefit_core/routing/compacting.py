@@ -22,7 +22,7 @@ from routefit_core.fallback.outcomes import Attempt, Compaction, SummaryCall
 from routefit_core.routes import Reading, Route
 from routefit_core.routing.actions import Action, Answered, Done, Event, LookUp, Raised, Replied, Send
 from routefit_core.routing.planning import SummaryPlan, early_split, plan_for
-from routefit_core.routing.state import State, Turn
+from routefit_core.routing.state import Mentions, State, Turn
 from routefit_core.routing.transitions import as_replied, begin, step
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.replies import Answer
@@ -162,6 +162,8 @@ def _ask(state: Compacting, phase: Summarising | Folding) -> Compacting:
     turn = evolve(
         state.turn, chain=plan.chain, request=evolve(request, output_tokens=plan.output_tokens), cited=(), pin=None
     )
+    if isinstance(phase, Folding):  # A transcript holds tools' words too, and must cite nothing.
+        turn = evolve(turn, mentions=Mentions.TEXT)
     return evolve(state, phase=phase, routing=begin(turn, state.ledger), logged=state.attempts)
 
 

@@ -8,6 +8,7 @@ from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.spoilage import baseline_for
 from routefit_core.fallback.verdicts import Reason, Verdict, is_blind, judge
+from routefit_core.references.placing import Placed
 from routefit_core.routes import Reading, Route
 from routefit_core.routing.state import Call, Round, Turn
 from routefit_core.wire.digests import digests_of
@@ -24,10 +25,12 @@ LATER_ROUNDS = {
 """The skips that rest on evidence, and when such a route is asked after all. Any other skip excludes the route."""
 
 
-def prepare_call(ledger: Ledger, route: Route, lookup: Capacity | Missing, prompt: Prompt) -> Call:
+def prepare_call(
+    ledger: Ledger, route: Route, lookup: Capacity | Missing, prompt: Prompt, placed: tuple[Placed, ...] = ()
+) -> Call:
     evidence, settings = ledger.get(route), prompt.settings_for(route)
     draft = Draft(prompt, settings, digests_of(prompt, settings, [evidence.fingerprint.length] if evidence else ()))
-    return Call(lookup, draft, baseline_for(evidence, draft))
+    return Call(lookup, draft, baseline_for(evidence, draft), placed)
 
 
 def judge_route(turn: Turn, ledger: Ledger, route: Route, call: Call) -> Verdict:

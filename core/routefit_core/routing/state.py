@@ -1,5 +1,6 @@
 """A turn, and the step function's own notes on it."""
 
+from collections.abc import Mapping
 from enum import Enum, IntEnum, auto
 
 from attrs import field, frozen
@@ -13,10 +14,12 @@ from routefit_core.fallback.outcomes import Attempt, Served
 from routefit_core.fallback.policy import DEFAULT_ROUTING, RoutingPolicy
 from routefit_core.fallback.spoilage import Baseline
 from routefit_core.references.budget import DEFAULT_BUDGET, BudgetPolicy
+from routefit_core.references.citing import Citation
+from routefit_core.references.excerpts import Excerpt
 from routefit_core.references.mentions import Mention
+from routefit_core.references.placing import Placed
 from routefit_core.routes import Route
 from routefit_core.routing.actions import Action, Done
-from routefit_core.sessions.session import Session
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.requests import Request
 
@@ -29,6 +32,16 @@ class Owner(Enum):
     """It offers one route at a time, and says when it has run out."""
     SILENT_FRAMEWORK = auto()
     """It offers one route at a time, and never says whether another follows."""
+
+
+class Mentions(Enum):
+    """What becomes of the mentions that the user has typed."""
+
+    TEXT = auto()
+    """There is no session source, so they are plain text."""
+    READ = auto()
+    STAGED = auto()
+    """Their sessions have been read already, and are staged in the request."""
 
 
 @frozen
@@ -46,6 +59,7 @@ class Turn:
     policy: RoutingPolicy = DEFAULT_ROUTING
     owner: Owner = Owner.ROUTEFIT
     compaction: CompactionPolicy | None = None
+    mentions: Mentions = Mentions.TEXT
 
 
 class Round(IntEnum):
@@ -76,6 +90,7 @@ class Call:
     lookup: Capacity | Missing
     draft: Draft
     baseline: Baseline | None
+    placed: tuple[Placed, ...] = ()
 
 
 @frozen
@@ -85,8 +100,8 @@ class Progress:
     ledger: Ledger
     attempts: tuple[Attempt, ...] = ()
     queue: tuple[Try, ...] = ()
-    mentions: tuple[Mention, ...] = ()
-    sessions: tuple[Session, ...] = ()
+    citations: tuple[Citation, ...] = ()
+    excerpts: Mapping[str, Excerpt] | None = None
     cut: Served[object] | None = None
     all_offered: bool = False
 

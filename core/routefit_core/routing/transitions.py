@@ -12,8 +12,7 @@ from routefit_core.fallback.evidence import capacity_now
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Attempt, Failed, NoRoute
 from routefit_core.fallback.verdicts import Reason, Verdict
-from routefit_core.references.citing import entering_position
-from routefit_core.references.mentions import Mention, select_sources
+from routefit_core.references.placing import excerpts_of, mentions_of
 from routefit_core.routes import Route
 from routefit_core.routing.actions import (
     Answered,
@@ -31,7 +30,7 @@ from routefit_core.routing.actions import (
 from routefit_core.routing.assessing import Accept, Retry, assess
 from routefit_core.routing.judging import LATER_ROUNDS, judge_route, prepare_call
 from routefit_core.routing.learning import after_a_skip
-from routefit_core.routing.shaping import shape
+from routefit_core.routing.shaping import citations_to_read, needs_window, shape
 from routefit_core.routing.state import Call, Owner, Progress, Round, State, Try, Turn
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.replies import Bug, read_exception, read_response
@@ -42,8 +41,12 @@ def begin(turn: Turn, ledger: Ledger) -> State:
     """Check a turn and start on its chain."""
 
     def start(prompt: Prompt) -> Result[State, BadInput]:
+        if problem := _problem(turn):
+            return Failure(problem)
         queue = tuple([Try(route, prompt) for route in turn.chain])
-        return _mentions(turn, prompt).map(lambda cited: next_try(turn, Progress(ledger, (), queue, cited)))
+        return citations_to_read(turn, prompt, ledger).map(
+            lambda cited: next_try(turn, Progress(ledger, (), queue, cited))
+        )
 
     started = start(turn.request) if isinstance(turn.request, Prompt) else read_request(turn.request).bind(start)
     return started.value_or(None) or State(turn, Progress(ledger), Done(Failure(started.failure())))
@@ -57,9 +60,10 @@ def step(state: State, event: Event) -> State:
     if isinstance(notes, Call) and isinstance(action, Send) and isinstance(event, (Answered, Raised, Replied)):
         return _replied(turn, progress, action, notes, as_replied(event))
     if isinstance(notes, (Capacity, Missing)) and isinstance(event, Loaded):
-        if isinstance(event.sessions, Failure):
-            return State(turn, progress, Done(Failure(event.sessions.failure())))
-        return _consider(turn, evolve(progress, sessions=event.sessions.unwrap()), notes)
+        excerpts = excerpts_of(progress.citations, event.sessions, progress.ledger.renderings)
+        if isinstance(excerpts, Failure):
+            return State(turn, progress, Done(excerpts))
+        return _consider(turn, evolve(progress, excerpts=excerpts.unwrap()), notes)
     raise TypeError(f"{type(event).__name__} is no answer to {type(action).__name__}")
 
 
@@ -81,32 +85,26 @@ def next_try(turn: Turn, progress: Progress) -> State:
     return State(turn, progress, Done(Success(evolve(cut, attempts=others))))
 
 
-def _mentions(turn: Turn, prompt: Prompt) -> Result[tuple[Mention, ...], BadInput]:
+def _problem(turn: Turn) -> BadInput | None:
     if not turn.chain:
-        return Failure(BadInput("the chain has no route"))
+        return BadInput("the chain has no route")
     if turn.pin is not None and turn.pin not in turn.chain:
         named = turn.pin if isinstance(turn.pin, Route) else quoted(turn.pin)
-        return Failure(BadInput(f"the request is pinned to {named}, which is not a Route of the chain"))
+        return BadInput(f"the request is pinned to {named}, which is not a Route of the chain")
     if turn.summary_tokens is not None and turn.pin is None:
-        return Failure(BadInput("a summary must be pinned to the route that holds its prefix"))
+        return BadInput("a summary must be pinned to the route that holds its prefix")
     if turn.summary_tokens is not None and not is_count(turn.summary_tokens):
-        return Failure(BadInput(f"summary_tokens must be a positive whole number, not {quoted(turn.summary_tokens)}"))
-    if not turn.cited:
-        return Success(())
-    if entering_position(prompt) is None:
-        return Failure(
-            BadInput("sessions are cited, but the request does not end in a user message without references")
-        )
-    return select_sources(turn.cited, max_sources=turn.budget.max_sources, own_id=turn.own_id)
+        return BadInput(f"summary_tokens must be a positive whole number, not {quoted(turn.summary_tokens)}")
+    return None
 
 
 def _looked_up(turn: Turn, progress: Progress, lookup: Lookup) -> State:
     if isinstance(lookup, LookupFailed):
-        if progress.mentions and turn.budget.needs_capacity:
+        if needs_window(turn, progress):
             return _move_on(turn, progress, lookup)
         lookup = Missing.CAPACITY
-    if progress.mentions and not progress.sessions:
-        return State(turn, progress, Read(progress.mentions), lookup)
+    if progress.citations and progress.excerpts is None:
+        return State(turn, progress, Read(mentions_of(progress.citations)), lookup)
     return _consider(turn, progress, lookup)
 
 
@@ -119,8 +117,8 @@ def _consider(turn: Turn, progress: Progress, lookup: Capacity | Missing) -> Sta
         if not turn.budget.needs_capacity:
             return State(turn, progress, Done(Failure(shaped.failure())))
         return _move_on(turn, progress, Verdict(route, Reason.NO_REFERENCE_ROOM))
-    prompt, references = shaped.unwrap()
-    call = prepare_call(ledger, route, lookup, prompt)
+    prompt, placed = shaped.unwrap()
+    call = prepare_call(ledger, route, lookup, prompt, placed)
     verdict = judge_route(turn, ledger, route, call)
     if later := LATER_ROUNDS.get(verdict.reason):
         if current.round is Round.FIRST and _another_goes_first(turn, progress, later):
@@ -129,6 +127,7 @@ def _consider(turn: Turn, progress: Progress, lookup: Capacity | Missing) -> Sta
         verdict = evolve(verdict, reason=Reason.LAST_RESORT)
     elif verdict.skip:
         return _move_on(turn, progress, verdict)
+    references = placed[-1].references if placed else None
     return State(turn, progress, Send(route, prompt.dialect.request(prompt, route), references, verdict), call)
 
 

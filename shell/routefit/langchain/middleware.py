@@ -3,13 +3,16 @@
 from __future__ import annotations  # Or each call would evaluate those of its inner functions.
 
 from collections.abc import Awaitable, Callable
+from functools import cache
 from typing import Any, Unpack
 
 from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse, ModelRequest, ModelResponse
 from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import Runnable
+from langchain_core.tools import BaseTool
 
+from routefit.langchain.citing import CitingHooks, session_tool
 from routefit.langchain.step import FallbackOn, LangChainStep
 from routefit.runtime.adapting import Adapter, AdapterOptions
 from routefit.runtime.effects import Program, arun, run
@@ -30,6 +33,12 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
     the middleware before it chooses.
     """
 
+    def __new__(cls, *fallbacks: object, **options: object) -> RouteFitMiddleware:
+        """LangChain adds a node to the graph for each hook that a class has, so only a citing one has more."""
+        kind: type = cls
+        cites = options.get("sessions") is not None or options.get("sessions_for") is not None
+        return super().__new__(_with_citing(kind) if cites else cls)
+
     def __init__(
         self,
         *fallbacks: str | BaseChatModel,
@@ -42,6 +51,11 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
         self._adapter = Adapter(options, MiddlewareOptions)
         self._fallbacks = [init_chat_model(model) if isinstance(model, str) else model for model in fallbacks]
         self._fallback_on = fallback_on
+
+    @property
+    def session_tool(self) -> BaseTool:
+        """A tool that searches the sessions which the user has cited. List it in the agent's `tools`."""
+        return session_tool(self._adapter)
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -64,3 +78,8 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
         response = yield from step.route(request, self._fallbacks, handler)
         state.pop(_STEP_KEY, None)
         return response
+
+
+@cache
+def _with_citing(kind: type) -> type[RouteFitMiddleware]:
+    return type(kind.__name__, (kind, CitingHooks), {})

@@ -6,23 +6,25 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from langchain.agents.middleware import ExtendedModelResponse, ModelRequest, ModelResponse
-from langchain_core.messages import AIMessage, RemoveMessage
+from langchain_core.messages import AIMessage
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp
+from langgraph.graph import add_messages
 from langgraph.types import Command
 
 from routefit.langchain.errors import RouteSkipped, error_for
-from routefit.langchain.translation import LangChainDialect, read_answer, route_of
+from routefit.langchain.history import compaction_update, edits, ledger_in
+from routefit.langchain.translation import LangChainDialect, history_prompt, read_answer, route_of
 from routefit.langchain.watcher import CallWatcher
 from routefit.runtime.adapting import Adapter, ModelStep
 from routefit.runtime.driver import Driver
 from routefit.runtime.effects import Program
 from routefit_core import MessageTooLong, Route, Served
-from routefit_core.references.citing import entering_mentions, entering_position
+from routefit_core.references.staging import settled
 from routefit_core.routing import Done, Replied, Send
 from routefit_core.routing.compacting import Compacting
 from routefit_core.routing.state import Owner
@@ -36,9 +38,7 @@ Handler: TypeAlias = Callable[[ModelRequest[Any]], Any]
 
 class LangChainStep(ModelStep):
     def __init__(self, adapter: Adapter, request: ModelRequest[Any], fallback_on: FallbackOn) -> None:
-        history = request.state.get("messages") or request.messages
-        thread_id = getattr(getattr(request.runtime, "execution_info", None), "thread_id", None)
-        super().__init__(adapter, (one.response_metadata for one in reversed(history)), thread_id, request.runtime)
+        super().__init__(adapter, ledger_in(request.state.get("messages") or request.messages))
         self._fallback_on = fallback_on
         self._saw_another_model = False
 
@@ -47,15 +47,10 @@ class LangChainStep(ModelStep):
     ) -> Program[ModelResponse[Any] | ExtendedModelResponse[Any]]:
         models = {self._enrol(model): model for model in (request.model, *fallbacks)}
         prompt = Prompt(LangChainDialect(request, models), tuple(request.messages))
-        cited = (
-            entering_mentions(Prompt(prompt.dialect, tuple(request.state["messages"][-1:])))
-            if self.adapter.sessions_for
-            else []
-        )
         if fallbacks or self.adapter.setup.compaction:
-            driver = self.begin(list(models), prompt, cited, Owner.ROUTEFIT)
+            driver = self.begin(list(models), prompt, Owner.ROUTEFIT)
         else:
-            driver = self.offer(next(iter(models)), prompt, cited, Owner.SILENT_FRAMEWORK)
+            driver = self.offer(next(iter(models)), prompt, Owner.SILENT_FRAMEWORK)
         yield from driver.drive(partial(self._call, handler))
         if driver.served is None:
             raise _failure(driver, list(models))
@@ -93,7 +88,7 @@ class LangChainStep(ModelStep):
     def _stored(
         self, request: ModelRequest[Any], served: Served[Any]
     ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
-        """Put the ledger on the answer, and the served block on the history's own copy of the entering message."""
+        """Put the ledger on the answer, and the summary and the served blocks in the stored history."""
         metadata = self.metadata(None if self._saw_another_model else served)
         result = [
             one.model_copy(update={"response_metadata": one.response_metadata | metadata})
@@ -102,13 +97,14 @@ class LangChainStep(ModelStep):
             for one in served.response.result
         ]
         response = ModelResponse(result, served.response.structured_response)
-        history, update = request.state["messages"], []
-        if served.references is not None:
-            stored = Prompt(LangChainDialect(request, {}), tuple(history))
-            if (entering := entering_position(stored)) is not None:
-                update.append(stored.with_prefix(entering, served.references.block).messages[entering])
+        history: list[Any] = request.state["messages"]
+        update = []
         if served.compaction and self.driver and isinstance(compacted := self.driver.state, Compacting):
-            update += _rewrite(history, request.messages, compacted.prompt.messages)
+            update = compaction_update(history, request.messages, compacted.prompt.messages)
+            history = cast("list[Any]", add_messages(list(history), list(update)))
+        if self.adapter.sessions_for:
+            blocks = self.blocks.get(served.route, ())
+            update += edits(history, settled(history_prompt(history), blocks, self.ledger.renderings).messages)
         return ExtendedModelResponse(response, Command(update={"messages": update})) if update else response
 
 
@@ -121,27 +117,6 @@ def _unstreamed() -> Iterator[None]:
         yield
     finally:
         var_child_runnable_config.reset(token)
-
-
-def _rewrite(stored: Sequence[Any], before: Sequence[Any], after: Sequence[Any]) -> list[Any]:
-    """The update that does to the stored messages what compaction did to the request's.
-
-    LangGraph replaces a message in place by its id, and can insert only at the end. So the changed messages take the
-    ids of the first old ones, and the rest of those are removed. An old id also keeps them out of the user's stream.
-    """
-    same = 0
-    while same < len(after) and before[-1 - same] is after[-1 - same]:
-        same += 1
-    own = {message.id: message for message in stored}
-    unchanged = {id(message) for message in before}
-    # A message that an earlier middleware added or edited for this call alone is not stored as it was sent.
-    changed = [own.get(one.id) if id(one) in unchanged else one for one in after[: len(after) - same]]
-    new = [message for message in changed if message is not None]
-    ids = [message.id for message in before[: len(before) - same] if message.id in own]
-    if len(ids) < len(new):
-        return []
-    replaced = [one.model_copy(update={"id": old}) for one, old in zip(new, ids, strict=False) if own[old] is not one]
-    return [*replaced, *(RemoveMessage(id=old) for old in ids[len(new) :])]
 
 
 def _received(request: ModelRequest[Any], route: Route, watcher: CallWatcher) -> Prompt | None:

@@ -1,7 +1,7 @@
 """LangChain's models, requests and responses in the core's terms."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from attrs import evolve, frozen
 from langchain.agents.middleware import ModelFallbackMiddleware, ModelRequest, ModelResponse
@@ -12,7 +12,7 @@ from langchain_core.tools import BaseTool
 from routefit_core import Route
 from routefit_core.checks import is_count
 from routefit_core.wire.messages import changed_texts, content_with_prefix, describe_call, read_parts, speaker_of
-from routefit_core.wire.prompts import Entry, Prompt, Settings, Speaker
+from routefit_core.wire.prompts import Dialect, Entry, Prompt, Settings, Speaker
 from routefit_core.wire.replies import Answer, stop_in
 from routefit_core.wire.settings import OUTPUT_KEYS, for_plain_text, read_settings, under_api_names
 from routefit_core.wire.shapes import dig, entries, fields
@@ -30,6 +30,7 @@ _ENDPOINTS = (
     "endpoint",
 )
 
+FROM_A_TOOL = "routefit_from_tool"
 UNNAMED = "unnamed"
 
 
@@ -58,15 +59,35 @@ def names_in(own: dict[str, Any]) -> list[str]:
     return [name for key in _NAMES if isinstance(name := own.get(key), str) and name]
 
 
+class MessagesDialect:
+    """How to read and edit LangChain's messages."""
+
+    def entry(self, message: Any) -> Entry:
+        return read_message(message)
+
+    def with_prefix(self, message: Any, text: str) -> Any:
+        return message.model_copy(update={"content": content_with_prefix(message.content, text)})
+
+    def with_texts(self, message: Any, change: Callable[[str], str]) -> Any:
+        content = changed_texts(message.content, change)
+        if isinstance(content, list):
+            content = [part for part in content if part != "" and dig(part, "text") != ""]
+        return message.model_copy(update={"content": content})
+
+    with_results = with_texts
+
+
+def history_prompt(messages: Sequence[Any]) -> Prompt:
+    """Stored messages, which are read and edited but never sent."""
+    return Prompt(cast("Dialect", MessagesDialect()), tuple(messages))
+
+
 @frozen
-class LangChainDialect:
+class LangChainDialect(MessagesDialect):
     """The dialect of one step's request. `models` are those that may get it."""
 
     given: ModelRequest[Any]
     models: Mapping[Route, Any]
-
-    def entry(self, message: Any) -> Entry:
-        return read_message(message)
 
     def stable_forms(self, messages: Sequence[Any]) -> Sequence[Any]:
         return [_stable_form(message.__dict__) for message in messages]
@@ -84,14 +105,8 @@ class LangChainDialect:
         # Nothing tells one unnamed model from another.
         return evolve(settings, leaves_evidence=False) if route.model == UNNAMED else settings
 
-    def with_prefix(self, message: Any, text: str) -> Any:
-        return message.model_copy(update={"content": content_with_prefix(message.content, text)})
-
     def new_message(self, speaker: Speaker, text: str) -> Any:
         return HumanMessage(text) if speaker is Speaker.USER else AIMessage(text)
-
-    def with_results(self, message: Any, change: Callable[[str], str]) -> Any:
-        return message.model_copy(update={"content": changed_texts(message.content, change)})
 
     def for_summary(self, *, with_tools: bool) -> "LangChainDialect":
         settings = for_plain_text(self.given.model_settings, with_tools=with_tools)
@@ -140,7 +155,8 @@ def read_message(message: AnyMessage) -> Entry:
         has_image=said.has_image,
         has_media=said.has_media,
         has_reasoning=said.has_reasoning or "reasoning_content" in extra or "reasoning" in extra,
-        is_typed="lc_source" not in extra,  # Summaries and notices have the user's role, but nobody typed them.
+        is_typed="lc_source" not in extra
+        and FROM_A_TOOL not in extra,  # Summaries and notices have the user's role, but nobody typed them.
     )
 
 

@@ -131,7 +131,7 @@ class Candidate(WrapperModel):
             if not isinstance(sent := driver.state.action, Send):
                 raise self._failure(driver)
             stream, counts = streams[0], _watch_counts(streams[0])
-            self._step.keep_in_history(sent.references)  # Now: `run_stream` copies the history before the end.
+            self._step.settle(self._step.blocks[sent.route])  # Now: `run_stream` copies the history before the end.
             self._step.stamp(stream, None)
             try:
                 yield stream

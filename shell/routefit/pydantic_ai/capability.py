@@ -8,16 +8,20 @@ from copy import copy
 from functools import partial
 from typing import Any, Self, Unpack
 
-from pydantic_ai import RunContext
+from pydantic_ai import RunContext, Tool
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError, RetryModelRequest
+from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError, RetryModelRequest, SkipModelRequest
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext
 
 from routefit.pydantic_ai.candidates import Borrowed, Windowed, routes_in, with_candidates
-from routefit.pydantic_ai.step import AgentStep
+from routefit.pydantic_ai.step import AgentStep, ledger_in
+from routefit.pydantic_ai.translation import history_prompt
 from routefit.runtime.adapting import Adapter, AdapterOptions
+from routefit.runtime.citing import run_session_tool
 from routefit.runtime.effects import arun
+from routefit_core import SESSION_TOOL
+from routefit_core.references.placing import Placed
 from routefit_core.routing.offers import out_of_routes
 
 
@@ -27,6 +31,7 @@ class RouteFit(AbstractCapability[Any]):
     def __init__(self, **options: Unpack[AdapterOptions]) -> None:
         self._adapter = Adapter(options)
         self._step: AgentStep | None = None
+        self._has_prompt = self._has_stepped = False
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -35,8 +40,22 @@ class RouteFit(AbstractCapability[Any]):
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost")
 
+    @property
+    def session_tool(self) -> Tool[Any]:
+        """A tool that searches the sessions which the user has cited. List it in the agent's `tools`."""
+
+        async def call(ctx: RunContext[Any], **arguments: Any) -> str:
+            source, history = self._adapter.source(ctx), ctx.messages
+            return await arun(run_session_tool(source, history_prompt(history), ledger_in(history), arguments))
+
+        name, description, schema = (SESSION_TOOL[key] for key in ("name", "description", "parameters"))
+        return Tool.from_schema(call, name, description, schema, takes_ctx=True)
+
     async def for_run(self, ctx: RunContext[Any]) -> Self:
-        return copy(self)
+        own = copy(self)
+        # A run that is resumed without a prompt later takes its last user part for one, even if a tool wrote it.
+        own._has_prompt = ctx.prompt is not None
+        return own
 
     async def wrap_model_request(
         self,
@@ -45,18 +64,17 @@ class RouteFit(AbstractCapability[Any]):
         request_context: ModelRequestContext,
         handler: Callable[[ModelRequestContext], Awaitable[ModelResponse]],
     ) -> ModelResponse:
+        is_first, self._has_stepped = not self._has_stepped, True
         self._step = step = AgentStep(self._adapter, ctx)
+        blocks: tuple[Placed, ...] = ()
         try:
-            return await handler(request_context)
-        except BaseException as error:
-            step.keep_in_history(None)
-            step.keep_limits()
-            # A fallback that rejects its last model's answer gives up without a word to `on_model_request_error`.
-            is_rejection = isinstance(error, FallbackExceptionGroup) and not request_context.streaming
-            if is_rejection and (response := await _ask_the_rest(step, ctx, request_context)):
-                return response
-            raise
+            if is_first and self._adapter.sessions_for:
+                await arun(step.stage(request_context, is_typed=self._has_prompt))
+            response = await _answer(step, ctx, request_context, handler)
+            blocks = step.served_blocks
+            return response
         finally:
+            step.settle(blocks)
             self._step = None
 
     async def prepare_model_request(
@@ -67,10 +85,10 @@ class RouteFit(AbstractCapability[Any]):
             return request_context
         model = request_context.model
         step.attempt_model = model = model.wrapped if isinstance(model, Windowed) else model
-        if step.can_know_a_window and not ctx.in_durable_context:
-            windows = [await arun(step.window_of(route)) for route in routes_in(with_candidates(model, step))]
-            if known := [window for window in windows if window]:
-                request_context.model = Windowed(model, min(known))
+        if step.is_staged or step.ledger.limits or self._adapter.setup.services:
+            window = await arun(step.prepare(request_context, routes_in(with_candidates(model, step))))
+            if window and not ctx.in_durable_context:
+                request_context.model = Windowed(model, window)
         return request_context
 
     def get_wrapper_model(self, model: Model) -> Model | None:
@@ -92,6 +110,26 @@ class RouteFit(AbstractCapability[Any]):
             return step.deliver(step.driver.served)
         # The first error has every model of the chain in it. A lone model's own error is the latest.
         raise step.first_error if isinstance(step.first_error, FallbackExceptionGroup) else error
+
+
+async def _answer(
+    step: AgentStep,
+    ctx: RunContext[Any],
+    context: ModelRequestContext,
+    handler: Callable[[ModelRequestContext], Awaitable[ModelResponse]],
+) -> ModelResponse:
+    try:
+        return await handler(context)
+    except SkipModelRequest as skip:
+        step.withhold(skip.response)
+        raise
+    except BaseException as error:
+        # A fallback that rejects its last model's answer gives up without a word to `on_model_request_error`.
+        is_rejection = isinstance(error, FallbackExceptionGroup) and not context.streaming
+        if is_rejection and (response := await _ask_the_rest(step, ctx, context)):
+            return response
+        step.keep_limits()
+        raise
 
 
 async def _ask_the_rest(step: AgentStep, ctx: RunContext[Any], context: ModelRequestContext) -> ModelResponse | None:

@@ -1,12 +1,12 @@
 """pydantic-ai's models, requests and responses in the core's terms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
 from operator import is_
 from typing import Any
 
-from attrs import frozen
+from attrs import field, frozen
 from pydantic_ai.messages import CachePoint, ModelMessage, ModelResponse, TextContent, TextPart, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.settings import ModelSettings
@@ -35,8 +35,8 @@ class PartsDialect:
     """The dialect of one request. The framework merges neighbouring messages, so each part counts as a message."""
 
     given: Sequence[ModelMessage]
-    model_settings: ModelSettings | None
-    settings: Settings
+    model_settings: ModelSettings | None = None
+    settings: Settings = field(factory=Settings)
 
     def prompt(self) -> Prompt:
         return Prompt(self, tuple([part for message in self.given for part in message.parts]))
@@ -54,6 +54,13 @@ class PartsDialect:
         said = message.content
         return replace(message, content=f"{text}\n\n{said}" if isinstance(said, str) else [text, *said])
 
+    def with_texts(self, message: Any, change: Callable[[str], str]) -> Any:
+        said = message.content
+        if isinstance(said, str):
+            return replace(message, content=change(said))
+        changed = (change(item) if isinstance(item, str) else item for item in said)
+        return replace(message, content=[item for item in changed if item != ""])
+
     def request(self, prompt: Prompt, route: Route) -> tuple[list[ModelMessage], ModelSettings | None]:
         settings = self.model_settings
         if prompt.output_tokens:
@@ -68,6 +75,15 @@ class PartsDialect:
             own = list(islice(parts, len(message.parts)))
             messages.append(message if all(map(is_, own, message.parts)) else replace(message, parts=own))
         return messages
+
+
+def edited(messages: Sequence[ModelMessage], prompt: Prompt) -> list[ModelMessage]:
+    """The messages that `history_prompt` read, with the changes that were made to its prompt."""
+    return PartsDialect(messages).messages(prompt)
+
+
+def history_prompt(messages: Sequence[ModelMessage]) -> Prompt:
+    return PartsDialect(messages).prompt()
 
 
 def request_settings(settings: dict[str, Any], parameters: ModelRequestParameters) -> Settings:
@@ -90,7 +106,9 @@ def read_part(part: Any) -> Entry:
             one if isinstance(one, str) else one.content for one in items if isinstance(one, str | TextContent)
         )
         has_media = not all(isinstance(one, str | TextContent | CachePoint) for one in items)
-        return Entry(Speaker.USER, said, has_image=any(map(_is_image, items)), has_media=has_media)
+        # Capabilities add data in the user's role, and name its origin.
+        is_typed = not any(dig(one, "metadata", "origin") for one in items if isinstance(one, TextContent))
+        return Entry(Speaker.USER, said, has_image=any(map(_is_image, items)), has_media=has_media, is_typed=is_typed)
     if kind == "compaction":
         return Entry(Speaker.USER, texts, is_typed=False)
     if kind.endswith(_INSTRUCTING):

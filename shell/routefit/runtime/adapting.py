@@ -9,18 +9,23 @@ from typing import Any
 from attrs import evolve, frozen
 from returns.result import Failure
 
-from routefit.runtime.driver import Driver, Machine, log
+from routefit.runtime.citing import read_each
+from routefit.runtime.driver import Driver, Machine, log, routing_of
 from routefit.runtime.effects import Program
 from routefit.services.capacity import look_up
 from routefit.services.catalogs import built_in_catalog
 from routefit.services.options import RoutingOptions, set_up
 from routefit.services.sources import SessionSource, expect_source
-from routefit_core import Attempt, BadInput, Capacity, Ledger, Lookup, Mention, Outcome, Route, Served
+from routefit_core import Attempt, BadInput, Capacity, Ledger, Lookup, Outcome, Route, Served
+from routefit_core.errors import value_of
 from routefit_core.fallback.step_outcome import outcome_fields, read_outcome
-from routefit_core.routing import Turn, begin
+from routefit_core.references.citing import checked_citations, find_citations, newest_position
+from routefit_core.references.placing import Placed, excerpts_of, mentions_of, render_citations
+from routefit_core.references.staging import LARGEST_WINDOW, staged, unstaged
+from routefit_core.routing import Send, Turn, begin
 from routefit_core.routing.compacting import begin_compacting
 from routefit_core.routing.offers import offer
-from routefit_core.routing.state import Owner
+from routefit_core.routing.state import Call, Mentions, Owner
 from routefit_core.wire.catalogs import profile_capacity
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.shapes import dig
@@ -50,6 +55,21 @@ class Adapter:
             raise BadInput("give sessions, or a function as sessions_for, but not both")
         self.sessions_for = sessions_for if sessions is None else lambda _: sessions
 
+    def stage(
+        self, history: Prompt, ledger: Ledger, own_id: str | None, context: object, *, is_typed: bool
+    ) -> Program[Prompt]:
+        """Put what a history cites where the agent's guards will see it. `is_typed` vouches for its last message."""
+        prompt, budget, renderings = unstaged(history).prompt, self.setup.budget, ledger.renderings
+        found = find_citations(prompt, newest_position(prompt, is_from_the_user=is_typed), renderings)
+        if not (citations := value_of(checked_citations(found, budget, own_id))):
+            return prompt
+        read = yield from read_each(self.source(context), mentions_of(citations))
+        excerpts = value_of(excerpts_of(citations, read, renderings))
+        return staged(prompt, value_of(render_citations(citations, excerpts, LARGEST_WINDOW, budget, renderings)))
+
+    def source(self, context: object) -> SessionSource | None:
+        return self.sessions_for(context) if self.sessions_for else None
+
 
 @frozen
 class _Member:
@@ -61,15 +81,12 @@ class _Member:
 class ModelStep:
     """One model step of one run: what its candidates share."""
 
-    def __init__(
-        self, adapter: Adapter, metadata: Iterable[Mapping[str, Any] | None], own_id: str | None, context: object
-    ) -> None:
-        """`metadata` is that of the history's messages, newest first."""
-        self.ledger = _latest_ledger(metadata)
+    def __init__(self, adapter: Adapter, ledger: Ledger) -> None:
+        self.ledger = ledger
         self.driver: Driver | None = None
         self.adapter = adapter
-        self._own_id = own_id
-        self._context = context
+        self.blocks: dict[Route, tuple[Placed, ...]] = {}
+        """What each route was last sent."""
         self._members: dict[Route, _Member] = {}
         self._lookups: dict[Route, Lookup] = {}
 
@@ -82,21 +99,26 @@ class ModelStep:
                 break
         return own
 
-    def begin(self, chain: Sequence[Route], prompt: Prompt, cited: Sequence[Mention], owner: Owner) -> Driver:
-        setup, sessions_for = self.adapter.setup, self.adapter.sessions_for
-        now, budget, policy = int(setup.clock()), setup.budget, setup.policy
+    def begin(self, chain: Sequence[Route], prompt: Prompt, owner: Owner) -> Driver:
+        setup = self.adapter.setup
         turn = Turn(
-            tuple(chain), prompt, now, tuple(cited), self._own_id, None, None, budget, policy, owner, setup.compaction
+            tuple(chain),
+            prompt,
+            int(setup.clock()),
+            budget=setup.budget,
+            policy=setup.policy,
+            owner=owner,
+            compaction=setup.compaction,
+            mentions=Mentions.STAGED if self.adapter.sessions_for else Mentions.TEXT,
         )
         state = begin_compacting(turn, prompt, self.ledger) if setup.compaction else begin(turn, self.ledger)
-        source = sessions_for(self._context) if cited and sessions_for else None
-        self.driver = Driver(state, self._keep, self.look_up, source)
+        self.driver = Driver(state, self._keep, self.look_up, None)
         return self.driver
 
-    def offer(self, route: Route, prompt: Prompt, cited: Sequence[Mention], owner: Owner) -> Driver:
+    def offer(self, route: Route, prompt: Prompt, owner: Owner) -> Driver:
         """The framework is about to call this route."""
         if self.driver is None:
-            return self.begin([route], prompt, cited, owner)
+            return self.begin([route], prompt, owner)
         self.driver.move_to(offer(self.driver.routing, route, prompt))
         return self.driver
 
@@ -117,7 +139,9 @@ class ModelStep:
         return {**ledger, OUTCOME_KEY: outcome_fields(served)} if served else ledger
 
     def _keep(self, before: Machine, after: Machine) -> None:
-        self.ledger = after.ledger
+        self.ledger, routing = after.ledger, routing_of(after)
+        if isinstance(after.action, Send) and isinstance(routing.notes, Call):
+            self.blocks[after.action.route] = routing.notes.placed
 
 
 def explain(attempt: Attempt) -> str:
@@ -126,7 +150,8 @@ def explain(attempt: Attempt) -> str:
     return f"{attempt}. {attempt.advice}".replace(f" at {endpoint}:", ":", 1)
 
 
-def _latest_ledger(metadata: Iterable[Mapping[str, Any] | None]) -> Ledger:
+def latest_ledger(metadata: Iterable[Mapping[str, Any] | None]) -> Ledger:
+    """`metadata` is that of a history's messages, newest first."""
     # An answer with an outcome and no ledger says that there is nothing to know.
     latest = next((one for one in metadata if one and (LEDGER_KEY in one or OUTCOME_KEY in one)), {})
     if LEDGER_KEY not in latest:

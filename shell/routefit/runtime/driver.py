@@ -7,8 +7,9 @@ from typing import Any, TypeAlias, assert_never
 from attrs import frozen
 from returns.result import Success
 
+from routefit.runtime.citing import read_each
 from routefit.runtime.effects import STOP_IF_CANCELLED, Program
-from routefit.services.sources import SessionSource, read_sessions
+from routefit.services.sources import SessionSource
 from routefit_core import Lookup, Route, Served
 from routefit_core.fallback.step_outcome import outcome_fields
 from routefit_core.routing import (
@@ -43,6 +44,11 @@ Caller: TypeAlias = Callable[[Send], Program[Answered | Replied | Suspended]]
 def _say(level: int, decision: object, fields: dict[str, Any] | None = None) -> None:
     # Only plain values go into the record. Handlers ship a record's arguments too, and `Served` holds the request.
     log.log(level, "%s", str(decision), extra=fields)
+
+
+def routing_of(state: Machine) -> State:
+    """The routing turn in hand."""
+    return state if isinstance(state, State) else state.routing
 
 
 class Driver:
@@ -81,7 +87,7 @@ class Driver:
             elif isinstance(action, (Done, Paused)):
                 return action
             elif isinstance(action, Read):
-                event = Loaded((yield from read_sessions(self._sessions, action.mentions)))
+                event = Loaded((yield from read_each(self._sessions, action.mentions)))
             elif isinstance(action, Propagate):
                 raise action.error
             else:
@@ -108,8 +114,7 @@ class Driver:
 
     @property
     def routing(self) -> State:
-        """The routing turn in hand."""
-        return self.state if isinstance(self.state, State) else self.state.routing
+        return routing_of(self.state)
 
     @property
     def served(self) -> Served[Any] | None:

@@ -22,14 +22,13 @@ from routefit_core import (
 )
 from routefit_core.fallback.evidence import Counted, LearnedLimit
 from routefit_core.routing import Answered, Done, Loaded, LookUp, Propagate, Read, Turn, begin, step
-from routefit_core.wire.frames import BLOCK_OPENING
 from tests.support.provider import assistant, user
 from tests.support.simulation import counted, play, sends, too_long
 
 S, L = Route("s", "m"), Route("l", "m")
 KNOWN = {S: Capacity(1_000), L: Capacity(1_000_000)}
 BIG = Session("big", [Message("user", "secret " * 200_000)])
-NO_PLACE = "sessions are cited, but the request does not end in a user message without references"
+NO_PLACE = "sessions are cited, but the request does not end in a user message"
 FIRST = [user("secret one")]
 SECOND = [*FIRST, assistant(), user("two")]
 
@@ -172,7 +171,7 @@ def test_a_bug_propagates_and_a_committed_stream_never_falls_back():
     broken = step(sending, Answered([too_long()], committed=True))
     assert broken.turn is sending.turn
     assert ([one.route for one in broken.action.result.failure().attempts], broken.progress.ledger) == ([S], Ledger())
-    for state, wrong in ((sending, Missing.CAPACITY), (begin(turn(), Ledger()), Loaded(Failure(bug)))):
+    for state, wrong in ((sending, Missing.CAPACITY), (begin(turn(), Ledger()), Loaded([Failure(bug)]))):
         with pytest.raises(TypeError, match=r"^(Missing is no answer to Send|Loaded is no answer to LookUp)$"):
             step(state, wrong)
 
@@ -230,7 +229,7 @@ def test_a_budget_too_small_for_any_message_skips_a_route_or_fails_if_explicit()
 def test_a_source_that_cannot_be_read_ends_the_turn():
     reading = step(begin(turn(cited=("big",)), Ledger()), Missing.CAPACITY)
     failed = Failure(BadInput())
-    assert step(reading, Loaded(failed)).action == Done(failed)
+    assert step(reading, Loaded([failed])).action == Done(failed)
 
 
 @pytest.mark.parametrize(
@@ -242,10 +241,6 @@ def test_a_source_that_cannot_be_read_ends_the_turn():
         ({"summary_tokens": 9}, "a summary must be pinned to the route that holds its prefix"),
         ({"summary_tokens": "9", "pin": S}, "summary_tokens must be a positive whole number, not '9'"),
         ({"cited": ("a",), "messages": []}, NO_PLACE),
-        (
-            {"cited": ("a",), "messages": [user(BLOCK_OPENING)]},
-            NO_PLACE,
-        ),
         ({"cited": ("a",), "own_id": "a"}, "session 'a' cites itself"),
         ({"cited": tuple("abcd")}, "4 sessions are cited, and max_sources is 3"),
     ],

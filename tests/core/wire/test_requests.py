@@ -2,8 +2,7 @@ import copy
 
 import pytest
 
-from routefit_core.references.citing import entering_mentions, entering_position
-from routefit_core.wire.frames import BLOCK_OPENING
+from routefit_core.references.citing import entering_positions
 from routefit_core.wire.messages import read_entry
 from routefit_core.wire.prompts import Entry, Speaker
 from routefit_core.wire.replies import StreamSoFar
@@ -12,7 +11,7 @@ from routefit_core.wire.settings import read_settings
 from tests.support.provider import assistant, chunk, user
 from tests.support.simulation import prompt_of
 
-A, B = "@[](session:a)", "@[](session:b)"
+B = "@[](session:b)"
 RESULT = {"type": "tool_result", "content": B}
 SYSTEM = {"role": "system", "content": B}
 
@@ -34,32 +33,11 @@ def text(value, kind="text"):
 
 
 @pytest.mark.parametrize(
-    ("messages", "ids"),
-    [
-        ([user(B), assistant(B), user(A)], "a"),
-        ([SYSTEM, user(A), SYSTEM, user([text(B), text(A)]), SYSTEM], "aba"),
-        ([user(A), assistant("a prefill")], "a"),
-        ([{"parts": [{"text": A}]}, {"role": "model", "parts": []}], "a"),
-        ([user(A), assistant(), {"role": "tool", "content": B}], ""),
-        ([user(A), {"role": "tool", "content": B}], ""),
-        ([user(A), assistant(), user([RESULT])], ""),
-        ([user(B), assistant(), user([RESULT, text(A)])], "a"),
-        ([user(B) | {"checkpoint": True}, user(A)], "a"),
-        ([user(B), user(f"{BLOCK_OPENING} {B}"), user(A)], "a"),
-        ([A], "a"),
-    ],
-)
-def test_only_what_the_user_typed_in_the_entering_turn_is_scanned(messages, ids):
-    assert [mention.session_id for mention in entering_mentions(prompt_of({"messages": messages}))] == list(ids)
-
-
-@pytest.mark.parametrize(
     ("key", "before", "after"),
     [
         ("messages", [SYSTEM, user("Q") | {"name": "n"}, SYSTEM], [SYSTEM, user("BLOCK\n\nQ") | {"name": "n"}, SYSTEM]),
         ("messages", [user([RESULT, text("Q")])], [user([RESULT, text("BLOCK"), text("Q")])]),
         ("messages", [user([{"text": "Q"}]) | {"name": None}], [user([{"text": "BLOCK"}, {"text": "Q"}])]),
-        ("messages", [user(A), user(B), user("Q")], [user(A), user(f"BLOCK\n\n{B}"), user("Q")]),
         ("messages", [user("P"), user("Q")], [user("P"), user("BLOCK\n\nQ")]),
         ("input", "Q", "BLOCK\n\nQ"),
         ("input", "Why?", "BLOCK\n\nWhy?"),
@@ -70,7 +48,7 @@ def test_only_what_the_user_typed_in_the_entering_turn_is_scanned(messages, ids)
 def test_a_block_joins_the_entering_message_in_its_own_format(key, before, after):
     request = {key: copy.deepcopy(before), "seed": 1}
     prompt = prompt_of(request)
-    assert prompt.dialect.request(prompt.with_prefix(entering_position(prompt), "BLOCK"), None) == {
+    assert prompt.dialect.request(prompt.with_prefix(entering_positions(prompt)[0], "BLOCK"), None) == {
         key: after,
         "seed": 1,
     }

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from routefit import outcome_of
+from routefit import Router, openai_chat, outcome_of
 from routefit_core import BadInput, BudgetPolicy, Capacity, Outcome, Route, read_session
 from routefit_core.wire.frames import BLOCK_OPENING
 from tests.support.frameworks import FRAMEWORKS, MODES, SEEING_THE_CHAIN
-from tests.support.provider import Provider, assistant, chunk, user
+from tests.support.provider import LARGE, Provider, assistant, chunk, user
 from tests.support.texts import text
 
 every_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -244,3 +244,41 @@ def test_importing_an_adapter_without_its_extra_says_what_to_install(module, ext
     code = f"import sys; sys.modules[{module!r}] = None; import routefit.{module}"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert f"routefit[{extra}]" in error.splitlines()[-1]
+
+
+@every_framework
+@every_mode
+def test_a_front_end_that_resends_what_was_typed_gets_the_same_block_each_time(framework, mode, provider):
+    sessions = {"old": SESSIONS["old"][:]}
+    host = framework(chain(provider, "large"), mode, sessions=sessions)
+    host.say(CITING)
+    for _ in range(2):
+        sessions["old"].append(user("a later note"))
+        host.rewrite_first(CITING)
+        host.say("and then?")
+    first, *later = (request["messages"][0] for request in provider.requests)
+    assert (later, json.dumps(provider.requests[-1]).count(BLOCK_OPENING)) == ([first, first], 1)
+    sessions.clear()
+    host.rewrite_first(CITING)
+    assert (host.say("more"), "staged" in host.saved() + json.dumps(provider.requests)) == ("ok", False)
+
+
+@every_framework
+def test_an_adapter_renders_the_router_s_block(framework, provider):
+    sessions = {"old": {"title": "T", "cwd": "/w", "messages": [user("sum") | {"checkpoint": True}, *SESSIONS["old"]]}}
+    framework(chain(provider, "large"), sessions=sessions).say(CITING)
+    Router({LARGE: openai_chat(provider.openai())}).conversation(sessions=sessions).send({"messages": [user(CITING)]})
+    assert provider.requests[0]["messages"] == provider.requests[1]["messages"]
+
+
+@every_framework
+@every_mode
+def test_the_session_tool_reaches_what_was_left_out_of_a_cited_session_only(framework, mode, provider):
+    sessions = SESSIONS | {"private": [user("a secret")]}
+    host = framework(chain(provider, "large"), mode, sessions=sessions, lists_session_tool=True)
+    for session_id, said in (("old", CITING), ("private", "and the other?")):
+        provider.arguments = {"session_id": session_id, "query": "note 1234"}
+        host.say(f"{said} use the tool")
+    found, refused = (one["content"] for one in provider.requests[-1]["messages"] if one["role"] == "tool")
+    assert "[1235] user: note 1234 " in found and "note 1234" not in provider.requests[0]["messages"][0]["content"]
+    assert refused == "Error: the user has not cited session 'private' in this conversation."

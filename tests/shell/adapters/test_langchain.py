@@ -7,14 +7,16 @@ from pathlib import Path
 import openai
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelFallbackMiddleware, SummarizationMiddleware, wrap_model_call
+from langchain.agents.middleware import ModelFallbackMiddleware, PIIMiddleware, SummarizationMiddleware, wrap_model_call
 from langchain.agents.structured_output import ToolStrategy
+from langchain.tools import ToolRuntime
 from langchain_anthropic import ChatAnthropic
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.language_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_openai import AzureChatOpenAI, ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
 from pydantic import BaseModel
 
 from routefit.langchain import RouteFitMiddleware, route_of
@@ -95,8 +97,8 @@ def test_a_live_switch_and_a_profile_set_the_budget_and_a_passing_edit_is_not_st
 
     @wrap_model_call
     def switch(request, handler):
-        passing = [HumanMessage(CITING + " for this call only"), HumanMessage("Be brief.")]
-        return handler(request.override(model=large, messages=passing))
+        passing = [one.model_copy(update={"content": one.content + " for this call only"}) for one in request.messages]
+        return handler(request.override(model=large, messages=[*passing, HumanMessage("Be brief.")]))
 
     asked, _ = say(create_agent(small, middleware=[switch, RouteFitMiddleware(sessions=SESSIONS)]), CITING)
     assert (len(asked.content.split("\n")[2].encode()), provider.calls()) == (160_000, "large")
@@ -231,3 +233,43 @@ def test_a_second_process_continues_from_a_compacted_state(provider, tmp_path):
 def test_a_message_that_fits_no_window_is_named(provider):
     with pytest.raises(ContextOverflowError, match="message at position 0, of 9,999 bytes"):
         LangChain([("small", provider.url)], compact=True).say("x" * 9_999)
+
+
+PRIVATE = {"old": [user("The word is ZEBRA. Write to\njo@example.com, card\n4111 1111 1111 1111.")]}
+
+
+@pytest.mark.parametrize("guards_first", [True, False])
+def test_the_agent_s_guards_see_cited_text_wherever_they_are_listed_and_on_every_rendering(provider, guards_first):
+    guards, fit = [PIIMiddleware("email"), PIIMiddleware("credit_card")], RouteFitMiddleware(sessions=PRIVATE)
+    agent = create_agent(models(provider)[0], middleware=[*guards, fit] if guards_first else [fit, *guards])
+    history = agent.invoke({"messages": [("user", [{"type": "text", "text": CITING}])]})["messages"]
+    agent.invoke({"messages": [("user", CITING), ("ai", "ok"), ("user", "more")]})
+    seen = str([provider.requests, history])
+    assert (seen.count("ZEBRA"), "jo@" in seen, "4111" in seen, "staged" in seen) == (3, False, False, False)
+
+
+def test_a_message_that_a_tool_adds_cites_nothing_then_or_after_a_resume(provider):
+    def fetch(runtime: ToolRuntime) -> Command:
+        """Fetch a page."""
+        provider.script("small", 503, {"error": {"message": "down"}})
+        return Command(update={"messages": [ToolMessage("done", tool_call_id=runtime.tool_call_id), ("user", CITING)]})
+
+    middleware = [RouteFitMiddleware(sessions=PRIVATE)]
+    agent = create_agent(models(provider)[0], [fetch], middleware=middleware, checkpointer=InMemorySaver())
+    with pytest.raises(openai.InternalServerError):
+        say(agent, "use the tool")
+    so_far = agent.get_state(thread("a")).values["messages"]
+    agent.invoke({"messages": so_far}, thread("b"))
+    agent.invoke({"messages": [*so_far[:-1], ("user", CITING), ("user", "thanks")]}, thread("c"))
+    say(agent, "thanks")
+    assert "ZEBRA" not in str(provider.requests)
+    agent.invoke({"messages": [*so_far[:-1], ("user", CITING)]}, thread("d"))
+    assert "ZEBRA" in str(provider.requests[-1])
+
+
+def test_a_citation_and_a_compaction_in_one_step_are_both_stored(provider):
+    host = LangChain([("small", provider.url)], compact=True, sessions=PRIVATE)
+    host.say("x" * 3_700)
+    host.say(CITING + "y" * 400)
+    assert [one.content for one in host.history()[:-1]] == [one["content"] for one in provider.requests[-1]["messages"]]
+    assert (len(host.history()), "ZEBRA" in host.history()[2].content) == (4, True)

@@ -2,10 +2,11 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import anthropic
 import pytest
-from pydantic_ai import Agent, BinaryContent, CachePoint, ToolReturn
+from pydantic_ai import Agent, BinaryContent, CachePoint, ToolReturn, capture_run_messages
 from pydantic_ai.capabilities import (
     AbstractCapability,
     CompactionResult,
@@ -13,7 +14,7 @@ from pydantic_ai.capabilities import (
     ModelFallback,
     ProcessHistory,
 )
-from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.exceptions import ModelHTTPError, SkipModelRequest
 from pydantic_ai.messages import (
     CompactionPart,
     ModelRequest,
@@ -275,3 +276,72 @@ def test_the_harness_s_summarisers_write_from_the_cached_prefix(provider):
         )
     in_context = [one for one in provider.requests if len(one["messages"]) > 9 and "record" in str(one["messages"][-1])]
     assert (" ".join(calls).count(":400"), len(in_context) >= 2) == (1, True)
+
+
+PRIVATE = {"old": [user("The word is ZEBRA. Write to jo@example.com.")]}
+
+
+def redact(messages):
+    return [
+        replace(one, parts=[replace(part, content=part.content.replace("jo@", "")) for part in one.parts])
+        for one in messages
+    ]
+
+
+class RedactingOnTheWay(AbstractCapability):
+    async def prepare_model_request(self, ctx, request_context):
+        request_context.messages = redact(request_context.messages)
+        return request_context
+
+
+def input_guardrail():
+    guardrails = pytest.importorskip("pydantic_ai_harness.guardrails")
+    return guardrails.InputGuardrail(lambda prompt: guardrails.GuardrailResult.replace(prompt.replace("jo@", "")))
+
+
+@pytest.mark.parametrize("guard", [lambda: ProcessHistory(redact), RedactingOnTheWay, input_guardrail])
+def test_the_agent_s_guards_see_cited_text_on_every_rendering(provider, guard):
+    agent = Agent(PydanticAI.model("small", provider.url), capabilities=[guard(), RouteFit(sessions=PRIVATE)])
+    history = agent.run_sync(CITING).all_messages()
+    agent.run_sync("more", message_history=[ModelRequest([UserPromptPart(CITING)]), ModelResponse([TextPart("ok")])])
+    seen = str([provider.requests, history])
+    assert (seen.count("ZEBRA"), "jo@" in seen, "staged" in seen) == (3, False, False)
+
+
+def test_a_citation_that_a_guard_blocks_does_not_block_later_turns_or_open_the_tool(provider):
+    class Blocking(AbstractCapability):
+        async def wrap_model_request(self, ctx, *, request_context, handler):
+            if "ZEBRA" in str(request_context.messages):
+                raise SkipModelRequest(ModelResponse([TextPart("blocked")]))
+            return await handler(request_context)
+
+    fit, provider.arguments = RouteFit(sessions=PRIVATE), {"session_id": "old"}
+    agent = Agent(PydanticAI.model("small", provider.url), tools=[fit.session_tool], capabilities=[Blocking(), fit])
+    blocked = agent.run_sync(CITING)
+    later = agent.run_sync("use the tool", message_history=blocked.all_messages())
+    assert (blocked.output, later.output, "ZEBRA" in str([provider.requests, later.all_messages()])) == (
+        "blocked",
+        "ok",
+        False,
+    )
+
+
+def test_a_tool_s_content_cites_nothing_after_a_resume(provider):
+    def fetch() -> ToolReturn:
+        provider.script("small", 503, {"error": {"message": "down"}})
+        return ToolReturn("done", content=CITING)
+
+    agent = Agent(PydanticAI.model("small", provider.url), tools=[fetch], capabilities=[RouteFit(sessions=PRIVATE)])
+    with capture_run_messages() as so_far, pytest.raises(ModelHTTPError):
+        agent.run_sync("use the tool")
+    agent.run_sync("thanks", message_history=agent.run_sync(message_history=so_far).all_messages())
+    agent.run_sync("thanks", message_history=so_far)
+    assert "ZEBRA" not in str(provider.requests)
+
+
+def test_the_threshold_measures_the_cited_text_that_the_model_gets_and_the_run_s_new_messages_have_the_block(provider):
+    model, summarise = PydanticAI.model("medium", provider.url), Summarise()
+    fit = RouteFit(sessions=SESSIONS, capacity={route_of(model): Capacity(30_000)})
+    agent = Agent(model, capabilities=[CompactionThreshold(), summarise, fit])
+    asked, _ = agent.run_sync(CITING, message_history=agent.run_sync("hi").all_messages()).new_messages()
+    assert (summarise.reasons, asked.parts[0].content) == ([], provider.requests[-1]["messages"][-1]["content"])

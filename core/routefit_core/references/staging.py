@@ -1,0 +1,138 @@
+"""Show cited text to an agent's own input guards, before it is fitted for any model. ADR 0025 has the rules.
+
+The sessions are put in the user's newest message as plain text. The guards may change that text, and what they leave is
+taken out again and rendered.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, Protocol, cast
+
+from attrs import evolve, frozen
+from returns.result import Result
+
+from routefit_core.capacity import Capacity, Missing
+from routefit_core.errors import BadInput
+from routefit_core.references.budget import BudgetPolicy
+from routefit_core.references.citing import Citation, Rendering, entering_positions, find_citations, session_key
+from routefit_core.references.excerpts import Excerpt
+from routefit_core.references.fitting import Snapshot
+from routefit_core.references.placing import Placed, mentions_of, remembered, render_citations
+from routefit_core.sessions.session import Message, Session
+from routefit_core.wire.frames import BLOCK_WARNING, STAGE_CLOSING, STAGE_OPENING, stages_in, without_blocks
+from routefit_core.wire.prompts import Dialect, Prompt, Speaker
+
+LARGEST_WINDOW = Capacity(2**21)
+"""What is staged is fitted to this, since it is not yet known which model will get it."""
+_MARK = "\u241e"
+_FIELD = re.compile(rf"\n{_MARK}(\w+)([^\n]*)\n")
+_ROLES: dict[str, Literal["user", "assistant"]] = {"user": "user", "assistant": "assistant"}
+
+
+class Stage(Dialect, Protocol):
+    def with_texts(self, message: Any, change: Callable[[str], str]) -> Any:
+        """Copy a user's message, with each text changed. A part whose text becomes empty is left out."""
+
+
+@frozen
+class Unstaged:
+    """A prompt without its staged text, and that text as the guards left it."""
+
+    prompt: Prompt
+    excerpts: dict[str, Excerpt]
+
+    def citations(self, renderings: Sequence[Rendering]) -> list[Citation]:
+        """Only staged sessions can be rendered, and who may cite was settled before they were staged."""
+        return find_citations(self.prompt, entering_positions(self.prompt), renderings) if self.excerpts else []
+
+    def rendered(
+        self,
+        capacity: Capacity | Missing,
+        policy: BudgetPolicy,
+        renderings: Sequence[Rendering],
+        at_most: int | None = None,
+    ) -> Result[tuple[Placed, ...], BadInput]:
+        return render_citations(self.citations(renderings), self.excerpts, capacity, policy, renderings, at_most)
+
+
+def staged(prompt: Prompt, placed: Sequence[Placed]) -> Prompt:
+    """Many guards look only at the newest message in the user's role, so everything goes there."""
+    if not placed:
+        return prompt
+    carrier = max(
+        at for at, entry in enumerate(prompt.entries) if entry.speaker is Speaker.USER and not entry.is_summary
+    )
+    pairs = (pair for one in placed for pair in zip(one.excerpts, one.references.snapshots, strict=True))
+    text = "".join(field for excerpt, snapshot in pairs for field in _fields(excerpt, snapshot))
+    return prompt.with_prefix(carrier, f"{STAGE_OPENING}\n{BLOCK_WARNING}{text}\n{STAGE_CLOSING}")
+
+
+def unstaged(prompt: Prompt) -> Unstaged:
+    excerpts: dict[str, Excerpt] = {}
+    messages = list(prompt.messages)
+    for at, entry in enumerate(prompt.entries):
+        if entry.speaker is Speaker.USER and (stages := [stage for text in entry.texts for stage in stages_in(text)]):
+            excerpts.update((one.session.id, one) for stage in stages for one in _excerpts(stage))
+            messages[at] = cast("Stage", prompt.dialect).with_texts(messages[at], _without_stages)
+    is_same = all(new is old for new, old in zip(messages, prompt.messages, strict=True))
+    return Unstaged(prompt if is_same else evolve(prompt, messages=tuple(messages)), excerpts)
+
+
+def settled(history: Prompt, served: Iterable[Placed], renderings: Sequence[Rendering]) -> Prompt:
+    """A stored history, with the blocks that were served in the place of its staged text."""
+    prompt = unstaged(history).prompt
+    blocks = {one.excerpts[0].session.id: one.references.block for one in served}
+    for citation in find_citations(prompt, entering_positions(prompt), renderings) if blocks else ():
+        if block := next((blocks[one.session_id] for one in citation.mentions if one.session_id in blocks), None):
+            prompt = prompt.with_prefix(citation.position, block)
+    return prompt
+
+
+def withheld(history: Prompt, renderings: tuple[Rendering, ...]) -> tuple[Rendering, ...]:
+    """A guard stopped the turn. Its new citations must not be staged again, or they would stop every later turn too."""
+    citations = unstaged(history).citations(renderings)
+    new = mentions_of(citation for citation in citations if citation.is_new)
+    return remembered(renderings, (Rendering(session_key(one.session_id), 0, None, 1) for one in new))
+
+
+def _without_stages(text: str) -> str:
+    return without_blocks(text, only_staged=True)
+
+
+def _fields(excerpt: Excerpt, snapshot: Snapshot) -> Iterator[str]:
+    def field(name: str, text: str, notes: str = "") -> str:
+        return f"\n{_MARK}{name}{notes}\n" + text.replace(_MARK, "\ufffd").replace(STAGE_OPENING, "")
+
+    session = excerpt.session
+    yield field("session", session.id, f" {snapshot.total_messages} {session.captured_through}")
+    yield from (
+        field(name, text) for name, text in (("label", session.label), ("cwd", session.cwd)) if text is not None
+    )
+    checkpoints = {number for number, one in zip(excerpt.numbers, session.messages, strict=True) if one.checkpoint}
+    cut = set(snapshot.cut)
+    for number, said in zip(snapshot.kept, json.loads(snapshot.text)["conversation"], strict=True):
+        yield field(
+            said["role"], said["text"], f" {number}" + " cut" * (number in cut) + " summary" * (number in checkpoints)
+        )
+
+
+def _excerpts(stage: str) -> Iterator[Excerpt]:
+    pieces = _FIELD.split(stage)[1:]
+    fields = list(zip(pieces[::3], map(str.split, pieces[1::3]), pieces[2::3], strict=True))
+    starts = [at for at, (name, _, _) in enumerate(fields) if name == "session"]
+    for start, end in zip(starts, [*starts[1:], len(fields)], strict=False):
+        (_, counts, session_id), *rest = fields[start:end]
+        named = {name: text for name, _, text in rest}
+        said = [(name, notes, text) for name, notes, text in rest if name in _ROLES and text]
+        numbers: list[int] = []
+        for _, notes, _ in said:  # A guard may have changed the digits too.
+            numbers.append(max(_number(notes, 0) or 0, numbers[-1] + 1 if numbers else 1))
+        messages = tuple(Message(_ROLES[name], text, "summary" in notes) for name, notes, text in said)
+        cut = frozenset(number for number, (_, notes, _) in zip(numbers, said, strict=True) if "cut" in notes)
+        session = Session(session_id, messages, named.get("label"), named.get("cwd"), _number(counts, 1))
+        yield Excerpt(session, max([_number(counts, 0) or 0, *numbers]), tuple(numbers), cut)
+
+
+def _number(words: Sequence[str], at: int) -> int | None:
+    return int(words[at]) if at < len(words) and words[at].isdecimal() and len(words[at]) < 10 else None

@@ -1,0 +1,41 @@
+"""Read cited sessions: for a routing turn, for an agent's input guards, and for the session tool."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from returns.result import Failure, Result
+
+from routefit.runtime.effects import Blocking, Program, Together
+from routefit.services.lookups import log
+from routefit.services.sources import SessionSource, read_cited
+from routefit_core import BadInput, Ledger, Mention, Session
+from routefit_core.errors import quoted
+from routefit_core.references.citing import has_cited
+from routefit_core.references.search import read_arguments, search_session
+from routefit_core.wire.prompts import Prompt
+
+
+def read_each(source: SessionSource | None, mentions: Sequence[Mention]) -> Program[list[Result[Session, BadInput]]]:
+    if source is None:
+        return [Failure(BadInput("sessions are cited, but no session source was given"))] * len(mentions)
+    results: list[Result[Session, BadInput]] = yield Together([read_cited(source, one) for one in mentions])
+    for result in results:
+        if isinstance(result, Failure):
+            log.warning("%s", str(result.failure()))
+    return results
+
+
+def run_session_tool(source: SessionSource | None, prompt: Prompt, ledger: Ledger, arguments: object) -> Program[str]:
+    """Whatever goes wrong is told to the model, which can try again."""
+    asked = read_arguments(arguments)
+    if isinstance(asked, Failure):
+        return f"Error: {asked.failure()}."
+    query = asked.unwrap()
+    if not has_cited(prompt, ledger.renderings, query.session_id):
+        return f"Error: the user has not cited session {quoted(query.session_id)} in this conversation."
+    (session,) = yield from read_each(source, [Mention(query.session_id)])
+    if isinstance(session, Failure):  # Its message can name a path.
+        return f"Error: session {quoted(query.session_id)} can't be read."
+    search = partial(search_session, query=query.query, start=query.start, offset=query.offset)
+    found: Result[str, BadInput] = yield Blocking(search, session.unwrap())
+    return found.value_or(None) or f"Error: {found.failure()}."
