@@ -53,7 +53,7 @@ class Capacity:
     @property
     def limit_tokens(self) -> int:
         """The most that a prompt can take."""
-        return min(self.window_tokens, self.input_tokens or self.window_tokens)
+        return min(self.window_tokens, self.input_tokens) if self.input_tokens else self.window_tokens
 
     @property
     def may_skip(self) -> bool:

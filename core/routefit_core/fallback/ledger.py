@@ -36,7 +36,7 @@ class Ledger:
         return _find(self.limits, route.key)
 
     def with_evidence(self, route: Route, new: Evidence | None) -> "Ledger":
-        return evolve(self, evidence=_replaced(self.evidence, route.key, new))
+        return Ledger(_replaced(self.evidence, route.key, new), self.limits, self.summary_failed_at, self.renderings)
 
     def with_limit(self, route: Route, new: LearnedLimit | None) -> "Ledger":
         return self if new is self.limit(route) else evolve(self, limits=_replaced(self.limits, route.key, new))

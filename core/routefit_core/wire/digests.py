@@ -104,20 +104,26 @@ def _messages(items: Sequence[Any]) -> list[Any]:
 def _message(item: Any) -> object:
     if type(item) is not dict or not _is_clean(item):
         item = {"role": "user", "content": item} if isinstance(item, str) else _without_noise(item)
-    return {**item, "content": _content(content)} if type(content := item.get("content")) is list else item
+    content = item.get("content")
+    return {**item, "content": _content(content)} if type(content) is list else item
 
 
 def _content(content: list[Any]) -> object:
-    """Text is the same bare or in a lone part, which is the form that it takes to carry a cache mark."""
+    """A part that holds only text counts as that text, and a lone text counts as the whole content.
+
+    Hosts wrap text in a part in order to put a cache mark on it, and that must not change the digest.
+    """
     parts = []
     for part in content:
         if type(part) is not dict and _is_record(part):
             part = _without_noise(part)
         if type(part) is dict:
             kind = part.get("type")
-            if kind in _STATEFUL_TYPES or not _NOISE.isdisjoint(part):
+            is_text = kind in _TEXT_TYPES
+            is_bare_text = is_text and len(part) == 2 and "text" in part
+            if not is_bare_text and (kind in _STATEFUL_TYPES or not _NOISE.isdisjoint(part)):
                 part = _without_noise(part)
-            if kind in _TEXT_TYPES and len(part) == 2:
+            if is_text and len(part) == 2:
                 part = part.get("text", part)
         if part:
             parts.append(part)

@@ -135,7 +135,7 @@ def changed_texts(value: Any, change: Callable[[str], str], depth: int = _RESULT
 
 
 def _speaker(record: Mapping[str, Any]) -> Speaker:
-    if role := text_of(record.get("role")):
+    if (role := record.get("role")) and isinstance(role, str):
         return speaker_of(role)
     if "parts" in record:  # Gemini's default
         return Speaker.USER
