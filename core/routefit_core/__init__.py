@@ -30,6 +30,7 @@ from routefit_core.references.mentions import Mention, find_mentions
 from routefit_core.references.search import SESSION_TOOL, search_session
 from routefit_core.remedies import Remedy
 from routefit_core.routes import Reading, Route
+from routefit_core.sessions.listing import ListedSession
 from routefit_core.sessions.reading import read_session
 from routefit_core.sessions.session import Message, Session
 from routefit_core.wire.listings import read_listing
@@ -52,6 +53,7 @@ __all__ = [
     "Failed",
     "Floor",
     "Ledger",
+    "ListedSession",
     "Lookup",
     "LookupFailed",
     "Mention",

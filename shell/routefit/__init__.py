@@ -10,6 +10,7 @@ from routefit.router import Conversation, Router, Sender, SendOptions
 from routefit.runtime.adapting import AdapterOptions, outcome_of
 from routefit.senders import anthropic_messages, openai_chat, openai_responses
 from routefit.services.capacity import CapacityOption, CatalogOption, Service
+from routefit.services.folders import list_sessions
 from routefit.services.live import live_capacity
 from routefit.services.options import BudgetOptions, RouterOptions
 from routefit.services.sources import SessionSource
@@ -18,6 +19,6 @@ from routefit.streams import Stream
 __all__ = [
     "AdapterOptions", "BudgetOptions", "CapacityOption", "CatalogOption", "Conversation", "Listenable", "Listener",
     "ReferencePreparer", "RouteObserver", "Router", "RouterOptions", "SendOptions", "Sender", "Service",
-    "SessionSource", "Stream", "Waterfall", "anthropic_messages", "live_capacity", "openai_chat", "openai_responses",
-    "outcome_of",
+    "SessionSource", "Stream", "Waterfall", "anthropic_messages", "list_sessions", "live_capacity",
+    "openai_chat", "openai_responses", "outcome_of",
 ]  # fmt: skip

@@ -11,9 +11,12 @@ from returns.result import Result
 
 from routefit_core import Capacity, Ledger, Missing, Refusal, Route, find_mentions, fit_session
 from routefit_core.fallback import stored_ledger
-from routefit_core.references.citing import entering_mentions, entering_position
+from routefit_core.references.citing import entering_positions, find_citations
 from routefit_core.routing import overview
-from routefit_core.sessions import reading
+from routefit_core.sessions import foreign, naming, reading, speech
+from routefit_core.sessions import listing as session_listing
+from routefit_core.sessions.lists import api, holders, langchain, pydantic_ai
+from routefit_core.sessions.logs import claude_code, claude_code_queue, codex, deepseek_harness
 from routefit_core.wire import catalogs, digests, listings, messages, refusals, replies, usage
 from routefit_core.wire import settings as wire_settings
 from routefit_core.wire.sizes import floor_tokens
@@ -23,8 +26,8 @@ from tests.support.strategies import json_values
 
 def routable(value):
     prompt = prompt_of(value if isinstance(value, dict) else {"messages": value})
-    _ = prompt.has_images, floor_tokens(prompt.entries), entering_mentions(prompt)
-    if (at := entering_position(prompt)) is not None:
+    _ = prompt.has_images, floor_tokens(prompt.entries), find_citations(prompt, entering_positions(prompt))
+    for at in entering_positions(prompt)[:1]:
         prompt = prompt.with_prefix(at, "BLOCK")
         assert "BLOCK" in json.dumps(prompt.dialect.request(prompt, None))
     return prompt.entries
@@ -62,6 +65,68 @@ def test_no_parser_raises_on_any_json_value(module):
     @given(json_values(names))
     def check(value):
         assert isinstance(parse(value), returned)
+
+    check()
+
+
+TEXT = [{"type": "text", "text": "x"}]
+SAID = {"role": "user", "content": TEXT}
+SESSIONS = {
+    claude_code: [
+        {"type": "user", "uuid": "a", "parentUuid": None, "message": SAID},
+        {"type": "queue-operation", "operation": "enqueue", "content": "x"},
+        {"type": "attachment", "parentUuid": "a", "attachment": {"type": "queued_command", "prompt": "x"}},
+        {"type": "system", "uuid": "b", "subtype": "compact_boundary", "compactMetadata": {"preservedSegment": {}}},
+        {"type": "assistant", "uuid": "c", "parentUuid": "b", "message": {"id": "a", "content": TEXT}},
+    ],
+    codex: [
+        {"type": "response_item", "payload": {"type": "message", **SAID}},
+        {"type": "compacted", "payload": {"message": "x", "replacement_history": [SAID]}},
+        {"type": "event_msg", "payload": {"type": "thread_rolled_back", "num_turns": 1}},
+        {"type": "event_msg", "payload": {"type": "item_completed", "item": {"type": "UserMessage", "content": TEXT}}},
+    ],
+    deepseek_harness: [
+        {"type": "session", "version": 0, "createdAt": 0},
+        {"type": "user/message", "seq": 0, "surfaceOp": "append", "data": {"source": {"kind": "user"}, **SAID}},
+        {"type": "text-chunks", "seq0": 1, "data": {"texts": ["x"]}},
+        {"type": "assistant/message", "surfaceOp": {"start": 0, "end": 0}, "data": {"message": SAID}},
+    ],
+    pydantic_ai: [
+        {"kind": "request", "parts": [{"part_kind": "tool-return"}, {"part_kind": "user-prompt", "content": ["x"]}]},
+        [{"kind": "response", "run_id": "a", "parts": [{"part_kind": "compaction", "content": "x"}]}],
+    ],
+    langchain: [{"values": {"messages": [{"type": "constructor", "id": ["HumanMessage"], "kwargs": SAID}]}}],
+    api: [SAID, {"choices": [{"message": SAID}]}, {"object": "response", "output": [SAID]}, ["user", "x"]],
+}
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+@pytest.mark.parametrize("module", SESSIONS, ids=lambda module: module.__name__)
+def test_no_reader_raises_on_a_damaged_session(module):
+    """Random values seldom get past a signature, so each run starts from a valid session."""
+    source = "".join(map(inspect.getsource, (module, speech, holders, foreign, claude_code_queue)))
+    names = sorted({*re.findall(r'"([\w./-]+)"', source), "a", "b", "c"})
+    reading.read_session("s", SESSIONS[module]).unwrap()
+
+    @settings(max_examples=settings().max_examples * 3)
+    @given(st.data())
+    def check(data):
+        rows = json.loads(json.dumps(SESSIONS[module]))
+        for _ in range(data.draw(st.integers(1, 3))):
+            holder, key = data.draw(st.sampled_from(list(places(rows))))
+            if isinstance(holder, dict):
+                key = data.draw(st.just(key) | st.sampled_from(names))
+            holder[key] = data.draw(st.sampled_from(names) | json_values(names))
+        saved = "\n".join(map(json.dumps, rows)).encode()
+        at = data.draw(st.integers(0, len(saved)))
+        for content in (saved, saved[:at], saved[:at] + data.draw(st.binary(max_size=3)) + saved[at:]):
+            assert isinstance(reading.read_session_bytes("s", content), Result)
+            session_listing.glance(naming.SessionFile("s", ("s.jsonl",)), content, content[at:])
 
     check()
 

@@ -1,1 +1,1 @@
-"""Saved conversations in, a `Session` out."""
+"""Saved conversations in, a `Session` out. `lists` reads lists of messages, and `logs` the logs of coding agents."""

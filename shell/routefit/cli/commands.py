@@ -6,14 +6,17 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
 from routefit.cli import report
+from routefit.cli.inputs import read_named_sessions
 from routefit.runtime.effects import run
 from routefit.services import files
 from routefit.services.capacity import catalogs_from, look_up, services_from
-from routefit_core import BadInput, BudgetPolicy, Capacity, LookupFailed, Reading, Route, RoutefitError, Session
+from routefit.services.folders import list_sessions
+from routefit_core import BadInput, BudgetPolicy, Capacity, LookupFailed, Reading, Route, RoutefitError
 from routefit_core.checks import MAX_COUNT
 from routefit_core.errors import quoted, value_of
 from routefit_core.references.budget import DEFAULT_BUDGET
@@ -30,9 +33,15 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="routefit", description="Size references and check a fallback chain, with no key or network.")
+    parser.add_argument("--version", action="version", version=f"routefit {version('routefit')}")
     commands = parser.add_subparsers(dest="command", required=True)
     plan = commands.add_parser("plan", help="show each route's window, verdict and reference budget")
     reference = commands.add_parser("reference", help="print the block that one route would get")
+    sessions = commands.add_parser("sessions", help="list the sessions in a folder, and the mention that cites each")
+    sessions.add_argument("folder", metavar="FOLDER", help="such as ~/.claude/projects, ~/.codex or ~/.dsh/sessions")
+    sessions.add_argument(
+        "names", metavar="WORDS", nargs="*", default=[], help="each must be in the id, title or workspace"
+    )
     plan.add_argument("--route", action="append", required=True, help=f"{_ROUTE_HELP}; repeat it for a chain")
     plan.add_argument(
         "--reading", action="append", default=[], help="ROUTE=TOKENS, or ROUTE=@FILE with a saved response or error"
@@ -51,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
             "--catalog", metavar="FILE", help="a models.dev api.json, asked before the built-in catalog"
         )
         command.add_argument(
-            "sessions", metavar="SESSION_FILE", type=Path, nargs=count, help="messages as JSON or JSON Lines"
+            "names", metavar="SESSION", nargs=count, help="a file, - for standard input, or a folder and ids in it"
         )
     parser.set_defaults(reading=[])
     return parser
@@ -61,13 +70,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     was_collecting = gc.isenabled()
     gc.disable()  # A large session is millions of objects, none in a cycle.
     try:
-        _command(_arguments(argv))
+        try:
+            arguments = _arguments(argv)
+            (_list if arguments.command == "sessions" else _size)(arguments)
+        finally:
+            sys.stdout.flush()  # Here, so that a failure is ours to report, also after --help.
     except RoutefitError as error:
         print(f"routefit: {report.printable(str(error))}", file=sys.stderr)
         return 2
-    except BrokenPipeError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again at exit.
+        if not isinstance(error, BrokenPipeError):
+            print(f"routefit: the output could not be written: {error.strerror}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
     finally:
         if was_collecting:
             gc.enable()
@@ -77,13 +94,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
-    if unknown := [word for word in rest if word.startswith("-")]:
+    if unknown := [word for word in rest if word.startswith("-") and word != "-"]:
         parser.error(f"unknown option {unknown[0]}")
-    arguments.sessions += map(Path, rest)  # argparse takes only one run of files between the options.
+    arguments.names += rest  # argparse takes only one run of names between the options.
     return arguments
 
 
-def _command(arguments: argparse.Namespace) -> None:
+def _list(arguments: argparse.Namespace) -> None:
+    words = " ".join(arguments.names)
+    if not (listed := value_of(list_sessions(arguments.folder, words))):
+        matching = f" that match {quoted(words)}" if words else ""
+        print(f"routefit: {arguments.folder!r} has no sessions{matching}", file=sys.stderr)
+    report.print_sessions(listed)
+
+
+def _size(arguments: argparse.Namespace) -> None:
     max_bytes = None if arguments.max_bytes is None else _number(arguments.max_bytes, "--max-bytes", 1)
     policy = BudgetPolicy(fraction=arguments.fraction, max_bytes=max_bytes)
     chain = _chain(arguments.route)
@@ -93,7 +118,7 @@ def _command(arguments: argparse.Namespace) -> None:
     declared = {route: capacity for route, capacity in chain.items() if capacity}
     needs_windows = policy.needs_capacity or arguments.command == "plan"
     services = (*services_from(declared), *catalogs_from(arguments.catalog or True)) if needs_windows else ()
-    sessions = _sessions(arguments.sessions)
+    sessions = read_named_sessions(arguments.names)
     overviews: list[Overview] = []
     for route in chain:
         if isinstance(lookup := run(look_up(services, route)), LookupFailed):
@@ -146,13 +171,5 @@ def _readings(specs: Sequence[str], chain: dict[Route, Capacity | None]) -> dict
 
 
 def _saved(route: Route, path: Path) -> Observed:
-    saved = value_of(files.read_json(path, parse_body))
+    saved = value_of(files.read_file(path, parse_body))
     return value_of(read_saved(route, saved).alt(lambda error: files.problem(path, error)))
-
-
-def _sessions(paths: Sequence[Path]) -> list[Session]:
-    by_id: dict[str, Path] = {}
-    for path in paths:
-        if os.path.realpath(first := by_id.setdefault(path.stem, path)) != os.path.realpath(path):
-            raise BadInput(f"{str(first)!r} and {str(path)!r} would both be session {quoted(path.stem)}")
-    return [value_of(files.read_session_file(path)) for path in by_id.values()]

@@ -4,9 +4,10 @@ import json
 import re
 import sys
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
-from routefit_core import Capacity, Floor, Missing, Reading, Refusal, Snapshot, Source
+from routefit_core import Capacity, Floor, ListedSession, Missing, Reading, Refusal, Snapshot, Source
 from routefit_core.routing.overview import Overview
 
 _BAR_CELLS = 20
@@ -34,6 +35,15 @@ def print_reference(overview: Overview) -> None:
         print(f"routefit: {overview.verdict.route} gets {overview.references.budget}", file=sys.stderr)
     sys.stdout.buffer.write(block.encode() + b"\n")
     sys.stdout.flush()
+
+
+def print_sessions(sessions: Sequence[ListedSession]) -> None:
+    encoding = sys.stdout.encoding
+    for session in sessions:
+        time = f"{datetime.fromtimestamp(session.modified_at):%Y-%m-%d %H:%M}"
+        heading = "  ".join(filter(None, [time, session.id, session.title, session.cwd and f"({session.cwd})"]))
+        for line in (heading, f"  {session.mention}"):
+            print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def print_plan(overviews: Sequence[Overview]) -> None:

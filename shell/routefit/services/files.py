@@ -1,42 +1,66 @@
-"""Read JSON and JSON Lines files."""
+"""Read files and pipes, compressed or not, up to a limit."""
 
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from io import BufferedReader, BytesIO
+from os import fstat
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 from returns.result import Failure, Result, Success
 
-from routefit_core import BadInput, Session, read_session
-from routefit_core.wire.documents import decode, parse_json
+from routefit_core import BadInput
+from routefit_core.wire.documents import is_zstandard, parse_json
+
+T = TypeVar("T")
 
 MAX_FILE_BYTES = 256 << 20
+_TOO_LARGE = f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB"
 
 
 def problem(path: Path, cause: object) -> BadInput:
     return BadInput(f"{str(path)!r}: {cause}")
 
 
-def read_bytes(path: Path) -> Result[bytes, BadInput]:
-    too_large = Failure(problem(path, f"the file is larger than the limit of {MAX_FILE_BYTES >> 20} MiB"))
+def read_file(path: Path, parse: Callable[[bytes], Result[T, BadInput]]) -> Result[T, BadInput]:
+    """Parse a file's content. A failure names the file."""
     try:
         with path.open("rb") as file:
-            if (size := path.stat().st_size) > MAX_FILE_BYTES:
-                return too_large
-            # A pipe has no size, so it is read a MiB at a time.
-            data = (
-                file.read()
-                if size
-                else b"".join(islice(iter(lambda: file.read(1 << 20), b""), (MAX_FILE_BYTES >> 20) + 1))
-            )
+            if fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                return Failure(problem(path, f"the file is {_TOO_LARGE}"))
+            data = read_stream(file)
     except OSError as error:
         return Failure(problem(path, error.strerror))
-    return too_large if len(data) > MAX_FILE_BYTES else Success(data)
+    return data.bind(parse).alt(lambda error: problem(path, error))
 
 
-def read_json(path: Path, parse: Callable[[str], Result[object, BadInput]] = parse_json) -> Result[object, BadInput]:
-    return read_bytes(path).bind(lambda data: decode(data).bind(parse).alt(lambda error: problem(path, error)))
+def read_json(path: Path) -> Result[object, BadInput]:
+    return read_file(path, parse_json)
 
 
-def read_session_file(path: Path) -> Result[Session, BadInput]:
-    """Read a session whose id is the file's name without its ending."""
-    return read_json(path).bind(lambda stored: read_session(path.stem, stored).alt(lambda error: problem(path, error)))
+def read_stream(file: BufferedReader) -> Result[bytes, BadInput]:
+    """Read a MiB at a time, because neither a pipe nor compressed content has a size that can be trusted."""
+    data = BytesIO()
+    try:
+        with content_of(file) as content:
+            while data.tell() <= MAX_FILE_BYTES and data.write(content.read(1 << 20)):
+                pass
+    except BadInput as error:
+        return Failure(error)
+    if data.tell() > MAX_FILE_BYTES:
+        return Failure(BadInput(f"the content is {_TOO_LARGE}"))
+    return Success(data.getvalue())
+
+
+@contextmanager
+def content_of(file: BufferedReader) -> Iterator[BinaryIO]:
+    """The file itself, or what it decompresses to. A last frame that is still being written gives what it holds."""
+    if not is_zstandard(file.peek()):
+        yield file
+        return
+    import zstandard  # Few files need it.
+
+    try:
+        yield zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
+    except zstandard.ZstdError as error:
+        raise BadInput(f"the compressed data is damaged ({error})") from None

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os import PathLike
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from attrs import evolve
 from returns.result import Failure, Result
 
 from routefit.runtime.effects import Blocking, Program, Together, is_cancellation
-from routefit.services.files import read_json
+from routefit.services.folders import read_from_folder
 from routefit_core import BadInput, Mention, Session, read_session
-from routefit_core.errors import collect, quoted, value_of
+from routefit_core.errors import collect, quoted
 
 SessionSource: TypeAlias = Mapping[str, Any] | str | PathLike[str] | Callable[[str], Any]
 
@@ -28,12 +27,13 @@ def read_sessions(
 
 
 def read_cited(source: SessionSource, mention: Mention) -> Program[Result[Session, BadInput]]:
+    """Fetch one session and project it. Under async, neither blocks the event loop."""
     name = quoted(mention.session_id)
     try:
         if isinstance(source, Mapping):
             stored = source.get(mention.session_id)
         else:
-            fetch = source if callable(source) else partial(_from_folder, Path(source))
+            fetch = source if callable(source) else partial(read_from_folder, source)
             stored = yield Blocking(fetch, mention.session_id)
     except BadInput as error:
         return Failure(error)
@@ -45,24 +45,8 @@ def read_cited(source: SessionSource, mention: Mention) -> Program[Result[Sessio
         return Failure(failure)
     if stored is None:
         return Failure(BadInput(f"there is no session {name}"))
-    return read_session(mention.session_id, stored).map(
-        lambda session: evolve(session, label=mention.label or session.label)
-    )
-
-
-def _from_folder(folder: Path, session_id: str) -> object:
-    """Ids are typed by users, so only a file that really lies in the folder is read."""
-    if not folder.is_dir():
-        raise BadInput(f"the session folder {str(folder)!r} does not exist")
-    if not session_id.isprintable() or not {"/", "\\"}.isdisjoint(session_id):
-        return None
-    paths = [folder / f"{session_id}{ending}" for ending in (".json", ".jsonl")]
-    found = [
-        path for path in paths if path.parent == folder and path.is_file() and path.resolve().parent == folder.resolve()
-    ]
-    if len(found) > 1:
-        raise BadInput(f"session {quoted(session_id)} has both a .json and a .jsonl file")
-    return value_of(read_json(found[0])) if found else None
+    read: Result[Session, BadInput] = yield Blocking(partial(read_session, mention.session_id), stored)
+    return read.map(lambda session: evolve(session, label=mention.label or session.label))
 
 
 def expect_source(source: object) -> None:

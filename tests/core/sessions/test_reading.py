@@ -53,12 +53,6 @@ FORMATS = {
             {"role": "model", "parts": [{"text": "R", "thought": True}, {"text": "A"}]},
         ]
     },
-    "event log": [
-        {"started": 1},
-        {},
-        {"type": "user", "message": {"role": "user", "content": "Q"}},
-        {"type": "response_item", "payload": {"type": "message", "role": "assistant", "content": [text("A")]}},
-    ],
     "assistants and bedrock": [
         {"role": "user", "content": [text({"value": "Q"})]},
         {"role": "assistant", "content": [{"citationsContent": {"content": [{"text": "A"}]}}]},
@@ -80,13 +74,10 @@ FORMATS = {
             "output": [{"content": [text("R")]}, {"role": "assistant", "content": [text("A", "output_text")]}],
         },
     ],
-    "coding agents": [
-        {"isMeta": True, "message": {"role": "user", "content": "M"}},
-        {"isSidechain": True, "message": {"role": "user", "content": "S"}},
-        {"type": "user", "content": "Q"},
-        {"type": "gemini", "content": "A"},
-    ],
-    "enveloped": [{"data": {"parts": [{"text": "Q"}]}}, {"data": {"role": "assistant", "text": "A"}}],
+    "ollama": [{"started": 1}, ("user", "Q"), {"message": {"role": "assistant", "content": "A"}, "done": True}],
+    "refusal": [("user", "Q"), {"role": "assistant", "content": None, "refusal": "A"}],
+    "audio": [("user", "Q"), {"role": "assistant", "content": None, "audio": {"transcript": "A"}}],
+    "parts beside empty content": [("user", "Q"), {"role": "assistant", "content": "", "parts": [text("A")]}],
     "langchain": [
         {"type": "human", "data": {"content": "Q"}},
         {"type": "constructor", "kwargs": {"type": "ai", "content": ["", "A"]}},
@@ -101,7 +92,6 @@ FORMATS = {
                     "part_kind": "user-prompt",
                     "content": [
                         {"kind": "text-content", "content": "Q"},
-                        {"content": ["deep"]},
                         {"kind": "binary", "content": "B"},
                     ],
                 },
@@ -132,7 +122,6 @@ def test_every_format_projects_to_what_was_said(name):
         ({"type": "compacted", "payload": {"message": "C"}}, "user"),
         ({"role": "system", "content": [{"type": "compaction", "content": "C"}], "checkpoint": True}, "user"),
         ({"type": "user", "isCompactSummary": True, "message": {"role": "user", "content": "C"}}, "user"),
-        ({"message": {"role": "user", "content": "C", "checkpoint": True}}, "user"),
         ({"type": "human", "data": {"content": "C", "additional_kwargs": {"lc_source": "summarization"}}}, "user"),
         ({"role": "assistant", "content": [{"type": "compaction", "content": "C"}]}, "assistant"),
     ],
@@ -141,10 +130,16 @@ def test_checkpoints_are_kept_and_marked(stored, role):
     assert read_session("s", [stored]).unwrap().messages == (Message(role, "C", checkpoint=True),)
 
 
+def test_a_compaction_part_replaces_what_came_before_it():
+    stored = [*TALK, {"role": "assistant", "content": [{"type": "compaction", "content": "C"}, text("A")]}]
+    assert read_session("s", stored).unwrap().messages == (Message("assistant", "C", checkpoint=True), TALK[1])
+
+
 def test_references_never_nest():
     block = render_references([Session("old", TALK)], Explicit(999)).unwrap().block
     stored = [{"role": "user", "content": one} for one in (block, f"{block}\n\nQ", [text(block), text("Q"), text("R")])]
     assert read_session("s", stored).unwrap().messages == (TALK[0], Message("user", "Q\nR"))
+    assert read_session("s", [("assistant", block)]).unwrap().messages == (Message("assistant", block),)
 
 
 def test_only_an_assistant_s_closed_leading_thought_is_dropped():
@@ -181,10 +176,14 @@ def test_a_holder_gives_the_label_and_folder():
         ([{"role": "narrator", "content": "x"}], "item 1 has the unknown role 'narrator'"),
         ([{"role": 5}], "item 1 has the unknown role int"),
         ([{"role": "user", "body": "x"}], "item 1 has no content"),
-        ([{"content": "x"}], "item 1 has no role"),
-        ([{"role": "user", "content": 5}], "item 1 has int content, not text or a list of parts"),
+        ([{"content": "x"}], "item 1 has no role, and is in no known format: its fields are 'content'"),
+        ([{"role": "assistant", "body": "x"}], "item 1 has no content"),
+        ([{"role": "user", "content": {"body": "x"}}], "item 1 has content in an unknown shape"),
+        ([{"role": "user", "content": [text("x", "md")]}], "item 1 has text in a part of the unknown type 'md'"),
+        ([{"messages": []}] * 2, "item 1 is a whole conversation, and a session holds only one; save each by itself"),
+        ([{"role": "user", "content": 5}], "item 1 has int content, not text or parts"),
         (
-            {"name": "package"},
+            {"version": 1},
             "no message was found; expected a list of messages, or an object that holds one as 'messages'",
         ),
     ],

@@ -159,27 +159,6 @@ def test_a_source_s_error_is_a_failure_that_keeps_its_cause(prepare):
     assert str(prepare(session_id="a").failure()) == "session 'a' cites itself"
 
 
-def test_a_folder_source_never_leaves_its_folder(prepare, tmp_path):
-    folder = tmp_path / "sessions"
-    folder.mkdir()
-    for path in (
-        folder / "a.json",
-        folder / "b.v2.jsonl",
-        folder / "c.json",
-        folder / "c.jsonl",
-        tmp_path / "secret.json",
-    ):
-        path.write_text(json.dumps(TALK[0]))
-    (folder / "link.json").symlink_to(tmp_path / "secret.json")
-    (folder / "bad.json").write_text("[{")
-    assert len(prepare(str(folder), cited=["a", "b.v2"]).unwrap().snapshots) == 2
-    for outside in ("../secret", "..\\secret", str(tmp_path / "secret"), "link", "a\0", "missing"):
-        assert "there is no session" in str(prepare(folder, cited=[outside]).failure())
-    assert "both a .json and a .jsonl" in str(prepare(folder, cited=["c"]).failure())
-    assert "not valid JSON" in str(prepare(folder, cited=["bad"]).failure())
-    assert "does not exist" in str(prepare(tmp_path / "typo").failure())
-
-
 def test_a_live_switch_changes_the_budget_from_the_next_assembly():
     small, large = Route("local", "small"), Route("hosted", "large")
     agent, waterfall = Spy(small), Waterfall()

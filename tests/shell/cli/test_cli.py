@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import zstandard
 
 from routefit.cli.commands import main
 from routefit.services.files import MAX_FILE_BYTES
@@ -106,7 +107,8 @@ def test_reference_prints_only_the_block_and_says_when_the_model_is_unknown(rout
     ]
     assert "who/knows gets 65,536 bytes a session (the floor" in err
     assert routefit("reference --route openai/gpt-4o talk.jsonl") == (0, out, "")
-    assert "1 left out" in routefit("reference --route who/knows --max-bytes 130 talk.jsonl")[1]
+    assert "line\u2028two" in routefit("reference --route who/knows --max-bytes 130 talk.jsonl")[1]
+    assert "héllo" not in routefit("reference --route who/knows --max-bytes 130 talk.jsonl")[1]
 
 
 @pytest.mark.parametrize(
@@ -127,12 +129,14 @@ def test_a_file_as_people_save_it_gives_the_same_block(routefit, saved):
     ("line", "content", "cause"),
     [
         ("reference --route a/m none.json", b"", "'none.json': No such file"),
-        ("reference --route a/m .", b"", "'.': Is a directory"),
+        ("reference --route a/m .", b"", "'.' is a folder: put a session's id after it"),
+        ("reference --route a/m . nobody", b"", "there is no session 'nobody'"),
+        ("sessions nowhere", b"", "does not exist"),
         ("reference --route a/m f", b" \n", "'f': the file is empty"),
         (
             "reference --route a/m f",
-            LINES.encode() + b'{"role',
-            "not valid JSON: Unterminated string starting at: line 3",
+            LINES.encode() + b'{"role\n{}',
+            "not valid JSON: Invalid control character at: line 3",
         ),
         ("reference --route a/m f", '["é"]'.encode("cp1252"), "save the file as UTF-8"),
         ("reference --route a/m f", b"[" * 10**6, "nested too deeply"),
@@ -141,7 +145,7 @@ def test_a_file_as_people_save_it_gives_the_same_block(routefit, saved):
         ("reference --route a/m talk.jsonl elsewhere/talk.json", b"", "would both be session 'talk'"),
         ("reference --route a/m --route b/m talk.jsonl", b"", "takes one --route"),
         ("reference --route a/m --max-bytes 9 talk.jsonl", b"", "too small"),
-        ("reference --route a/m", b"", "SESSION_FILE"),
+        ("reference --route a/m", b"", "SESSION"),
         ("plan --route a/m --catalog f", b"{}", "not a models.dev catalog"),
         ("plan --route a/m --reading b/m=5", b"", "b/m has a reading, but is not in the chain"),
         ("plan --route a/m --reading a/m=5 --reading a/m=6", b"", "two readings"),
@@ -159,7 +163,7 @@ def test_a_file_as_people_save_it_gives_the_same_block(routefit, saved):
         ("plan --route a/m --verbose", b"", "unknown option --verbose"),
         ("", b"", "routefit --help"),
     ],
-    ids=range(28),
+    ids=range(30),
 )
 def test_bad_input_gets_one_line_that_names_its_cause(routefit, line, content, cause):
     Path("f").write_bytes(content)
@@ -187,10 +191,48 @@ def test_a_file_past_a_limit_is_refused_under_a_memory_cap(tmp_path, start, size
     assert (done.returncode, done.stderr.endswith(f"{cause}\n")) == (2, True)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces `ulimit -v`")
+def test_a_small_file_that_unpacks_past_the_limit_is_refused_under_a_memory_cap(tmp_path):
+    (bomb := tmp_path / "bomb.jsonl.zst").write_bytes(zstandard.compress(b" " * (8 << 20)) * 1_024)
+    capped = ["sh", "-c", 'ulimit -v 500000; exec "$@"', "sh", *COMMAND]
+    done = subprocess.run([*capped, "plan", "--route", "a/m=9", bomb], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.endswith("the content is larger than the limit of 256 MiB\n")) == (2, True)
+
+
 @posix_only
-def test_a_session_can_come_through_a_pipe():
-    shown = subprocess.check_output([*COMMAND, "plan", "--route", "a/m=9", "/dev/stdin"], input=LINES.encode())
+@pytest.mark.parametrize(("name", "pack"), [("/dev/stdin", bytes), ("-", bytes), ("-", zstandard.compress)])
+def test_a_session_can_come_through_a_pipe(name, pack):
+    shown = subprocess.check_output([*COMMAND, "plan", "--route", "a/m=9", name], input=pack(LINES.encode()))
     assert b"stdin: all 2 messages" in shown
+
+
+def test_a_listed_session_can_be_handed_on(routefit):
+    status, out, _ = routefit("sessions . HÉLLO")
+    assert (status, out[16:]) == (0, "  talk  héllo 中 😀\n  @[héllo 中 😀](session:talk)\n")
+    assert routefit("sessions . goodbye") == (0, "", "routefit: '.' has no sessions that match 'goodbye'\n")
+    assert routefit("reference . --route a/m talk") == routefit("reference --route a/m talk.jsonl")
+
+
+def test_the_version_is_shown(routefit, capsys):
+    with pytest.raises(SystemExit):
+        routefit("--version")
+    assert capsys.readouterr().out.startswith("routefit 0.")
+
+
+def test_ctrl_c_gives_no_traceback(routefit, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "open", interrupt)
+    assert routefit("reference --route a/m talk.jsonl") == (130, "", "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
+@pytest.mark.parametrize("line", ["plan --route a/m=9", "reference --route a/m=9 . talk", "sessions ."])
+def test_a_full_disk_gives_one_line(routefit, line):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*COMMAND, *line.split()], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, "routefit: the output could not be written: No space left on device\n")
 
 
 @posix_only

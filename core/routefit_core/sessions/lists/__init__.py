@@ -1,0 +1,1 @@
+"""Lists of messages, as providers take them and frameworks save them."""

@@ -1,0 +1,1 @@
+"""The logs that coding agents append to, in which only one branch is the conversation."""

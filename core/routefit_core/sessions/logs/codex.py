@@ -1,0 +1,137 @@
+"""Codex's rollouts. The conversation is what is left after their compactions and rollbacks are replayed."""
+
+import re
+from collections.abc import Iterable
+
+from returns.result import Failure, Result, Success
+
+from routefit_core.checks import as_number
+from routefit_core.errors import BadInput, quoted
+from routefit_core.sessions.session import Message, Session
+from routefit_core.sessions.speech import Row, at_item, expect_no_message, spoken, texts_in
+from routefit_core.wire.documents import json_values
+from routefit_core.wire.shapes import entries, fields, text_of
+
+TITLE_MARK = b'"thread_name_updated"'
+_ROW_TYPES = ("session_meta", "turn_context", "response_item", "event_msg", "compacted")
+_EVENT_ROLES = {"user_message": "user", "agent_message": "assistant"}
+_ITEM_ROLES = {"usermessage": "user", "agentmessage": "assistant"}
+_SUMMARY_OPENING = "Another language model started to solve this problem"
+_INJECTED = re.compile(
+    r"\s*+(?:<(environment_context|\w*instructions|skill|user_shell_command|user_action|turn_aborted|hook_prompt"
+    r"|subagent_notification|recommended_plugins|goal_context|heartbeat|codex_\w+|realtime_\w+)[\s>].*</\1>\s*+\Z"
+    r"|# AGENTS\.md instructions(?: for |\n)|</?image(?: [^>]*)?>\Z"
+    r"|Warning: (?:apply_patch was requested via|The maximum number of unified exec processes))",
+    re.DOTALL | re.IGNORECASE,
+)
+_EDITOR_CONTEXT = re.compile(
+    r"\s*+# (?:Context from my IDE setup|Files mentioned by the user):.*?\n## My request(?: for Codex)?:\s*", re.DOTALL
+)
+_CWD = re.compile(r"<environment_context>\s*+(?:<cwd>|Current working directory: )([^<\n]+)")
+
+
+class _History:
+    """The messages so far, and what they were before each of the user's turns."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.has_speech = False
+        self._turn_starts: list[tuple[list[Message], int]] = []
+
+    def add(self, role: object, content: object, summary: str = "") -> None:
+        if role in ("developer", "system", "tool"):
+            return
+        if role not in ("user", "assistant"):
+            raise BadInput(f"has the unknown role {quoted(text_of(role))}")
+        texts = texts_in(content)
+        if role == "assistant":
+            self.messages += spoken("assistant", texts)
+        else:
+            typed = [_without_editor_context(text) for text in texts if not _INJECTED.match(text)]
+            if not typed and texts and len(texts) >= len(entries(content)):  # Not even an image is the user's.
+                return
+            is_summary = any(text.startswith(_SUMMARY_OPENING) or text == summary != "" for text in typed)
+            if not is_summary:
+                self._turn_starts.append((self.messages, len(self.messages)))
+            self.messages += spoken("user", typed, checkpoint=is_summary)
+        self.has_speech = True
+
+    def compact(self, compaction: Row) -> None:
+        """Early versions wrote no replacement. They kept the user's messages, and added the summary."""
+        summary, replacement = text_of(compaction.get("message")), _History()
+        if compaction.get("replacement_history") is None:
+            replacement.messages = [one for one in self.messages if one.role == "user" and not one.checkpoint]
+        for item in map(fields, entries(compaction.get("replacement_history"))):
+            if _is_message(item):
+                replacement.add(item.get("role"), item.get("content"), summary)
+        self.messages = replacement.messages
+        if not any(message.checkpoint for message in self.messages):
+            self.messages += spoken("user", [summary], checkpoint=True)
+
+    def roll_back(self, turns: object) -> None:
+        turns = as_number(turns)
+        if type(turns) is not int or turns < 0:
+            raise BadInput("rolls back an unknown number of turns")
+        if turns and self._turn_starts:
+            self.messages, length = self._turn_starts[-turns:][0]
+            del self.messages[length:], self._turn_starts[-turns:]
+
+
+def recognises(row: Row) -> bool:
+    is_early_header = "type" not in row and "role" not in row and row.keys() >= {"id", "timestamp", "instructions"}
+    return is_early_header or row.get("record_type") == "state" or (row.get("type") in _ROW_TYPES and "payload" in row)
+
+
+def read(session_id: str, rows: Iterable[Row]) -> Session:
+    """Read what the model was sent. Events repeat that for display, so they count only in a log with nothing else."""
+    sent, shown = _History(), _History()
+    title, cwd, number = "", "", 0
+    for number, row in enumerate(rows, 1):
+        kind, payload = row.get("type"), fields(row.get("payload", row))  # Early rows have no envelope.
+        event = text_of(payload.get("type")) if kind == "event_msg" else ""
+        try:
+            if kind in ("session_meta", "turn_context"):
+                cwd = cwd or text_of(payload.get("cwd"))
+            elif kind in ("response_item", "message", None) and _is_message(payload):
+                sent.add(payload.get("role"), payload.get("content"))
+                cwd = cwd or _cwd_in(payload.get("content"))
+            elif kind == "compacted":
+                sent.compact(payload)
+                shown.compact(payload)
+            elif event == "thread_rolled_back":
+                sent.roll_back(payload.get("num_turns"))
+                shown.roll_back(payload.get("num_turns"))
+            elif event == "thread_name_updated":
+                title = text_of(payload.get("thread_name"))
+            elif event in _EVENT_ROLES:
+                shown.add(_EVENT_ROLES[event], payload.get("message"))
+            elif event == "item_completed":
+                item = fields(payload.get("item"))
+                if role := _ITEM_ROLES.get(text_of(item.get("type")).lower()):
+                    shown.add(role, item.get("content", item.get("text")))
+            else:
+                expect_no_message(row)
+        except BadInput as error:
+            raise at_item(number, error) from None
+    return Session(session_id, (sent if sent.has_speech else shown).messages, title or None, cwd or None, number - 1)
+
+
+def titles_in_index(data: bytes) -> Result[dict[str, str], BadInput]:
+    """The names in `session_index.jsonl`, by session id. The last one wins."""
+    rows = map(fields, json_values(data, is_log=True))
+    try:
+        return Success({text_of(row.get("id")): text_of(row.get("thread_name")) for row in rows})
+    except BadInput as error:
+        return Failure(error)
+
+
+def _is_message(item: Row) -> bool:
+    return item.get("type") == "message" or ("type" not in item and "role" in item)
+
+
+def _without_editor_context(text: str) -> str:
+    return text[context.end() :] if (context := _EDITOR_CONTEXT.match(text)) else text
+
+
+def _cwd_in(content: object) -> str:
+    return next((found[1] for found in map(_CWD.match, texts_in(content)) if found), "")

@@ -1,0 +1,72 @@
+"""deepseek-harness's logs. The conversation is their surface, which each message appends to or replaces a span of."""
+
+from collections.abc import Iterable
+
+from routefit_core.checks import as_number
+from routefit_core.errors import BadInput, quoted
+from routefit_core.sessions.session import Message, Session
+from routefit_core.sessions.speech import Row, at_item, spoken, texts_in
+from routefit_core.wire.shapes import entries, fields, text_of
+
+TITLE_MARK = b'"session/title"'
+_VERSIONS = range(5)
+_USER_EVENTS = ("user/message", "steering/message")
+_SURFACE_EVENTS = (*_USER_EVENTS, "assistant/message", "tool/result", "system/message", "developer/message")
+_PACKED_ROWS = ("text-chunks", "reasoning-chunks", "tool-call-chunks")
+
+
+def recognises(row: Row) -> bool:
+    return row.get("type") == "session" and "createdAt" in row and "version" in row
+
+
+def read(session_id: str, rows: Iterable[Row]) -> Session:
+    events = iter(rows)
+    header = next(events)
+    if not recognises(header):
+        raise BadInput("this deepseek-harness log does not start with its header")
+    if as_number(header["version"]) not in _VERSIONS:
+        raise BadInput(f"deepseek-harness's format {quoted(header['version'])} is unknown; 0 to 4 are read")
+    surface: list[int] = []
+    said: dict[int, list[Message]] = {}
+    title, seq = "", -1
+    for number, event in enumerate(events, 2):
+        kind, data = event.get("type"), fields(event.get("data"))
+        stated_seq = event.get("seq", event.get("seq0"))
+        seq = stated_seq if type(stated_seq) is int else seq + 1
+        try:
+            if kind in _PACKED_ROWS:
+                seq += len(entries(data.get("texts") or data.get("args"))) - 1
+            elif kind == "session/title":
+                title = text_of(data.get("title"))
+            elif kind in _SURFACE_EVENTS:
+                _place(surface, seq, event.get("surfaceOp", "append"))
+                said[seq] = _said(kind, fields(data.get("message", data)))
+            elif "surfaceOp" in event and not event.get("ignorable"):
+                raise BadInput(f"is a message of the unknown type {quoted(text_of(kind))}")
+        except BadInput as error:
+            raise at_item(number, error) from None
+    messages = [message for live in surface for message in said[live]]
+    return Session(session_id, messages, title or None, text_of(header.get("cwd")) or None, seq if seq >= 0 else None)
+
+
+def _place(surface: list[int], seq: int, operation: object) -> None:
+    if operation == "append":
+        surface.append(seq)
+        return
+    span = fields(operation)
+    start, end = span.get("startSeq", span.get("start")), span.get("endSeq", span.get("end"))
+    try:
+        first = surface.index(start)
+        surface[first : surface.index(end, first) + 1] = [seq]
+    except ValueError:
+        raise BadInput("replaces a span that the conversation does not hold") from None
+
+
+def _said(kind: object, message: Row) -> list[Message]:
+    if kind == "assistant/message":
+        return spoken("assistant", texts_in(message.get("content")))
+    source = fields(message.get("source"))
+    is_summary = source.get("kind") == "compact-checkpoint" or source.get("plugin") == "compact"
+    if kind in _USER_EVENTS and (is_summary or source.get("kind", "user") == "user"):
+        return spoken("user", texts_in(message.get("content")), checkpoint=is_summary)
+    return []

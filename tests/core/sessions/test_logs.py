@@ -1,0 +1,253 @@
+import json
+
+import pytest
+
+from routefit_core import Message, read_session
+from routefit_core.sessions.reading import read_session_bytes
+from routefit_core.wire import documents
+
+
+def said(rows):
+    messages = read_session("s", rows).unwrap().messages
+    return [f"{'summary' if one.checkpoint else one.role}: {one.text}" for one in messages]
+
+
+def blocks(*texts, kind="text"):
+    return [{"type": kind, "text": text} for text in texts]
+
+
+def row(kind, uuid, parent, content=None, reply=None, **more):
+    message = {"message": {"role": kind, "content": content, "id": reply}} if content is not None else {}
+    return {"type": kind, "uuid": uuid, "parentUuid": parent, "isSidechain": False, "cwd": "/shop", **message, **more}
+
+
+def queue(operation, content=None):
+    return {"type": "queue-operation", "sessionId": "s", "operation": operation, "content": content}
+
+
+def boundary(uuid, **segment):
+    return row("system", uuid, None, subtype="compact_boundary", compactMetadata={"preservedSegment": segment})
+
+
+OPENING = [row("user", "q", None, "Q"), row("assistant", "a", "q", blocks("A"))]
+QA = ["user: Q", "assistant: A"]
+ANSWER = row("assistant", "z", "a", "Z")
+CLAUDE_CODE = {
+    "rewind": ([row("user", "b", "a", "dead"), row("user", "c", "a", "live")], [*QA, "user: live"]),
+    "subagent": ([row("user", "b", None, "task", isSidechain=True)], QA),
+    "repeated row": ([ANSWER, *OPENING], [*QA, "assistant: Z"]),
+    "missing parent": ([row("progress", "p", "lost"), row("user", "b", "p", "B")], [*QA, "user: B"]),
+    "split reply": (
+        [
+            row("assistant", "b", "a", "B", "m"),
+            row("assistant", "c", "b", [], "m"),
+            row("assistant", "d", "c", "D", "m"),
+        ],
+        [*QA, "assistant: B\nD"],
+    ),
+    "error": ([row("assistant", "b", "a", "Overloaded", isApiErrorMessage=True)], QA),
+    "peer": ([row("user", "b", "a", "hello", origin={"kind": "peer"}), row("user", "c", "b", "M", isMeta=True)], QA),
+    "compaction": ([boundary("b"), row("user", "s", "b", "S", isCompactSummary=True)], ["summary: S"]),
+    "preserved rows": (
+        [
+            boundary("b", headUuid="a", anchorUuid="s", tailUuid="a"),
+            row("user", "s", "b", "S", isCompactSummary=True),
+            row("user", "n", "s", "N"),
+        ],
+        ["summary: S", "assistant: A", "user: N"],
+    ),
+    "prompt command": (
+        [row("user", "b", "a", "<command-message>x</command-message>\n<command-name>/review</command-name>")],
+        [*QA, "user: /review"],
+    ),
+    "local command": (
+        [row("user", "b", "a", "<command-name>/model</command-name><command-args>big</command-args>")],
+        QA,
+    ),
+    "queued in a turn": (
+        [queue("enqueue", "B"), row("assistant", "y", "a", "Y"), queue("remove"), row("assistant", "z", "y", "Z")],
+        [*QA, "assistant: Y", "user: B", "assistant: Z"],
+    ),
+    "queued and delivered": (
+        [*(queue("enqueue", one) for one in "BC"), queue("dequeue"), queue("dequeue"), row("user", "b", "a", "B\nC")],
+        [*QA, "user: B\nC"],
+    ),
+    "queued and attached": (
+        [
+            queue("enqueue", "B"),
+            queue("remove"),
+            row("attachment", "b", "a", attachment={"type": "queued_command", "prompt": "B"}),
+        ],
+        [*QA, "user: B"],
+    ),
+    "queued, and typed again later": (
+        [queue("enqueue", "B"), queue("remove"), ANSWER, row("user", "b", "z", "B")],
+        [*QA, "user: B", "assistant: Z", "user: B"],
+    ),
+    "queued and taken back": ([queue("enqueue", "B"), queue("popAll", "B"), ANSWER], [*QA, "assistant: Z"]),
+    "queued and rewound": (
+        [queue("enqueue", "B"), queue("remove"), ANSWER, row("user", "c", "a", "C")],
+        [*QA, "user: C"],
+    ),
+    "still queued": (
+        [queue("enqueue", one) for one in ("<task-notification>x</task-notification>", "/compact", "B")],
+        [*QA, "user: B"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CLAUDE_CODE)
+def test_claude_code_gives_its_live_branch(name):
+    rows, expected = CLAUDE_CODE[name]
+    assert said([{"type": "from-the-future"}, *OPENING, *rows]) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "typed"),
+    [
+        ("<system-reminder>R</system-reminder>\nQ\n\n<system-reminder>R</system-reminder>\n", "Q"),
+        ("<ide_selection>x</ide_selection>", None),
+        ("<task-notification>x</task-notification>\nRead the output file.", None),
+        ("<bash-stdout>x</bash-stdout><bash-stderr></bash-stderr>", None),
+        ("[Request interrupted by user for tool use]", None),
+        ("<bash-input> is what?", ...),
+        ("Why is <system-reminder>R</system-reminder> here?", ...),
+        ("<div>my page</div>", ...),
+    ],
+)
+def test_only_typed_text_is_the_user_s(text, typed):
+    assert said([row("user", "q", None, text)]) == ([f"user: {text if typed is ... else typed}"] if typed else [])
+
+
+def test_claude_code_s_title_and_workspace():
+    titles = [{"type": "custom-title", "customTitle": "Mine"}, {"type": "ai-title", "aiTitle": "Its"}]
+    labels = [{"type": "summary", "summary": name, "leafUuid": leaf} for name, leaf in (("Old", "a"), ("No", "x"))]
+    read = [read_session("s", [*labels, *OPENING, *titles[start:]]).unwrap() for start in range(3)]
+    assert [(one.label, one.cwd) for one in read] == [("Mine", "/shop"), ("Its", "/shop"), ("Old", "/shop")]
+
+
+def item(role, *texts):
+    return {"type": "message", "role": role, "content": blocks(*texts, kind="input_text")}
+
+
+def event(kind, **payload):
+    return {"type": "event_msg", "payload": {"type": kind, **payload}}
+
+
+def sent(role, *texts):
+    return {"type": "response_item", "payload": item(role, *texts)}
+
+
+def turn(question, answer):
+    shown = [event("user_message", message=question), event("agent_message", message=answer)]
+    return [sent("user", question), *shown, sent("assistant", answer)]
+
+
+def compacted(summary, history=None):
+    return {"type": "compacted", "payload": {"message": summary, "replacement_history": history}}
+
+
+META = {"type": "session_meta", "payload": {"id": "s", "cwd": "/shop"}}
+CONTEXT = "<environment_context>\n<cwd>/early</cwd>\n</environment_context>"
+CODEX = {
+    "injected": ([sent("developer", "D"), sent("user", "# AGENTS.md instructions for /shop\nx", CONTEXT)], QA),
+    "editor": (
+        [sent("user", "# Context from my IDE setup:\ntabs\n## My request for Codex:\nB", "<image name=1>", "</image>")],
+        [*QA, "user: B"],
+    ),
+    "rollback": ([*turn("B", "C"), sent("user", CONTEXT), event("thread_rolled_back", num_turns=1)], QA),
+    "rollback of everything": ([event("thread_rolled_back", num_turns=9)], []),
+    "rollback of a compaction": ([*turn("B", "C"), compacted("S"), event("thread_rolled_back", num_turns=1)], QA),
+    "early compactions": ([compacted("R"), compacted("S")], ["user: Q", "summary: S"]),
+    "replacement": ([compacted("S", [item("user", "K"), item("user", "S")])], ["user: K", "summary: S"]),
+    "opaque compaction": ([compacted("", [item("user", "Q"), {"type": "compaction"}])], ["user: Q"]),
+}
+
+
+@pytest.mark.parametrize("name", CODEX)
+def test_codex_gives_its_live_branch(name):
+    rows, expected = CODEX[name]
+    assert said([META, *turn("Q", "A"), *rows]) == expected
+
+
+def test_codex_s_early_and_event_only_logs():
+    early = [{"id": "s", "timestamp": "t", "instructions": None}, item("user", CONTEXT), item("user", "Q")]
+    assert (said(early), read_session("s", early).unwrap().cwd) == (QA[:1], "/early")
+    items = [
+        {"type": "UserMessage", "content": blocks("Q")},
+        {"type": "AgentMessage", "content": blocks("A", kind="Text")},
+    ]
+    rows = [META, *(event("item_completed", item=one) for one in items), event("thread_name_updated", thread_name="T")]
+    session = read_session("s", rows).unwrap()
+    assert (said(rows), session.label, session.cwd) == (QA, "T", "/shop")
+
+
+HEADER = {"type": "session", "version": 4, "id": "s", "createdAt": 1, "cwd": "/shop"}
+
+
+def surface(text, source="user", operation="append"):
+    return {
+        "type": "user/message",
+        "surfaceOp": operation,
+        "data": {"content": blocks(text), "source": {"kind": source}},
+    }
+
+
+def test_deepseek_harness_gives_its_surface():
+    """A span is by position, so the second one starts at a later event than it ends at."""
+    rows = [
+        HEADER,
+        surface("0"),
+        {"type": "text-chunks", "data": {"texts": ["1", "2"]}},
+        {"type": "tool/result", "surfaceOp": "append", "data": {}},
+        {"type": "assistant/message", "surfaceOp": "append", "data": {"message": {"content": blocks("4")}}},
+        surface("5", "compact-checkpoint", {"op": "replace", "start": 0, "end": 0}),
+        surface("6", "compact-checkpoint", {"op": "replace", "startSeq": 5, "endSeq": 3}),
+        surface("7", "plugin"),
+        {"type": "session/title", "data": {"title": "T"}},
+    ]
+    session = read_session("s", rows).unwrap()
+    assert said(rows) == ["summary: 6", "assistant: 4"]
+    assert (session.label, session.cwd, session.captured_through) == ("T", "/shop", 8)
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([HEADER | {"version": 5}], "format 5 is unknown"),
+        ([HEADER, surface("x", operation={"start": 7, "end": 7})], "item 2 replaces a span"),
+        ([HEADER, {"type": "robot/message", "surfaceOp": "append"}], "unknown type 'robot/message'"),
+        ([META, sent("narrator", "x")], "item 2 has the unknown role 'narrator'"),
+        ([META, event("thread_rolled_back")], "unknown number of turns"),
+        ([*OPENING, row("user", "b", "a", 5)], "item 3 has int content"),
+        (
+            [*OPENING, {"role": "user", "content": "x"}],
+            "item 3 holds a message in an unknown shape, in a row of type ''",
+        ),
+        (
+            [*OPENING, OPENING[0] | {"type": "human"}],
+            "item 3 holds a message in an unknown shape, in a row of type 'human'",
+        ),
+        ([META, sent("user", "x") | {"type": "item"}], "item 2 holds a message"),
+        ([*OPENING, 5], "item 3 is int"),
+        ([{"title": "t", "current_node": "n", "mapping": {}}], "ChatGPT"),
+        ({"sessionId": "s", "projectHash": "p", "messages": []}, "Gemini CLI"),
+        ({"info": {}, "messages": []}, "opencode"),
+        ([{"type": "session", "version": 3, "timestamp": "t", "cwd": "/"}], "format of pi,"),
+        ([{"from": "human", "value": "x"}], "ShareGPT"),
+    ],
+)
+def test_a_damaged_log_or_another_tool_s_is_named(rows, cause):
+    assert cause in str(read_session("s", rows).failure())
+
+
+@pytest.mark.parametrize("piece_bytes", [1, 7, 1 << 18])
+def test_a_log_is_read_up_to_its_last_whole_line_wherever_it_is_cut(piece_bytes, monkeypatch):
+    monkeypatch.setattr(documents, "_PIECE_BYTES", piece_bytes)
+    whole = "".join(map(json.dumps, OPENING)).encode() + b"\n"
+    last = json.dumps(row("user", "b", "a", "é😀\x00\\", cost=-1.5e-7), ensure_ascii=False).encode()
+    for cut in range(len(last)):
+        assert len(read_session_bytes("s", whole + last[:cut]).unwrap().messages) == 2
+    assert read_session_bytes("s", whole + last).unwrap().messages[-1] == Message("user", "é😀\x00\\")
+    for damaged in (last[:20] + b"\n" + last, b"{'role': 'user'}"):
+        assert "line 2" in str(read_session_bytes("s", whole + damaged).failure())

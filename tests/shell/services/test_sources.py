@@ -1,0 +1,151 @@
+import asyncio
+import json
+import os
+import sqlite3
+import threading
+from contextlib import closing
+
+import pytest
+from zstandard import ZstdCompressor
+
+from routefit import ReferencePreparer, list_sessions
+from routefit_core import find_mentions
+from tests.support.provider import user
+
+UUID = "0199aaaa-bbbb-7ccc-8ddd-eeeeffff0000"
+compress = ZstdCompressor(write_checksum=True).compress
+
+
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def claude_row(text, cwd="/shop"):
+    return {"type": "user", "cwd": cwd, "message": user(text)}
+
+
+def codex_log(text):
+    return lines(
+        {"type": "session_meta", "payload": {"cwd": "/shop"}}, {"type": "response_item", "payload": user(text)}
+    )
+
+
+def harness_frames(*texts):
+    events = [{"type": "user/message", "surfaceOp": "append", "data": user(text)} for text in texts]
+    return [compress(lines(row)) for row in ({"type": "session", "version": 3, "createdAt": 1}, *events)]
+
+
+def write(folder, files):
+    """Each file is newer than the one before."""
+    for time, (name, content) in enumerate(files.items()):
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        os.utime(path, (time, time))
+
+
+def cite(source, session_id):
+    """The snapshot, or why there is none."""
+    prepared = ReferencePreparer(source).prepare(None, [session_id])
+    return prepared.map(lambda read: json.loads(read.snapshots[0].text)).value_or(None) or str(prepared.failure())
+
+
+def texts(snapshot):
+    return [message["text"] for message in snapshot["conversation"]]
+
+
+def test_a_folder_source_never_leaves_its_folder(tmp_path):
+    folder, log = tmp_path / "sessions", lines(claude_row("hello"))
+    write(folder, dict.fromkeys(("a.json", "b.v2.jsonl", "c.json", "c.jsonl", "ann/own.jsonl"), lines(user("hello"))))
+    write(tmp_path, {"secret.jsonl": log, "outside/deep.jsonl": log, "sessions/bad.json": b"[{"})
+    write(tmp_path, {"index": lines({"id": "a", "thread_name": "Secret"})})
+    for link, target in (
+        ("link.jsonl", "secret.jsonl"),
+        ("ann/nested.jsonl", "secret.jsonl"),
+        ("door", "outside"),
+        ("session_index.jsonl", "index"),
+        ("loop.json", "sessions/loop.json"),
+    ):
+        (folder / link).symlink_to(tmp_path / target)
+    assert [texts(cite(str(folder), name)) for name in ("a", "b.v2")] == [["hello"]] * 2
+    outside = ("../secret", "..\\secret", str(tmp_path / "secret"), "link", "nested", "deep", "door/deep", "loop")
+    for name in (*outside, "a\0", "x" * 999, "missing"):
+        assert "there is no session" in cite(folder, name)
+    assert {(one.id, one.title) for one in list_sessions(folder).unwrap()} == {
+        (name, "hello") for name in ("a", "b.v2", "c")
+    }
+    assert "only the logs of" in cite(folder, "own")
+    assert "in both 'c.json' and 'c.jsonl'" in cite(folder, "c")
+    assert "not valid JSON" in cite(folder, "bad")
+    assert "does not exist" in cite(tmp_path / "typo", "a")
+
+
+def test_each_tool_s_own_folder_is_served_by_id(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    files = {
+        "projects/-shop/claude.jsonl": lines(claude_row("one")),
+        "projects/-shop/claude/subagents/agent-1.jsonl": lines(claude_row("task") | {"isSidechain": True}),
+        f"sessions/2027/01/02/rollout-2027-01-02T09-30-00-{UUID}.jsonl.zst": compress(codex_log("two")),
+        "session_index.jsonl": lines({"id": UUID, "thread_name": "Old"}, {"id": UUID, "thread_name": "Named"}),
+        "--shop--/a~002Fb/session.v10.jsonl.zstd": b"".join(harness_frames("three")),
+        "--shop--/a~002Fb/session.v9.jsonl.zstd": b"".join(harness_frames("older")),
+        "settings.json": b'{"theme": "dark"}',
+    }
+    write(tmp_path / "tool", files)
+    listed = list_sessions("~/tool").unwrap()
+    assert [(one.id, one.title) for one in listed] == [("a/b", "three"), (UUID, "Named"), ("claude", "one")]
+    cited = [cite("~/tool", find_mentions(one.mention)[0].session_id) for one in listed]
+    assert (list(map(texts, cited)), cited[1]["label"]) == ([["three"], ["two"], ["one"]], "Named")
+    assert texts(cite("~/tool", "agent-1")) == ["task"]
+
+
+def test_a_listing_puts_this_workspace_first_and_reads_only_the_ends(tmp_path):
+    middle = b"not JSON\n" * 50_000
+    title = {"type": "custom-title", "customTitle": "Tax\x1b[2J\nQuotes"}
+    files = {
+        "p/here.jsonl": lines(claude_row("<ide_selection>x</ide_selection>"), claude_row("word " * 99)),
+        "p/old.jsonl": lines(claude_row("Q", "/blog")) + middle + lines(title),
+        "p/image.jsonl": lines(claude_row("x" * 99_999, "/blog"), claude_row("Later", "/blog")),
+        "large.json": json.dumps([user("x" * 99_999)], indent=1).encode(),
+    }
+    write(tmp_path, files)
+    assert [(one.id, one.title, one.modified_at) for one in list_sessions(tmp_path, cwd="/shop").unwrap()] == [
+        ("here", "word " * 15 + "wo...", 0),
+        ("large", None, 3),
+        ("image", "Later", 2),
+        ("old", "Tax [2J Quotes", 1),
+    ]
+    assert [one.id for one in list_sessions(tmp_path, "QUOTES blog").unwrap()] == ["old"]
+    assert "does not exist" in str(list_sessions(tmp_path / "typo").failure())
+
+
+def test_a_torn_frame_is_left_out_and_a_damaged_one_is_named(tmp_path):
+    whole = b"".join(harness_frames("one", "two"))
+    write(tmp_path, {"torn.jsonl.zstd": whole[:-20], "damaged.jsonl.zstd": whole[:-1] + bytes([whole[-1] ^ 1])})
+    assert texts(cite(tmp_path, "torn")) == ["one"]
+    assert "the compressed data is damaged" in cite(tmp_path, "damaged")
+
+
+def test_a_database_is_refused_with_its_tool_s_name(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "a.json")) as database:
+        database.execute("CREATE TABLE agent_messages (message_data TEXT)")
+    assert "a SQLite database of the OpenAI Agents SDK" in cite(tmp_path, "a")
+
+
+@pytest.mark.parametrize("kind", ["mapping", "function", "async function"])
+def test_a_session_is_projected_off_the_event_loop(kind):
+    threads = set()
+
+    class Watched(list):
+        def __iter__(self):
+            threads.add(threading.current_thread())
+            return super().__iter__()
+
+    async def fetch(_):
+        return stored
+
+    stored = Watched([user("hello")])
+    source = {"mapping": {"a": stored}, "function": lambda _: stored, "async function": fetch}[kind]
+    asyncio.run(ReferencePreparer(source).aprepare(None, ["a"])).unwrap()
+    assert threads
+    assert threading.current_thread() not in threads
