@@ -17,6 +17,7 @@ from routefit.streams import SenderStream, Stream
 from routefit_core import BadInput, Ledger, NoRoute, Request, Route, Served
 from routefit_core.compaction.memos import Memo
 from routefit_core.errors import value_of
+from routefit_core.references.mentions import as_cited
 from routefit_core.routing import Answered, Done, Replied, Send, Turn, begin
 from routefit_core.routing.compacting import Compacting, begin_compacting
 from routefit_core.routing.state import Mentions
@@ -111,15 +112,15 @@ class Conversation(Generic[ResponseT]):
         if isinstance(after, Compacting) and isinstance(before, Compacting) and after.memos is not before.memos:
             self._memos = after.memos
 
-    def _driver(self, prompt: Prompt, options: SendOptions) -> Driver:
+    def _driver(self, prompt: Prompt, options: SendOptions, *, is_stream: bool = False) -> Driver:
         if options:
             reject_unknown(options, SendOptions)
-        setup, ids = self._setup, options.get("cite", ())
+        setup = self._setup
         turn = Turn(
             chain=tuple(self._senders),
             request=prompt,
             now=int(setup.clock()),
-            cited=(ids,) if isinstance(ids, str) else tuple(ids),
+            cited=as_cited(options["cite"]) if "cite" in options else (),
             own_id=self._session_id,
             pin=options.get("pin"),
             summary_tokens=options.get("summary_tokens"),
@@ -127,6 +128,7 @@ class Conversation(Generic[ResponseT]):
             policy=setup.policy,
             compaction=setup.compaction,
             mentions=Mentions.TEXT if self._sessions is None else Mentions.READ,
+            is_stream=is_stream,
         )
         compacts = setup.compaction and turn.summary_tokens is None  # Or the host is writing its own summary.
         state = begin_compacting(turn, prompt, self._ledger, self._memos) if compacts else begin(turn, self._ledger)
@@ -157,8 +159,10 @@ class Conversation(Generic[ResponseT]):
         prompt = read_request(request)
         if isinstance(prompt, Failure):
             return prompt
-        driver = self._driver(prompt.unwrap(), options)
+        driver = self._driver(prompt.unwrap(), options, is_stream=True)
         outcome = yield from driver.drive(call)
         if isinstance(outcome, Done) and isinstance(outcome.result, Failure):
             return outcome.result
-        return Success(Stream(driver, sources[-1]))
+        # An answer of last resort comes from an earlier call than the last.
+        answering = [one for one in sources if driver.served is None or one.sent.route == driver.served.route]
+        return Success(Stream(driver, answering[-1]))

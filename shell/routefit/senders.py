@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from routefit.router import Sender
 from routefit_core import BadInput, Route
+from routefit_core.wire.refusals import names_setting
 from routefit_core.wire.replies import is_junk
 
 if TYPE_CHECKING:
@@ -36,13 +37,24 @@ def openai_chat(client: OpenAI) -> Sender[ChatCompletion]: ...
 @overload
 def openai_chat(client: AsyncOpenAI) -> Sender[Awaitable[ChatCompletion]]: ...
 def openai_chat(client: object) -> Sender[Any]:
-    """Send through Chat Completions. Streams are asked for their usage."""
+    """Send through Chat Completions. Streams are asked for their usage, unless the server refuses that setting."""
     send = _sender(client, "chat.completions.create")
 
     def send_asking_for_usage(route: Route, request: dict[str, Any]) -> Any:
-        if request.get("stream"):
-            request = request | {"stream_options": {"include_usage": True, **(request.get("stream_options") or {})}}
-        return send(route, request)
+        if not request.get("stream"):
+            return send(route, request)
+        asking = request | {"stream_options": {"include_usage": True, **(request.get("stream_options") or {})}}
+
+        def send_as_given(error: Exception) -> Any:
+            if not names_setting(error, "stream_options"):
+                raise error
+            return send(route, request)
+
+        try:
+            stream = send(route, asking)
+        except Exception as error:
+            return send_as_given(error)
+        return _or_else(stream, send_as_given) if isawaitable(stream) else stream
 
     return send_asking_for_usage
 
@@ -93,3 +105,10 @@ def _checked(response: object) -> object:
 
 async def _checked_later(response: Awaitable[object]) -> object:
     return _checked(await response)
+
+
+async def _or_else(response: Awaitable[object], recover: Callable[[Exception], Awaitable[object]]) -> object:
+    try:
+        return await response
+    except Exception as error:
+        return await recover(error)

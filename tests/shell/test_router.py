@@ -284,3 +284,34 @@ def test_a_plain_tool_loop_reaches_a_fact_that_the_snapshot_left_out(provider):
         ("{", "must be a JSON object"),
     ):
         assert error in asyncio.run(chat.arun_session_tool(served.request, arguments))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_server_that_refuses_stream_options_is_asked_again_without_them(provider, is_async):
+    provider.script("small", 400, {"error": {"message": "Unrecognized request argument supplied: stream_options"}})
+    chat = router(
+        provider, openai_chat(provider.openai(openai.AsyncOpenAI if is_async else openai.OpenAI))
+    ).conversation()
+
+    async def read():
+        return [event async for event in (await chat.astream(HELLO)).unwrap()]
+
+    assert len(asyncio.run(read()) if is_async else list(chat.stream(HELLO).unwrap())) == 3
+    assert (provider.calls(), "stream_options" in provider.requests[-1]) == ("small:400 small", False)
+
+
+def test_a_stream_of_last_resort_has_its_own_route_s_events(provider):
+    provider.script("small", 200, [chunk({}, "stop", usage={"prompt_tokens": 9})])
+    provider.script("large", 200, [chunk(assistant(""))])
+    stream = router(provider).conversation().stream({"messages": [user("word " * 500)]}).unwrap()
+    assert (stream.route, [event.usage.prompt_tokens for event in stream], stream.served.truncated) == (
+        SMALL,
+        [9],
+        True,
+    )
+
+
+@pytest.mark.parametrize("cite", [None, [5]])
+def test_a_citation_that_is_no_id_is_named(provider, cite):
+    with pytest.raises(BadInput, match="cited by their ids"):
+        router(provider).conversation(sessions={}).send(HELLO, cite=cite)

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from routefit_core.capacity import Capacity, Missing
 from routefit_core.compaction.keeping import Split, weight
 from routefit_core.fallback.outcomes import Attempt, Failed, MessageTooLong
+from routefit_core.routes import Route
 from routefit_core.wire.prompts import Prompt, Speaker
-from routefit_core.wire.sizes import utf8_bytes
+from routefit_core.wire.sizes import size_of, utf8_bytes
 
 _LEAST_DROPPED_BYTES = 512
 _LEAST_RESULT_BYTES = 512
@@ -13,7 +15,20 @@ _LEAST_RESULT_BYTES = 512
 
 def may_be_size(attempts: Sequence[Attempt]) -> bool:
     """Say whether a shorter request may succeed. An unexplained 4xx may be an overflow in words that we don't know."""
-    return any(isinstance(one, Failed) and (one.remedy.is_compaction or one.refusal.is_unexplained) for one in attempts)
+    return is_size(attempts) or any(isinstance(one, Failed) and one.refusal.may_be_overflow for one in attempts)
+
+
+def is_size(attempts: Sequence[Attempt]) -> bool:
+    return any(isinstance(one, Failed) and one.remedy.is_compaction for one in attempts)
+
+
+def surely_fits(prompt: Prompt, route: Route, capacity: Capacity | Missing | None) -> bool:
+    """No token is shorter than a byte, so text of fewer bytes than a trusted limit is not too long."""
+    if not isinstance(capacity, Capacity) or not capacity.may_skip:
+        return False
+    settings = prompt.settings_for(route)
+    size = size_of(prompt, settings)
+    return not size.opaque_messages and size.text_bytes + (settings.output_tokens or 0) <= capacity.limit_tokens
 
 
 def summary_can_help(prompt: Prompt, split: Split, attempts: Sequence[Attempt]) -> bool:

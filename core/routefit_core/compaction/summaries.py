@@ -1,5 +1,6 @@
 """Ask for a summary, and judge the one that comes back. ADR 0023 has the rules."""
 
+import re
 from collections.abc import Iterator
 
 from attrs import evolve, field, frozen
@@ -12,6 +13,8 @@ from routefit_core.wire.sizes import utf8_bytes
 
 LEAST_PIECE_BYTES = 512
 _PASSAGE_CHARS = 256
+# Some templates put the opening tag in the prompt. The closing one then has a line of its own.
+_REASONING = re.compile(r"\A(?:\s*<think>.*?</think>|.*?^</think>$)", re.DOTALL | re.MULTILINE)
 
 
 def summary_request(prompt: Prompt, split: Split, instruction: str) -> Prompt:
@@ -22,10 +25,10 @@ def summary_request(prompt: Prompt, split: Split, instruction: str) -> Prompt:
 
 
 def usable_summary(answer: Answer, replaced_bytes: int | None) -> str | None:
-    """The summary's text, unless it is empty, cut off, a tool call, or no smaller than what it replaces."""
-    if answer.said is None or answer.said.calls or answer.stop in (Stop.LENGTH, Stop.WINDOW_FULL):
+    """The summary's text, unless it is empty, cut off, blocked, a tool call, or no smaller than what it replaces."""
+    if answer.said is None or answer.said.calls or answer.stop not in (Stop.FINISHED, None):
         return None
-    text = "".join(answer.said.texts).rpartition("</think>")[2].strip()
+    text = _REASONING.sub("", "".join(answer.said.texts)).strip()
     is_smaller = replaced_bytes is None or utf8_bytes(framed_summary(text)) < replaced_bytes
     return text if text and is_smaller else None
 

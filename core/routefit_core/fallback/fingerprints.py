@@ -4,7 +4,7 @@ from itertools import islice
 
 from attrs import field, frozen
 
-from routefit_core.wire.digests import Digests, message_digests, version_1_digest
+from routefit_core.wire.digests import Digests, message_digests, shows_whole_prompt, version_1_digest
 from routefit_core.wire.prompts import Prompt, Settings, Speaker
 from routefit_core.wire.sizes import Size, size_of, utf8_bytes
 
@@ -41,6 +41,11 @@ class Draft:
     prompt: Prompt
     settings: Settings
     digests: Digests | None = field(repr=False)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the model should get all of this request, and no more."""
+        return self.digests is not None or shows_whole_prompt(self.prompt, self.settings)
 
     def fingerprint(self, sketch: Sketch | None) -> Fingerprint | None:
         length = len(self.prompt.messages)

@@ -104,9 +104,13 @@ class MessageTooLong(NoRoute):
     def rollover_due(self) -> bool:
         return False
 
-    def __str__(self) -> str:
+    @property
+    def headline(self) -> str:
         which = f"The user's message at position {self.position}, of {self.size_bytes:,} bytes,"
-        return "\n".join([f"{which} fits no route's window. Shorten it.", *(f"  {one}." for one in self.attempts)])
+        return f"{which} fits no route's window. Shorten it."
+
+    def __str__(self) -> str:
+        return "\n".join([self.headline, *(f"  {one}." for one in self.attempts)])
 
 
 @frozen

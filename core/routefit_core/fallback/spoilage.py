@@ -21,7 +21,7 @@ class Baseline:
     added: tuple[Entry, ...]
 
     def least_tokens(self, unless_within: int) -> int:
-        """The lower bound. Finding the floor takes a scan, which is saved if the text is too short for it to matter."""
+        """The lower bound. It leaves out the added text, and saves a scan, if that is too short to pass this number."""
         if text_bytes(self.added) <= (unless_within - self.tokens) * _HONEST_BYTES_PER_TOKEN:
             return self.tokens
         return self.tokens + floor_tokens(self.added)
@@ -43,14 +43,18 @@ def baseline_for(evidence: Evidence | None, draft: Draft) -> Baseline | None:
     return Baseline(tokens, ()) if isinstance(finding, Cut) and is_about(evidence, draft) else None
 
 
+def from_nothing(draft: Draft) -> Baseline:
+    """With no count to build on, the whole request counts as added."""
+    return Baseline(0, (*system_entries(draft.settings), *draft.prompt.entries))
+
+
 def judge_count(
     tokens: int, answer: Answer, draft: Draft, baseline: Baseline | None, capacity: Capacity | Missing
 ) -> Counted | Cut:
     """Hold a route's count against the least that the whole request can take."""
-    if draft.digests is None:  # The server may shorten this prompt as the host has asked it to.
+    if not draft.is_whole:  # The server may shorten this prompt as the host has asked it to.
         return Counted(tokens)
-    baseline = baseline or Baseline(0, (*system_entries(draft.settings), *draft.prompt.entries))
-    least_tokens = baseline.least_tokens(unless_within=tokens)
+    least_tokens = (baseline or from_nothing(draft)).least_tokens(unless_within=tokens)
     # A clock, or a gateway's choice of upstream, moves an honest count a little.
     slack_tokens = 8 + min(tokens // 128, 120)
     # A prompt that takes the very last token of the window was cut to it.
@@ -67,6 +71,6 @@ def is_empty_from_a_full_window(answer: Answer, asked_tokens: int | None, is_nea
     if answer.stop is Stop.WINDOW_FULL:
         return True
     written = answer.output_tokens
-    if answer.stop is not Stop.LENGTH or (asked_tokens and written and written >= asked_tokens):
+    if answer.stop is not Stop.LENGTH or (asked_tokens is not None and (written or 0) >= asked_tokens):
         return False
     return is_nearly_full or (written is not None and written <= _NEXT_TO_NO_OUTPUT_TOKENS)

@@ -51,7 +51,7 @@ _WORDS = {
     Reason.CATALOG_ONLY: _NEEDS + ", but only a catalog says that it has {limit:,}",
     Reason.TOO_FULL: _NEEDS + ", and it has {limit:,}",
     Reason.REFUSED_BEFORE: "it refused this request, or the start of it, as too long",
-    Reason.OUTGROWN: "its own {tokens:,} tokens and the text since take at least {required:,}, and it has {limit:,}",
+    Reason.OUTGROWN: "this request takes at least {required:,} tokens, and it has {limit:,}",
     Reason.CUT_BEFORE: "it cut this request, or the start of it",
     Reason.KEEPS_FAILING: "it keeps failing on this conversation, which another route serves",
     Reason.LAST_RESORT: "no other route has served",
@@ -112,8 +112,11 @@ def judge(
     if capacity is None:
         return Verdict(route, Reason.NO_CAPACITY, reading.tokens, required)
     reason = Reason.TOO_FULL if policy.is_past(reading, capacity) else Reason.FITS
-    # A refusal's limit may be an input cap, which leaves the room for output unknown.
-    if summary_tokens is not None and capacity.source is not Source.REFUSAL:
+    if summary_tokens is not None and capacity.source is Source.REFUSAL:
+        # A refusal's limit may be an input cap, which leaves the room for output unknown.
+        if reading.tokens <= capacity.limit_tokens:
+            reason, required = Reason.FITS, reading.tokens
+    elif summary_tokens is not None:
         with_summary = summary_window(reading, summary_tokens, policy)
         if with_summary <= capacity.window_tokens and with_summary - summary_tokens <= capacity.limit_tokens:
             reason, required, limit = Reason.FITS, with_summary, capacity.window_tokens

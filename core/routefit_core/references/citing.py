@@ -8,7 +8,7 @@ from returns.result import Failure, Result, Success
 
 from routefit_core.errors import BadInput
 from routefit_core.references.budget import BudgetPolicy
-from routefit_core.references.mentions import Mention, find_mentions, select_sources
+from routefit_core.references.mentions import Mention, as_cited, find_mentions, select_sources
 from routefit_core.wire.frames import ids_in_blocks
 from routefit_core.wire.prompts import Entry, Prompt, Speaker
 
@@ -31,8 +31,8 @@ class Rendering:
 
     session_key: str
     total_messages: int
-    captured_through: int | None
-    max_bytes: int
+    captured_through: int | None = None
+    max_bytes: int = 1
 
 
 def session_key(session_id: str) -> str:
@@ -77,7 +77,7 @@ def find_citations(prompt: Prompt, new: Collection[int], renderings: Sequence[Re
 
 def with_ids(citations: list[Citation], new: Sequence[int], cited: Iterable[Mention | str]) -> list[Citation]:
     """Add the host's own citations to the last entering message that cites, or else to the last."""
-    mentions = tuple(Mention(one) if isinstance(one, str) else one for one in cited)
+    mentions = as_cited(cited)
     if citations and citations[-1].is_new:
         return [*citations[:-1], Citation(citations[-1].position, citations[-1].mentions + mentions, True)]
     return [*citations, Citation(max(new), mentions, True)]

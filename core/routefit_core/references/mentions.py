@@ -61,13 +61,20 @@ def find_mentions(text: str) -> list[Mention]:
     return [Mention(unquote(token["id"]), _ESCAPED.sub(r"\1", token["label"]) or None) for token in found]
 
 
+def as_cited(given: object) -> tuple[Mention, ...]:
+    """Read what a host cites: one id, or several ids and mentions."""
+    sources = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(one, str | Mention) for one in sources):
+        raise BadInput(f"sessions are cited by their ids, not by {quoted(given)}")
+    return tuple(one if isinstance(one, Mention) else Mention(str(one)) for one in sources)
+
+
 def select_sources(
     cited: Iterable[Mention | str], *, max_sources: int, own_id: str | None = None
 ) -> Result[tuple[Mention, ...], BadInput]:
     """Merge repeated mentions and ids, keeping the first. Citing oneself or too many sessions is an error."""
     distinct: dict[str, Mention] = {}
-    for source in [cited] if isinstance(cited, str) else cited:
-        mention = Mention(source) if isinstance(source, str) else source
+    for mention in as_cited(cited):
         distinct.setdefault(mention.session_id, mention)
     if own_id in distinct:
         return Failure(BadInput(f"session {quoted(own_id)} cites itself"))

@@ -18,15 +18,15 @@ from routefit_core.references.budget import BudgetPolicy
 from routefit_core.references.citing import Citation, Rendering, entering_positions, find_citations, session_key
 from routefit_core.references.excerpts import Excerpt
 from routefit_core.references.fitting import Snapshot
+from routefit_core.references.mentions import find_mentions
 from routefit_core.references.placing import Placed, mentions_of, remembered, render_citations
 from routefit_core.sessions.session import Message, Session
-from routefit_core.wire.frames import BLOCK_WARNING, STAGE_CLOSING, STAGE_OPENING, stages_in, without_blocks
+from routefit_core.wire.frames import BLOCK_WARNING, STAGE_CLOSING, STAGE_MARK, STAGE_OPENING, stages_in, without_blocks
 from routefit_core.wire.prompts import Dialect, Prompt, Speaker
 
 LARGEST_WINDOW = Capacity(2**21)
 """What is staged is fitted to this, since it is not yet known which model will get it."""
-_MARK = "\u241e"
-_FIELD = re.compile(rf"\n{_MARK}(\w+)([^\n]*)\n")
+_FIELD = re.compile(rf"\s?{STAGE_MARK}(\w+)([^{STAGE_MARK}]*){STAGE_MARK}\s?")
 _ROLES: dict[str, Literal["user", "assistant"]] = {"user": "user", "assistant": "assistant"}
 
 
@@ -92,8 +92,31 @@ def settled(history: Prompt, served: Iterable[Placed], renderings: Sequence[Rend
 def withheld(history: Prompt, renderings: tuple[Rendering, ...]) -> tuple[Rendering, ...]:
     """A guard stopped the turn. Its new citations must not be staged again, or they would stop every later turn too."""
     citations = unstaged(history).citations(renderings)
-    new = mentions_of(citation for citation in citations if citation.is_new)
-    return remembered(renderings, (Rendering(session_key(one.session_id), 0, None, 1) for one in new))
+    return _as_withheld(renderings, (one.session_id for one in mentions_of(one for one in citations if one.is_new)))
+
+
+def stage_position(history: Prompt) -> int | None:
+    """Where the newest staged text is."""
+    staging = (at for at, entry in enumerate(history.entries) if any(map(stages_in, entry.texts)))
+    return max(staging, default=None)
+
+
+def left_over(
+    history: Prompt, position: int, renderings: tuple[Rendering, ...], *, reached_a_model: bool | None
+) -> tuple[Rendering, ...]:
+    """Judge staged text that an earlier run left behind. After an outage it is staged again, but not after a guard.
+
+    Where the host can't say which it was, the signs of a guard are an answer, or a second try that also failed.
+    """
+    if reached_a_model is None:
+        is_answered = any(entry.speaker is Speaker.ASSISTANT for entry in history.entries[position:])
+        is_first_try = any(map(find_mentions, history.entries[position].texts))
+        reached_a_model = is_first_try and not is_answered
+    return renderings if reached_a_model else _as_withheld(renderings, unstaged(history).excerpts)
+
+
+def _as_withheld(renderings: tuple[Rendering, ...], session_ids: Iterable[str]) -> tuple[Rendering, ...]:
+    return remembered(renderings, (Rendering(session_key(one), total_messages=0) for one in session_ids))
 
 
 def _without_stages(text: str) -> str:
@@ -102,7 +125,7 @@ def _without_stages(text: str) -> str:
 
 def _fields(excerpt: Excerpt, snapshot: Snapshot) -> Iterator[str]:
     def field(name: str, text: str, notes: str = "") -> str:
-        return f"\n{_MARK}{name}{notes}\n" + text.replace(_MARK, "\ufffd").replace(STAGE_OPENING, "")
+        return f"\n{STAGE_MARK}{name}{notes}{STAGE_MARK}\n" + text.replace(STAGE_MARK, "\ufffd")
 
     session = excerpt.session
     yield field("session", session.id, f" {snapshot.total_messages} {session.captured_through}")

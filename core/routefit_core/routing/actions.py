@@ -53,7 +53,7 @@ class Done:
 class Propagate:
     """The sender raised something that is no provider's error. Raise it."""
 
-    error: Exception
+    error: Exception = field(repr=False)
 
 
 @frozen

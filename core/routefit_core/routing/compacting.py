@@ -10,12 +10,19 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from attrs import evolve, field, frozen
-from returns.result import Failure
+from returns.result import Failure, Success
 
 from routefit_core.capacity import Capacity, Missing
 from routefit_core.compaction.keeping import Split, split_of, with_shorter_results, with_summary
 from routefit_core.compaction.memos import MOST_MEMOS, Memo, memo_of, recalled
-from routefit_core.compaction.rescue import may_be_size, message_at_fault, result_bytes_to_try, summary_can_help
+from routefit_core.compaction.rescue import (
+    is_size,
+    may_be_size,
+    message_at_fault,
+    result_bytes_to_try,
+    summary_can_help,
+    surely_fits,
+)
 from routefit_core.compaction.summaries import Fold, fold_of, summary_request, usable_summary
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Attempt, Compaction, SummaryCall
@@ -60,7 +67,8 @@ Phase: TypeAlias = Answering | Summarising | Folding
 class Compacting:
     """`given` is the host's request, and `prompt` the same as compacted so far.
 
-    A summary's turn is about another request, so `ledger` takes only the limits that it learns.
+    A summary's turn is about another request, so `ledger` takes only the limits that it learns. `is_guessing` says that
+    the prompt is being shortened for an error that may not be about its size.
     """
 
     turn: Turn
@@ -75,12 +83,14 @@ class Compacting:
     summaries: int = 0
     shortenings: int = 0
     logged: tuple[Attempt, ...] = ()
+    is_guessing: bool = False
 
     @property
     def action(self) -> Action:
         action = self.routing.action
-        is_summary = isinstance(action, Send) and not isinstance(self.phase, Answering)
-        return evolve(action, is_summary=True) if isinstance(action, Send) and is_summary else action
+        if isinstance(action, Send) and not isinstance(self.phase, Answering):
+            return evolve(action, is_summary=True)
+        return action
 
     @property
     def attempts(self) -> tuple[Attempt, ...]:
@@ -111,8 +121,7 @@ def step_compacting(state: Compacting, event: Event) -> Compacting:
         state = evolve(state, report=evolve(state.report, calls=(*state.report.calls, call)))
     if not isinstance(routing.action, Done):
         return state
-    served = routing.action.result.value_or(None)
-    whole = answer if served and not served.truncated else None
+    whole = answer if routing.served and not routing.served.truncated else None
     return _summarised(state, phase, whole) if isinstance(phase, Summarising) else _folded(state, phase, whole)
 
 
@@ -123,11 +132,14 @@ def _answering(state: Compacting, phase: Answering, replied: Replied | None) -> 
         return _summarise(state, split, None) if split else evolve(state, phase=Answering())
     if not isinstance(routing.action, Done):
         return state
-    served = routing.action.result.value_or(None)
-    is_final = routing.problem or (replied and replied.committed) or (served and not served.truncated)
-    if is_final or not may_be_size(routing.attempts):
+    if routing.problem or (replied and replied.committed) or (routing.served and not routing.served.truncated):
         return _finish(state)
-    return _rescue(state)
+    if is_size(routing.attempts):
+        return _rescue(state)
+    suspects = [one.route for one in routing.attempts if one.route and may_be_size([one])]
+    if all(surely_fits(state.prompt, route, state.lookups.get(route)) for route in suspects):
+        return _finish(state)
+    return _rescue(evolve(state, is_guessing=True))
 
 
 def _rescue(state: Compacting) -> Compacting:
@@ -160,7 +172,12 @@ def _ask(state: Compacting, phase: Summarising | Folding) -> Compacting:
     else:
         plan, request = phase.summarising.plan, phase.fold.request(state.prompt, phase.summarising.plan.instruction)
     turn = evolve(
-        state.turn, chain=plan.chain, request=evolve(request, output_tokens=plan.output_tokens), cited=(), pin=None
+        state.turn,
+        chain=plan.chain,
+        request=evolve(request, output_tokens=plan.output_tokens),
+        cited=(),
+        pin=None,
+        is_stream=False,
     )
     if isinstance(phase, Folding):  # A transcript holds tools' words too, and must cite nothing.
         turn = evolve(turn, mentions=Mentions.TEXT)
@@ -225,16 +242,21 @@ def _before(state: Compacting, failed: State) -> tuple[Attempt, ...]:
 
 
 def _answer(state: Compacting, prompt: Prompt) -> Compacting:
-    memos = state.memos
-    if prompt is not state.prompt and (memo := memo_of(state.given, prompt)):
-        memos = (*memos, memo)[-MOST_MEMOS:]
     routing = begin(evolve(state.turn, request=prompt), state.ledger)
-    return evolve(state, prompt=prompt, memos=memos, phase=Answering(), routing=routing, logged=state.attempts)
+    answering = evolve(state, prompt=prompt, phase=Answering(), routing=routing, logged=state.attempts)
+    return answering if prompt is state.prompt or state.is_guessing else _with_memo(answering)
+
+
+def _with_memo(state: Compacting) -> Compacting:
+    memo = memo_of(state.given, state.prompt)
+    return evolve(state, memos=(*state.memos, memo)[-MOST_MEMOS:]) if memo else state
 
 
 def _finish(state: Compacting) -> Compacting:
-    action = state.routing.action
-    if not isinstance(action, Done) or state.report == Compaction():
+    """A guess is remembered only if it helped. Otherwise the host's next request must go out whole."""
+    served = state.routing.served
+    if served is None or state.report == Compaction():
         return state
-    result = action.result.map(lambda served: evolve(served, compaction=state.report))
-    return evolve(state, routing=evolve(state.routing, action=Done(result)))
+    served = evolve(served, compaction=state.report, attempts=(*state.logged, *served.attempts))
+    state = evolve(state, routing=evolve(state.routing, action=Done(Success(served))))
+    return _with_memo(state) if state.is_guessing else state

@@ -6,7 +6,7 @@ from routefit_core.capacity import Capacity, Missing
 from routefit_core.fallback.evidence import Counted, Cut, Refused, Rejected, capacity_now, finding_for, has_more_room
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.spoilage import baseline_for
+from routefit_core.fallback.spoilage import Baseline, baseline_for, from_nothing
 from routefit_core.fallback.verdicts import Reason, Verdict, is_blind, judge
 from routefit_core.references.placing import Placed
 from routefit_core.routes import Reading, Route
@@ -47,8 +47,16 @@ def judge_route(turn: Turn, ledger: Ledger, route: Route, call: Call) -> Verdict
         has_images=is_blind(capacity) and call.draft.prompt.has_images,  # The first test only saves the scan.
         summary_tokens=turn.summary_tokens,
     )
-    if verdict.reason is Reason.FITS and call.baseline and isinstance(capacity, Capacity) and capacity.may_skip:
-        least_tokens = call.baseline.least_tokens(unless_within=capacity.limit_tokens)
+    if not verdict.skip and isinstance(capacity, Capacity) and capacity.may_skip:
+        baseline = _baseline_to_judge(turn, verdict, call)
+        least_tokens = baseline.least_tokens(unless_within=capacity.limit_tokens) if baseline else 0
         if least_tokens > capacity.limit_tokens:
             return evolve(verdict, reason=Reason.OUTGROWN, required_tokens=least_tokens)
     return verdict
+
+
+def _baseline_to_judge(turn: Turn, verdict: Verdict, call: Call) -> Baseline | None:
+    """A route with no fresh count of its own is tried, except in a stream, which can't fall back from a cut."""
+    if turn.is_stream and call.draft.is_whole:
+        return call.baseline or from_nothing(call.draft)
+    return call.baseline if verdict.reason is Reason.FITS else None

@@ -7,14 +7,14 @@ from attrs import evolve, frozen
 
 from routefit_core.capacity import Capacity, Missing
 from routefit_core.compaction.keeping import Split, split_of
-from routefit_core.compaction.policy import DEFAULT_COMPACTION
+from routefit_core.compaction.policy import DEFAULT_COMPACTION, CompactionPolicy
 from routefit_core.compaction.timing import is_due, is_waiting, is_worth_it, wins_route_back
 from routefit_core.fallback.evidence import Counted, advisory_capacity, is_about
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.verdicts import Reason, Verdict, summary_window
 from routefit_core.remedies import Remedy
 from routefit_core.routes import Reading, Route
-from routefit_core.routing.actions import Done, Send
+from routefit_core.routing.actions import Send
 from routefit_core.routing.judging import prepare_call
 from routefit_core.routing.state import Call, State, Turn
 from routefit_core.wire.prompts import Prompt
@@ -45,20 +45,26 @@ def early_split(routing: State, prompt: Prompt, lookups: Lookups) -> Split | Non
     turn, ledger, sent, call = routing.turn, routing.ledger, routing.action, routing.notes
     if not (isinstance(sent, Send) and isinstance(call, Call) and turn.compaction):
         return None
-    is_last = sent.route == (turn.pin or turn.chain[-1])
-    skipped = [one.route for one in routing.attempts if isinstance(one, Verdict) and one.remedy is Remedy.COMPACT]
-    lost = sent.route if sent.verdict.reason is Reason.LAST_RESORT else None
-    if not turn.compaction.use_every_window:
-        lost = next(iter(skipped), lost)
-    is_tight = (is_last or not turn.compaction.use_every_window) and _is_tight(turn, ledger, sent.route, call)
-    if not (lost or is_tight) or is_waiting(ledger.summary_failed_at, len(prompt.messages)):
+    may_move_on = turn.compaction.use_every_window and sent.route != (turn.pin or turn.chain[-1])
+    is_due_here = not may_move_on and _is_due_on(turn, ledger, sent.route, call)
+    lost = _route_to_win_back(routing, sent, turn.compaction)
+    if not (lost or is_due_here) or is_waiting(ledger.summary_failed_at, len(prompt.messages)):
         return None
     split, draft = split_of(prompt, keeps_tail=True), evolve(call.draft, prompt=prompt)
     if not split.dropped or not is_worth_it(split, draft):
         return None
-    if is_tight or (lost and wins_route_back(split, draft, ledger.get(lost), _capacity(turn, ledger, lost, lookups))):
+    if is_due_here:
         return split
-    return None
+    helps = lost and wins_route_back(split, draft, ledger.get(lost), _capacity(turn, ledger, lost, lookups))
+    return split if helps else None
+
+
+def _route_to_win_back(routing: State, sent: Send, compaction: CompactionPolicy) -> Route | None:
+    """The first route that was skipped for size, or else the one in hand if it is asked only as a last resort."""
+    skipped = [one.route for one in routing.attempts if isinstance(one, Verdict) and one.remedy is Remedy.COMPACT]
+    if skipped and not compaction.use_every_window:
+        return skipped[0]
+    return sent.route if sent.verdict.reason is Reason.LAST_RESORT else None
 
 
 def plan_for(turn: Turn, ledger: Ledger, prompt: Prompt, lookups: Lookups) -> SummaryPlan:
@@ -82,7 +88,7 @@ def plan_for(turn: Turn, ledger: Ledger, prompt: Prompt, lookups: Lookups) -> Su
     return SummaryPlan(chain, compaction.request_for(reserve), output_tokens, piece_bytes)
 
 
-def _is_tight(turn: Turn, ledger: Ledger, route: Route, call: Call) -> bool:
+def _is_due_on(turn: Turn, ledger: Ledger, route: Route, call: Call) -> bool:
     evidence = ledger.get(route)
     capacity = advisory_capacity(call.lookup, ledger.limit(route), turn.now, turn.policy)
     if not (evidence and capacity and turn.compaction and isinstance(count := evidence.finding, Counted)):
@@ -107,5 +113,4 @@ def _capacity(turn: Turn, ledger: Ledger, route: Route, lookups: Lookups) -> Cap
 
 
 def _server_of(routing: State) -> Route | None:
-    served = routing.action.result.value_or(None) if isinstance(routing.action, Done) else None
-    return served.route if served else None
+    return routing.served.route if routing.served else None

@@ -60,6 +60,7 @@ class Turn:
     owner: Owner = Owner.ROUTEFIT
     compaction: CompactionPolicy | None = None
     mentions: Mentions = Mentions.TEXT
+    is_stream: bool = False
 
 
 class Round(IntEnum):
@@ -95,7 +96,10 @@ class Call:
 
 @frozen
 class Progress:
-    """What a turn has gathered. The first of `queue` is the try in hand, and `cut` the answer of last resort."""
+    """What a turn has gathered. The first of `queue` is the try in hand, and `cut` the answer of last resort.
+
+    `bug` is what a sender raised while an earlier route was still waiting. It is raised if that route does not serve.
+    """
 
     ledger: Ledger
     attempts: tuple[Attempt, ...] = ()
@@ -104,6 +108,7 @@ class Progress:
     excerpts: Mapping[str, Excerpt] | None = None
     cut: Served[object] | None = None
     all_offered: bool = False
+    bug: Exception | None = field(default=None, repr=False)
 
 
 @frozen
@@ -120,6 +125,11 @@ class State:
     @property
     def attempts(self) -> tuple[Attempt, ...]:
         return self.progress.attempts
+
+    @property
+    def served(self) -> Served[object] | None:
+        """The answer, if the turn ended with one."""
+        return self.action.result.value_or(None) if isinstance(self.action, Done) else None
 
     @property
     def problem(self) -> BadInput | None:

@@ -33,7 +33,7 @@ from routefit_core.routing.learning import after_a_skip
 from routefit_core.routing.shaping import citations_to_read, needs_window, shape
 from routefit_core.routing.state import Call, Owner, Progress, Round, State, Try, Turn
 from routefit_core.wire.prompts import Prompt
-from routefit_core.wire.replies import Bug, read_exception, read_response
+from routefit_core.wire.replies import UNEXPLAINED, Bug, read_exception, read_response
 from routefit_core.wire.requests import read_request
 
 
@@ -80,7 +80,8 @@ def next_try(turn: Turn, progress: Progress) -> State:
             return State(turn, progress, LookUp(route))
         return _move_on(turn, progress, Verdict(route, Reason.NOT_PINNED))
     if (cut := progress.cut) is None:
-        return State(turn, progress, Done(Failure(NoRoute(progress.attempts))))
+        failure = Propagate(progress.bug) if progress.bug else Done(Failure(NoRoute(progress.attempts)))
+        return State(turn, progress, failure)
     others = tuple(one for one in progress.attempts if not (isinstance(one, Failed) and one.error is cut.response))
     return State(turn, progress, Done(Success(evolve(cut, attempts=others))))
 
@@ -158,7 +159,7 @@ def _move_on(
 
 def _replied(turn: Turn, progress: Progress, sent: Send, call: Call, event: Replied) -> State:
     if isinstance(event.reply, Bug):
-        return State(turn, evolve(progress, queue=progress.queue[1:]), Propagate(event.reply.error))
+        return _after_a_bug(turn, progress, event.reply.error, event.committed)
     assessed = assess(turn, progress, sent, call, event, event.reply)
     if isinstance(assessed, Accept):
         progress = evolve(progress, ledger=assessed.ledger, queue=progress.queue[1:])
@@ -170,3 +171,14 @@ def _replied(turn: Turn, progress: Progress, sent: Send, call: Call, event: Repl
     is_better = fall_back.cut and (progress.cut is None or progress.queue[0].round is not Round.CUTTING)
     assessed_progress = evolve(progress, ledger=fall_back.ledger, cut=fall_back.cut if is_better else progress.cut)
     return _move_on(turn, assessed_progress, fall_back.failed, again, _is_followed(progress))
+
+
+def _after_a_bug(turn: Turn, progress: Progress, error: Exception, committed: bool) -> State:
+    """Without routefit the chain would have stopped at an earlier route that serves, so ask those that were put off."""
+    route = progress.queue[0].route
+    earlier = turn.chain[: turn.chain.index(route)]
+    waiting = tuple(one for one in progress.queue[1:] if one.route in earlier and one.round is not Round.ADJUSTED)
+    if committed or not waiting or turn.owner is not Owner.ROUTEFIT:
+        return State(turn, evolve(progress, queue=progress.queue[1:]), Propagate(error))
+    attempts = (*progress.attempts, Failed(route, UNEXPLAINED, error))
+    return next_try(turn, evolve(progress, queue=waiting, attempts=attempts, bug=error))

@@ -27,6 +27,6 @@ class Session:
 
     id: str
     messages: tuple[Message, ...] = field(converter=tuple[Message, ...], repr=lambda held: f"<{len(held)} messages>")
-    label: str | None = None
+    label: str | None = field(default=None, repr=False)  # A title can be the user's first words.
     cwd: str | None = None
     captured_through: int | None = None

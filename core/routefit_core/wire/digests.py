@@ -22,6 +22,10 @@ _ZEROED = bytes.maketrans(b"123456789", b"000000000")
 _UNREADABLE = (TypeError, ValueError, OverflowError, RecursionError)
 
 
+class _OutOfSight(ValueError):
+    """A message stands for text that the server holds."""
+
+
 @frozen
 class Digests:
     """A request's head, which is its settings and leading system messages, and digests of the messages after it.
@@ -59,6 +63,16 @@ def digests_of(prompt: Prompt, settings: Settings, lengths: Iterable[int] = ()) 
         return None
 
 
+def shows_whole_prompt(prompt: Prompt, settings: Settings) -> bool:
+    """Say whether the model gets just what the request holds, with nothing added or dropped at the host's wish."""
+    try:
+        _messages(prompt.dialect.stable_forms(prompt.messages))
+    except _UNREADABLE as error:
+        if isinstance(error, _OutOfSight):
+            return False
+    return settings.leaves_evidence
+
+
 def version_1_digest(prompt: Prompt, settings: Settings, length: int) -> str:
     """The digest that a version 1 ledger holds, which runs over the settings and then all messages."""
     forms = prompt.dialect.stable_forms(prompt.messages[:length])
@@ -85,9 +99,14 @@ def _running_digests(first: bytes, forms: Sequence[Any], start: int, ends: Itera
         for at in range(start, end, _BATCH):
             batch = _messages(forms[at : min(at + _BATCH, end)])
             # Without the list's own header, the bytes don't depend on where a batch begins.
-            hasher.update(memoryview(_encode(batch))[1 if len(batch) < 16 else 3 :])
+            hasher.update(memoryview(_encode(batch))[_header_bytes(batch) :])
         digests[end], start = hasher.intdigest(), end
     return digests
+
+
+def _header_bytes(batch: list[Any]) -> int:
+    """MessagePack's header for a list is one byte for up to 15 items, and three for a batch of more."""
+    return 1 if len(batch) < 16 else 3
 
 
 def _settings(settings: Settings) -> dict[str, object]:
@@ -133,8 +152,10 @@ def _content(content: list[Any]) -> object:
 def _without_noise(value: object) -> dict[str, Any]:
     """Drop ids, times and cache marks from a message or a part. Deeper down, such names are the user's data."""
     record = fields(value)
-    if not record or record.get("type") in _STATEFUL_TYPES:
-        raise ValueError("part of this prompt is out of sight")
+    if not record:
+        raise TypeError("this is no message or part")
+    if record.get("type") in _STATEFUL_TYPES:
+        raise _OutOfSight
     # An SDK's object has a `None` for every field that it does not send.
     sends_none = type(value) is dict
     return {name: held for name, held in record.items() if (sends_none or held is not None) and name not in _NOISE}
@@ -149,9 +170,27 @@ def _encodable(value: Any) -> object:
         return {name: held for name, held in fields(value).items() if held is not None}
     if isinstance(value, str):
         return str.__str__(value)
+    if hasattr(value, "__fspath__"):
+        return value.__fspath__()
     if hasattr(value, "__qualname__"):  # A function as a tool, or a class as a schema: code, which no turn edits.
         return [value.__qualname__, value.__doc__]
     raise TypeError("this value has no stable bytes")
 
 
-_encode = msgspec.msgpack.Encoder(enc_hook=_encodable, order="deterministic").encode
+def _encode(value: object) -> bytes:
+    try:
+        return _ENCODER.encode(value)
+    except (TypeError, UnicodeEncodeError):
+        return _ENCODER.encode(_with_plain_text(value))
+
+
+def _with_plain_text(value: object) -> object:
+    """The encoder takes neither keys that are numbers, nor lone surrogates. A tool can return both."""
+    if isinstance(value, dict):
+        return {_with_plain_text(str(key)): _with_plain_text(held) for key, held in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_with_plain_text, value))
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=_encodable, order="deterministic")

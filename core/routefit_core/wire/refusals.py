@@ -49,6 +49,11 @@ class Refusal:
         return is_4xx and self.kind in (RefusalKind.OTHER, RefusalKind.PAYLOAD_TOO_LARGE)
 
     @property
+    def may_be_overflow(self) -> bool:
+        """Whether it is unexplained, and has a status that servers give to a request that is too long."""
+        return self.is_unexplained and self.status in (400, 413, 422)
+
+    @property
     def excess_tokens(self) -> int | None:
         """How far the prompt alone is past the limit. Negative when only the requested output made it too long."""
         return self.prompt_tokens - self.limit_tokens if self.prompt_tokens and self.limit_tokens else None
@@ -94,6 +99,12 @@ def read_error(error: BaseException) -> Refusal | None:
     is_read = getattr(response, "is_stream_consumed", True)
     body = getattr(error, "body", None) or (is_read and text_of(getattr(response, "text", None)))
     return read_refusal(status, body or str(error))
+
+
+def names_setting(error: BaseException, name: str) -> bool:
+    """Say whether a server turned down a request with a message that names this setting."""
+    refusal = read_error(error)
+    return refusal is not None and refusal.is_unexplained and name in str(error)
 
 
 def refusal_in(response: object) -> Refusal | None:

@@ -19,11 +19,15 @@ class Stop(Enum):
     """Why an answer ended. `LENGTH` can mean the output limit or the window."""
 
     FINISHED = auto()
+    BLOCKED = auto()
+    """A filter ended it, or the model declined."""
     LENGTH = auto()
     WINDOW_FULL = auto()
 
 
+_BLOCKS = ("content_filter", "content_filtered", "refusal", "safety", "recitation", "guardrail_intervened")
 _STOPS = {
+    **dict.fromkeys(_BLOCKS, Stop.BLOCKED),
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens"), Stop.LENGTH),
     **dict.fromkeys(("model_context_window_exceeded", "model_length", "context_length_exceeded"), Stop.WINDOW_FULL),
 }
@@ -120,7 +124,7 @@ class StreamSoFar:
     usage: UsageTally = NO_USAGE
 
     def after(self, event: object) -> "StreamSoFar":
-        refusal, usage = refusal_in(event), self.usage.after(event)
+        refusal, usage = self.refusal or refusal_in(event), self.usage.after(event)
         if self.has_content:
             return StreamSoFar(True, refusal, None, usage)
         record = fields(event)

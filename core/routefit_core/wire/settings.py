@@ -23,15 +23,18 @@ _PROMPTING = frozenset({
 _STATEFUL = frozenset({
     "previous_response_id", "previous_message_id", "conversation", "prompt", "context", "context_management",
     "cached_content", "cachedContent", "truncation", "truncate", "truncate_prompt_tokens", "transforms", "plugins",
-    "conversation_id",
+    "conversation_id", "web_search_options", "search_parameters", "enable_search",
 })  # fmt: skip
 _RELEVANT = _PROMPTING | _STATEFUL | OUTPUT_KEYS | _OUTPUT_HOLDERS | {"extra_headers"}
 _COMMON_WORDS = ("prompt", "context", "config", "options", "text", "format", "tools")
 _FORCING = frozenset({
     "response_format", "output_format", "format", "function_call", "stop", "stop_sequences", "n", "stream",
-    "stream_options", "prediction", "audio", "modalities",
+    "stream_options", "prediction", "audio", "modalities", "structured_outputs", "guided_json", "guided_choice",
+    "guided_regex", "guided_grammar", "grammar", "json_schema", "response_schema", "response_json_schema",
+    "response_mime_type", "responseSchema", "responseMimeType", "stopSequences", "toolChoice", "tool_config",
 })  # fmt: skip
 _TOOL_SETTINGS = frozenset({"tools", "functions", "tool_choice", "parallel_tool_calls", "toolConfig", "mcp_servers"})
+_SETTING_HOLDERS = _OUTPUT_HOLDERS | {"text", "output_config", "extra_body", "toolConfig"}
 _NONE_SET = Settings()
 
 
@@ -48,7 +51,8 @@ def read_settings(request: Mapping[str, Any]) -> Settings:
         prompting["beta"] = beta
     holders = [request, *(fields(request[name]) for name in _OUTPUT_HOLDERS.intersection(request))]
     asked = [holder[key] for holder in holders for key in OUTPUT_KEYS.intersection(holder)]
-    return Settings(prompting, min(filter(is_count, asked), default=None), not _is_stateful(request))
+    amounts = [tokens for tokens in asked if is_count(tokens) or tokens == 0]  # None at all only warms a cache.
+    return Settings(prompting, min(amounts, default=None), not _is_stateful(request))
 
 
 def with_output(request: Mapping[str, Any], tokens: int) -> dict[str, Any]:
@@ -73,8 +77,10 @@ def for_plain_text(request: Mapping[str, Any], *, with_tools: bool) -> dict[str,
     if choice not in ("auto", "none") and dig(choice, "type") not in ("auto", "none"):
         dropped |= {"tool_choice"}
     kept = {name: value for name, value in request.items() if name not in dropped}
-    for name in {"text", "output_config"}.intersection(kept):
-        kept[name] = {key: value for key, value in fields(kept[name]).items() if key != "format"}
+    for name in _SETTING_HOLDERS.intersection(kept):
+        inner = {key: value for key, value in fields(kept[name]).items() if value is not None}
+        if (plain := for_plain_text(inner, with_tools=with_tools)) != inner:
+            kept[name] = plain
     return kept
 
 
@@ -98,7 +104,7 @@ def _is_stateful(request: Mapping[str, Any]) -> bool:
         for key in _STATEFUL.intersection(settings):
             value = settings[key]
             if key == "plugins":
-                value = any(dig(plugin, "id") == "context-compression" for plugin in entries(value))
-            if value and value != "disabled":
+                value = any(dig(plugin, "id") in ("context-compression", "web") for plugin in entries(value))
+            if (value and value != "disabled") or (key == "web_search_options" and value == {}):
                 return True
     return False

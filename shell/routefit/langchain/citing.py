@@ -11,16 +11,19 @@ from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.runtime import Runtime, get_runtime
 from langgraph.types import Command
 
-from routefit.langchain.history import edits, ledger_in
-from routefit.langchain.translation import FROM_A_TOOL, history_prompt
-from routefit.runtime.adapting import Adapter
+from routefit.langchain.history import edits, ledger_in, with_metadata
+from routefit.langchain.stages import Stages
+from routefit.langchain.translation import history_prompt
+from routefit.runtime.adapting import LEDGER_KEY, Adapter
 from routefit.runtime.citing import run_session_tool
 from routefit.runtime.effects import Program, arun, run
 from routefit_core import SESSION_TOOL
+from routefit_core.wire.frames import FROM_A_TOOL
 
 
 class CitingHooks(AgentMiddleware[Any, Any, Any]):
     _adapter: Adapter
+    _stages: Stages
 
     def before_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any] | None:
         return run(self._stage(state["messages"], runtime))
@@ -36,8 +39,13 @@ class CitingHooks(AgentMiddleware[Any, Any, Any]):
 
     def _stage(self, messages: list[Any], runtime: Runtime[Any]) -> Program[dict[str, Any] | None]:
         thread_id = getattr(getattr(runtime, "execution_info", None), "thread_id", None)
-        staging = self._adapter.stage(history_prompt(messages), ledger_in(messages), thread_id, runtime, is_typed=True)
-        changed = edits(messages, (yield from staging).messages)
+        ledger = self._stages.ledger_for(messages)
+        prompt = yield from self._adapter.stage(history_prompt(messages), ledger, thread_id, runtime, is_typed=True)
+        staged = list(prompt.messages)
+        self._stages.note_staged(staged)
+        if ledger != ledger_in(messages):
+            staged[-1] = with_metadata(staged[-1], {LEDGER_KEY: ledger.to_json()})
+        changed = edits(messages, staged)
         return {"messages": changed} if changed else None
 
 

@@ -23,14 +23,22 @@ def error_for(attempt: Attempt) -> Exception:
         return (RouteSkipped if needs_compaction else RouteUnfit)(explain(attempt))
     if not needs_compaction or isinstance(error, ContextOverflowError):
         return error
+    return _as_an_overflow(error)
+
+
+def _as_an_overflow(error: Exception) -> Exception:
     kind: type = type(error)
-    overflow = Exception.__new__(_also_an_overflow(kind), *error.args)
+    overflow = _also_an_overflow(kind).__new__(_also_an_overflow(kind), *error.args)
+    overflow.args, overflow.__cause__ = error.args, error
     vars(overflow).update(vars(error))
-    overflow.__cause__ = error
     return overflow
 
 
 @cache
 def _also_an_overflow(kind: type) -> type[Exception]:
     """As with LangChain's own errors, code that catches the SDK's class keeps working."""
-    return type(kind.__name__, (kind, ContextOverflowError), {})
+
+    def reduce(overflow: Exception) -> tuple[object, ...]:
+        return _as_an_overflow, (overflow.__cause__,)
+
+    return type(kind.__name__, (kind, ContextOverflowError), {"__reduce__": reduce})

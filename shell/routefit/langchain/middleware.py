@@ -13,6 +13,7 @@ from langchain_core.runnables import Runnable
 from langchain_core.tools import BaseTool
 
 from routefit.langchain.citing import CitingHooks, session_tool
+from routefit.langchain.stages import Stages
 from routefit.langchain.step import FallbackOn, LangChainStep
 from routefit.runtime.adapting import Adapter, AdapterOptions
 from routefit.runtime.effects import Program, arun, run
@@ -51,6 +52,7 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
         self._adapter = Adapter(options, MiddlewareOptions)
         self._fallbacks = [init_chat_model(model) if isinstance(model, str) else model for model in fallbacks]
         self._fallback_on = fallback_on
+        self._stages = Stages()
 
     @property
     def session_tool(self) -> BaseTool:
@@ -70,14 +72,16 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
     def _route(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]
     ) -> Program[ModelResponse[Any] | ExtendedModelResponse[Any]]:
-        # The models that an outer fallback offers share the node's copy of the state, which is never stored.
+        # A failed step waits for an outer fallback's next model in the node's copy of the state, which is not stored.
         state: Any = request.state
-        if _STEP_KEY not in state:
-            state[_STEP_KEY] = LangChainStep(self._adapter, request, self._fallback_on)
-        step: LangChainStep = state[_STEP_KEY]
-        response = yield from step.route(request, self._fallbacks, handler)
-        state.pop(_STEP_KEY, None)
-        return response
+        step: LangChainStep = state.pop(_STEP_KEY, None) or LangChainStep(self._adapter, request, self._fallback_on)
+        try:
+            return (yield from step.route(request, self._fallbacks, handler))
+        except BaseException:
+            state[_STEP_KEY] = step
+            if step.reached_a_model and self._adapter.sessions_for:
+                self._stages.note_reached(state["messages"])
+            raise
 
 
 @cache

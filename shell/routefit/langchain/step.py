@@ -17,7 +17,7 @@ from langgraph.graph import add_messages
 from langgraph.types import Command
 
 from routefit.langchain.errors import RouteSkipped, error_for
-from routefit.langchain.history import compaction_update, edits, ledger_in
+from routefit.langchain.history import compaction_update, edits, ledger_in, with_metadata
 from routefit.langchain.translation import LangChainDialect, history_prompt, read_answer, route_of
 from routefit.langchain.watcher import CallWatcher
 from routefit.runtime.adapting import Adapter, ModelStep
@@ -41,6 +41,8 @@ class LangChainStep(ModelStep):
         super().__init__(adapter, ledger_in(request.state.get("messages") or request.messages))
         self._fallback_on = fallback_on
         self._saw_another_model = False
+        self.reached_a_model = False
+        self.is_stream = _has_stream_reader()
 
     def route(
         self, request: ModelRequest[Any], fallbacks: Sequence[Any], handler: Handler
@@ -66,8 +68,10 @@ class LangChainStep(ModelStep):
                 outcome = yield handler(request)
             except Exception as error:
                 outcome = error
+            finally:
+                self.reached_a_model |= bool(watcher.started)
         if isinstance(outcome, Exception) and not self._falls_back(outcome):
-            return Replied(Bug(outcome), outcome)
+            return Replied(Bug(outcome), outcome, committed=isinstance(outcome, GraphBubbleUp))
         self._saw_another_model = watcher.saw_another_than(request.model)
         if self._saw_another_model:  # The count or the error is another model's, so nothing is learned.
             order = "List RouteFitMiddleware after any middleware that switches models, or give it the fallbacks."
@@ -90,12 +94,7 @@ class LangChainStep(ModelStep):
     ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
         """Put the ledger on the answer, and the summary and the served blocks in the stored history."""
         metadata = self.metadata(None if self._saw_another_model else served)
-        result = [
-            one.model_copy(update={"response_metadata": one.response_metadata | metadata})
-            if isinstance(one, AIMessage)
-            else one
-            for one in served.response.result
-        ]
+        result = [with_metadata(one, metadata) if isinstance(one, AIMessage) else one for one in served.response.result]
         response = ModelResponse(result, served.response.structured_response)
         history: list[Any] = request.state["messages"]
         update = []
@@ -106,6 +105,12 @@ class LangChainStep(ModelStep):
             blocks = self.blocks.get(served.route, ())
             update += edits(history, settled(history_prompt(history), blocks, self.ledger.renderings).messages)
         return ExtendedModelResponse(response, Command(update={"messages": update})) if update else response
+
+
+def _has_stream_reader() -> bool:
+    """LangChain streams a model's tokens whenever one of the run's callbacks taps them."""
+    callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
+    return any(hasattr(one, "tap_output_iter") for one in getattr(callbacks, "handlers", ()))
 
 
 @contextmanager
@@ -137,5 +142,5 @@ def _failure(driver: Driver, chain: Sequence[Route]) -> Exception:
     attempts = driver.routing.attempts[::-1]
     action = driver.state.action
     if isinstance(action, Done) and isinstance(failure := action.result.failure(), MessageTooLong):
-        return RouteSkipped(str(failure).partition("\n")[0])
+        return RouteSkipped(failure.headline)
     return driver.routing.problem or error_for(next((one for one in attempts if one.route == chain[-1]), attempts[0]))

@@ -11,6 +11,7 @@ from langchain_core.tools import BaseTool
 
 from routefit_core import Route
 from routefit_core.checks import is_count
+from routefit_core.wire.frames import FROM_A_TOOL
 from routefit_core.wire.messages import changed_texts, content_with_prefix, describe_call, read_parts, speaker_of
 from routefit_core.wire.prompts import Dialect, Entry, Prompt, Settings, Speaker
 from routefit_core.wire.replies import Answer, stop_in
@@ -30,7 +31,6 @@ _ENDPOINTS = (
     "endpoint",
 )
 
-FROM_A_TOOL = "routefit_from_tool"
 UNNAMED = "unnamed"
 
 
@@ -126,7 +126,10 @@ class LangChainDialect(MessagesDialect):
 
 
 def _for_fallback(request: ModelRequest[Any], model: Any) -> Any:
-    """Have the framework's fallback prepare the request, since it knows which cache settings a provider refuses."""
+    """Have the framework's fallback prepare the request, since it knows which cache settings a provider refuses.
+
+    It has no public way to do only that. So the first call fails on purpose, and the second hands back its request.
+    """
 
     def take_the_second(offered: ModelRequest[Any]) -> Any:
         if offered is request:
@@ -155,8 +158,8 @@ def read_message(message: AnyMessage) -> Entry:
         has_image=said.has_image,
         has_media=said.has_media,
         has_reasoning=said.has_reasoning or "reasoning_content" in extra or "reasoning" in extra,
-        is_typed="lc_source" not in extra
-        and FROM_A_TOOL not in extra,  # Summaries and notices have the user's role, but nobody typed them.
+        # Summaries and notices have the user's role, but nobody typed them.
+        is_typed="lc_source" not in extra and FROM_A_TOOL not in extra,
     )
 
 

@@ -120,6 +120,7 @@ class Candidate(WrapperModel):
         run_context: RunContext[Any] | None = None,
     ) -> AsyncIterator[StreamedResponse]:
         streams: list[StreamedResponse] = []
+        self._step.is_stream = True
         async with AsyncExitStack() as stack:
 
             async def send(messages: list[ModelMessage], settings: ModelSettings | None) -> Suspended:

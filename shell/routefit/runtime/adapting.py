@@ -10,10 +10,11 @@ from attrs import evolve, frozen
 from returns.result import Failure
 
 from routefit.runtime.citing import read_each
-from routefit.runtime.driver import Driver, Machine, log, routing_of
+from routefit.runtime.driver import Driver, Machine, routing_of
 from routefit.runtime.effects import Program
 from routefit.services.capacity import look_up
 from routefit.services.catalogs import built_in_catalog
+from routefit.services.logs import log
 from routefit.services.options import RoutingOptions, set_up
 from routefit.services.sources import SessionSource, expect_source
 from routefit_core import Attempt, BadInput, Capacity, Ledger, Lookup, Outcome, Route, Served
@@ -85,6 +86,7 @@ class ModelStep:
         self.ledger = ledger
         self.driver: Driver | None = None
         self.adapter = adapter
+        self.is_stream = False
         self.blocks: dict[Route, tuple[Placed, ...]] = {}
         """What each route was last sent."""
         self._members: dict[Route, _Member] = {}
@@ -110,6 +112,7 @@ class ModelStep:
             owner=owner,
             compaction=setup.compaction,
             mentions=Mentions.STAGED if self.adapter.sessions_for else Mentions.TEXT,
+            is_stream=self.is_stream,
         )
         state = begin_compacting(turn, prompt, self.ledger) if setup.compaction else begin(turn, self.ledger)
         self.driver = Driver(state, self._keep, self.look_up, None)

@@ -6,7 +6,7 @@ from functools import partial
 from returns.result import Failure, Result
 
 from routefit.runtime.effects import Blocking, Program, Together
-from routefit.services.lookups import log
+from routefit.services.logs import log
 from routefit.services.sources import SessionSource, read_cited
 from routefit_core import BadInput, Ledger, Mention, Session
 from routefit_core.errors import quoted

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, assert_never
 
 from attrs import frozen
-from returns.result import Success
 
 from routefit.runtime.citing import read_each
-from routefit.runtime.effects import STOP_IF_CANCELLED, Program
+from routefit.runtime.effects import STOP_IF_CANCELLED, Misuse, Program, is_cancellation
+from routefit.services.logs import log
 from routefit.services.sources import SessionSource
 from routefit_core import Lookup, Route, Served
 from routefit_core.fallback.step_outcome import outcome_fields
@@ -28,8 +28,6 @@ from routefit_core.routing import (
     step,
 )
 from routefit_core.routing.compacting import Compacting, step_compacting
-
-log = logging.getLogger("routefit")
 
 
 @frozen
@@ -83,6 +81,8 @@ class Driver:
                 try:
                     event = yield from call(action)
                 except Exception as error:
+                    if is_cancellation(error) or isinstance(error, Misuse):
+                        raise
                     event = Raised(error)
             elif isinstance(action, (Done, Paused)):
                 return action
@@ -118,5 +118,4 @@ class Driver:
 
     @property
     def served(self) -> Served[Any] | None:
-        action = self.state.action
-        return action.result.unwrap() if isinstance(action, Done) and isinstance(action.result, Success) else None
+        return self.routing.served

@@ -1,6 +1,5 @@
 """Keep a slow or failing capacity service from holding up turns. ADR 0018 has the rules."""
 
-import logging
 import threading
 import time
 from concurrent.futures import Future
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from attrs import frozen
 
 from routefit.runtime.effects import Blocking, Misuse, Program, Start, Wait, is_cancellation
+from routefit.services.logs import log
 from routefit_core import Capacity, LookupFailed, Route
 
 if TYPE_CHECKING:
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 
 WAIT_SECONDS = 3.0
 GIVE_UP_SECONDS = 60.0
-
-log = logging.getLogger("routefit")
 
 
 @frozen

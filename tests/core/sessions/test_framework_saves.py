@@ -49,10 +49,10 @@ def test_what_a_pydantic_ai_tool_returned_is_not_the_user_s():
 
 
 def test_a_prompt_beside_pydantic_ai_s_tool_results_is_kept():
-    def steer(context: RunContext):
+    async def steer(context: RunContext):
         context.enqueue("Queued")
 
-    agent, history = Agent(ScriptedModel(), tools=[fetch, steer], output_type=int), []
+    agent, history = Agent(ScriptedModel(), tools=[steer, fetch], output_type=int), []
     for prompt in "QRS":
         history = agent.run_sync(prompt, message_history=history).all_messages()
     assert pydantic_ai_texts(history) == ["Q", "Queued", "R", "S"]

@@ -1,5 +1,6 @@
 import enum
 import io
+from pathlib import PurePath
 
 import pytest
 from anthropic.types import TextBlock
@@ -126,7 +127,11 @@ def test_whatever_reaches_the_prompt_counts():
         digest(user([{"type": "text", "text": "Q", "citations": [1]}])),
         digest(user([{"type": "thinking", "text": "Q"}])),
         digest(user([7])),
-        digest("Q", plugins=[{"id": "web"}], system="T"),
+        digest("Q", plugins=[{"id": "file-parser"}], system="T"),
+        digest(user([{"type": "json", "value": {2025: 1}}])),
+        digest(user([{"type": "json", "value": {2026: 1}}])),
+        digest(user([{"type": "json", "value": PurePath("a")}])),
+        digest("caf\udce9"),
     ]
     assert len(set(variants) - {None}) == len(variants)
 
@@ -136,6 +141,8 @@ def test_whatever_reaches_the_prompt_counts():
     [
         {"input": "Q", "previous_response_id": "r"},
         {"input": "Q", "truncation": "auto"},
+        {"input": "Q", "plugins": [{"id": "web"}]},
+        {"input": "Q", "web_search_options": {}},
         {"messages": ["Q"], "context_management": {"edits": []}},
         {"messages": ["Q"], "extra_body": {"transforms": ["middle-out"]}},
         {"messages": ["Q"], "extra_body": {"plugins": [{"id": "context-compression"}]}},

@@ -282,3 +282,11 @@ def test_the_session_tool_reaches_what_was_left_out_of_a_cited_session_only(fram
     found, refused = (one["content"] for one in provider.requests[-1]["messages"] if one["role"] == "tool")
     assert "[1235] user: note 1234 " in found and "note 1234" not in provider.requests[0]["messages"][0]["content"]
     assert refused == "Error: the user has not cited session 'private' in this conversation."
+
+
+@pytest.mark.parametrize("kind", SEEING_THE_CHAIN)
+def test_a_stream_is_not_sent_to_a_model_whose_declared_window_it_cannot_fit(kind, provider):
+    provider.cutting.add("small")
+    known = {kind.route_of(kind.model("small", provider.url)): Capacity(1_000)}
+    host = kind([("small", provider.url), ("large", provider.url)], "stream", capacity=known)
+    assert (host.say("word " * 2_000), provider.calls()) == ("ok", "large")

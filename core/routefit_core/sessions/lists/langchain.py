@@ -3,6 +3,7 @@
 from routefit_core.sessions.lists.api import add_message
 from routefit_core.sessions.session import Message
 from routefit_core.sessions.speech import Row
+from routefit_core.wire.frames import FROM_A_TOOL
 from routefit_core.wire.shapes import dig, entries, fields, text_of
 
 _TYPES = frozenset({"human", "ai", "system", "tool", "function", "chat", "remove"})
@@ -16,7 +17,7 @@ def add_item(messages: list[Message], item: Row) -> None:
     """Add what one message says. `lc_source` marks a message that middleware wrote in the user's name."""
     kind = _type_of(item)
     message = item if "content" in item else fields(item.get("kwargs") or item.get("data")) or item
-    added_by = dig(message, "additional_kwargs", "lc_source")
+    added_by = dig(message, "additional_kwargs", "lc_source") or dig(message, "additional_kwargs", FROM_A_TOOL)
     is_summary = added_by == "summarization"
     if kind == "remove" or (kind == "human" and added_by and not is_summary):
         return
