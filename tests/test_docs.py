@@ -11,7 +11,7 @@ from routefit.cli.commands import main
 ROOT = Path(__file__).parents[1]
 ADRS = sorted(ROOT.glob("ADR/0*.md"))
 PAGES = [*ADRS, *(ROOT / folder / "README.md" for folder in (".", "core", "shell", "ADR", "tests/benchmarks"))]
-MODELS = {"qwen3": (8_192, 4), "gpt-5": (400_000, 4), "claude-sonnet-4-5": (200_000, 4)}
+MODELS = {"qwen3": (8_192, 4), "gpt-6.1-sol": (1_050_000, 4), "claude-sonnet-5-6": (1_000_000, 4)}
 
 
 def each(pages):
