@@ -11,15 +11,15 @@ from pydantic_ai.capabilities import ModelFallback
 from routefit import Router, openai_chat, outcome_of
 from routefit.langchain import RouteFitMiddleware
 from routefit.pydantic_ai import RouteFit
-from routefit_core import Route
+from routefit_core import Capacity, Route
 from tests.support.frameworks import LangChain, PydanticAI
 from tests.support.provider import assistant, user
 from tests.support.texts import text
 
 
-def through_the_router(servers):
+def through_the_router(servers, **options):
     senders = {Route("local", one.model): openai_chat(OpenAI(base_url=one.url, api_key="unused")) for one in servers}
-    chat, history = Router(senders).conversation(), []
+    chat, history = Router(senders, **options).conversation(), []
 
     def say(system, said):
         served = chat.send({"messages": [{"role": "system", "content": system}, *history, user(said)]}).unwrap()
@@ -64,3 +64,22 @@ def test_at_most_one_answer_comes_from_a_cut_prompt(host, kind, has_clock, ollam
         cut, wrongly_skipped = cut + (is_ollama and not fits), wrongly_skipped + (fits and not is_ollama)
         history.append(assistant())
     assert (fits, cut <= 1, wrongly_skipped) == (False, True, 0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_with_a_declared_window_neither_tables_nor_changing_documents_hide_a_cut(seed, ollama, medium, large):
+    pick, history, sizes = random.Random(seed), [], {ollama.model: [], large.model: []}
+    say = through_the_router([ollama, large], capacity={Route("local", ollama.model): Capacity(2_048)})
+
+    def passage():
+        table = "\n".join(f"{pick.randrange(10**6)},{pick.random():.4f}" for _ in range(pick.randint(1, 30)))
+        return pick.choice([table, text("english", pick.randint(50, 1_500), pick.random())])
+
+    for _ in range(16):
+        system = passage()
+        history.append(user(passage()))
+        sizes[say(system, history[-1]["content"])].append(
+            medium.count([{"role": "system", "content": system}, *history])
+        )
+        history.append(assistant())
+    assert (max(sizes[ollama.model]) <= 2_048, min(sizes[large.model]) > 0.9 * 2_048) == (True, True)

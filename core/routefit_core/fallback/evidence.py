@@ -60,7 +60,7 @@ class Evidence:
     """A route's latest finding. Times are seconds since the epoch.
 
     `reported_tokens` is the limit that a capacity service gave at the time. `passed_over` says that a later route of
-    the chain then served.
+    the chain then served. Only a route that is known to cut has a `scale`, which is for estimates of size.
     """
 
     route_key: str
@@ -69,6 +69,7 @@ class Evidence:
     taken_at: int
     reported_tokens: int | None = None
     passed_over: bool = False
+    scale: int | None = None
 
 
 @frozen
@@ -94,7 +95,8 @@ def has_more_room(lookup: Capacity | Missing, then_reported: int | None, limit: 
     if not isinstance(lookup, Capacity) or not lookup.may_skip:
         return False
     stated = limit.tokens if limit and limit.is_stated and lookup.source is Source.SERVER else None
-    return lookup.limit_tokens > (then_reported or stated or lookup.limit_tokens)
+    earlier_tokens = then_reported or stated
+    return earlier_tokens is not None and lookup.limit_tokens > earlier_tokens
 
 
 def capacity_now(

@@ -39,6 +39,7 @@ class _Row(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     rejected: tuple[_Count, _Amount] | None = None
     reported: _Count | None = None
     passed: bool = False
+    scale: _Count | None = None
 
 
 class _Version2(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -141,6 +142,7 @@ def _row(evidence: Evidence) -> _Row:
         rejected=astuple(finding) if isinstance(finding, Rejected) else None,
         reported=evidence.reported_tokens,
         passed=evidence.passed_over,
+        scale=evidence.scale,
     )
 
 
@@ -157,4 +159,4 @@ def _evidence(row: _Row) -> Evidence:
     sketch = Sketch(row.sketch[0], Size(*row.sketch[1])) if row.sketch else None
     settled, last_bytes = row.settled or (None, 0)
     fingerprint = Fingerprint(row.digest, row.length, row.shrinks, settled, last_bytes, sketch, row.v1)
-    return Evidence(row.route, fingerprint, findings[0], row.at, row.reported, row.passed)
+    return Evidence(row.route, fingerprint, findings[0], row.at, row.reported, row.passed, row.scale)

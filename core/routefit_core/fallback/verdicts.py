@@ -22,6 +22,7 @@ class Reason(StrEnum):
     OUTGROWN = "outgrown"
     REFUSED_BEFORE = "refused_before"
     CUT_BEFORE = "cut_before"
+    MAY_CUT = "may_cut"
     KEEPS_FAILING = "keeps_failing"
     NO_SUMMARY_ROOM = "no_summary_room"
     NO_REFERENCE_ROOM = "no_reference_room"
@@ -37,6 +38,7 @@ _REMEDIES = {
     Reason.OUTGROWN: Remedy.COMPACT,
     Reason.REFUSED_BEFORE: Remedy.COMPACT,
     Reason.CUT_BEFORE: Remedy.COMPACT,
+    Reason.MAY_CUT: Remedy.COMPACT,
     Reason.KEEPS_FAILING: Remedy.CHECK_SERVER,
     Reason.NO_SUMMARY_ROOM: Remedy.SHORTER_SUMMARY,
     Reason.NO_REFERENCE_ROOM: Remedy.FEWER_SESSIONS,
@@ -53,6 +55,7 @@ _WORDS = {
     Reason.REFUSED_BEFORE: "it refused this request, or the start of it, as too long",
     Reason.OUTGROWN: "this request takes at least {required:,} tokens, and it has {limit:,}",
     Reason.CUT_BEFORE: "it cut this request, or the start of it",
+    Reason.MAY_CUT: "it cuts silently at {limit:,} tokens, and this request needs about {required:,}",
     Reason.KEEPS_FAILING: "it keeps failing on this conversation, which another route serves",
     Reason.LAST_RESORT: "no other route has served",
     Reason.NO_SUMMARY_ROOM: "with the summary and margin, " + _NEEDS + ", and it has {limit:,}",

@@ -6,11 +6,12 @@ from attrs import evolve, frozen
 
 from routefit_core.compaction.policy import DEFAULT_COMPACTION
 from routefit_core.compaction.timing import is_due
+from routefit_core.fallback.estimates import FIRST_SCALE, estimate_of
 from routefit_core.fallback.evidence import Counted, advisory_capacity, capacity_now
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Failed, Served, Spoilt
-from routefit_core.fallback.spoilage import is_empty_from_a_full_window, judge_count
+from routefit_core.fallback.spoilage import is_empty_from_a_full_window
 from routefit_core.references.placing import remembered, renderings_of
 from routefit_core.remedies import Remedy
 from routefit_core.routes import Reading
@@ -23,7 +24,7 @@ from routefit_core.routing.adjusting import (
     with_smaller_references,
 )
 from routefit_core.routing.judging import prepare_call
-from routefit_core.routing.learning import finding_of, limit_after, passed_over, record, without_bars
+from routefit_core.routing.learning import finding_of, finding_of_count, limit_after, passed_over, record, without_bars
 from routefit_core.routing.state import Call, Owner, Progress, Try, Turn
 from routefit_core.wire.refusals import Refusal
 from routefit_core.wire.replies import Answer
@@ -87,7 +88,6 @@ def assess(
 
 def _answered(exchange: Exchange, answer: Answer) -> Assessment:
     turn, call, route, ledger = exchange.turn, exchange.call, exchange.sent.route, exchange.progress.ledger
-    capacity = capacity_now(call.lookup, ledger.limit(route), turn.now, turn.policy)
     tokens = answer.prompt_tokens
     if call.placed:
         ledger = evolve(ledger, renderings=remembered(ledger.renderings, renderings_of(call.placed)))
@@ -98,7 +98,9 @@ def _answered(exchange: Exchange, answer: Answer) -> Assessment:
             return _refused(exchange, _SILENT_OVERFLOW, Spoilt.EMPTY)
     if tokens is None:
         return _accept(exchange, without_bars(ledger, (route,)), answer)
-    finding = judge_count(tokens, answer, call.draft, call.baseline, capacity)
+    if answer.is_from_ollama and call.estimate is None and call.draft.is_whole:
+        call = evolve(call, estimate=estimate_of(call.draft, call.baseline, FIRST_SCALE))
+    finding = finding_of_count(turn, ledger, route, call, answer, tokens)
     ledger = ledger.with_limit(route, limit_after(turn, ledger, route, call, finding))
     ledger = record(turn, ledger, route, call, finding, exchange.offered)
     if isinstance(finding, Counted):

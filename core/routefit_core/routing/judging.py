@@ -3,7 +3,17 @@
 from attrs import evolve
 
 from routefit_core.capacity import Capacity, Missing
-from routefit_core.fallback.evidence import Counted, Cut, Refused, Rejected, capacity_now, finding_for, has_more_room
+from routefit_core.fallback.estimates import cutting_limit, estimate_of, scale_of
+from routefit_core.fallback.evidence import (
+    Counted,
+    Cut,
+    Refused,
+    Rejected,
+    advisory_capacity,
+    capacity_now,
+    finding_for,
+    has_more_room,
+)
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.spoilage import Baseline, baseline_for, from_nothing
@@ -21,6 +31,7 @@ LATER_ROUNDS = {
     Reason.REFUSED_BEFORE: Round.REFUSED,
     Reason.OUTGROWN: Round.REFUSED,
     Reason.CUT_BEFORE: Round.CUTTING,
+    Reason.MAY_CUT: Round.CUTTING,
 }
 """The skips that rest on evidence, and when such a route is asked after all. Any other skip excludes the route."""
 
@@ -30,7 +41,11 @@ def prepare_call(
 ) -> Call:
     evidence, settings = ledger.get(route), prompt.settings_for(route)
     draft = Draft(prompt, settings, digests_of(prompt, settings, [evidence.fingerprint.length] if evidence else ()))
-    return Call(lookup, draft, baseline_for(evidence, draft), placed)
+    baseline, scale = baseline_for(evidence, draft), scale_of(route, evidence)
+    # A cut request's size is only a lower bound, so no estimate builds on it.
+    counted = baseline if evidence and isinstance(evidence.finding, Counted) else None
+    estimate = estimate_of(draft, counted, scale) if scale and draft.is_whole else None
+    return Call(lookup, draft, baseline, placed, estimate)
 
 
 def judge_route(turn: Turn, ledger: Ledger, route: Route, call: Call) -> Verdict:
@@ -52,6 +67,11 @@ def judge_route(turn: Turn, ledger: Ledger, route: Route, call: Call) -> Verdict
         least_tokens = baseline.least_tokens(unless_within=capacity.limit_tokens) if baseline else 0
         if least_tokens > capacity.limit_tokens:
             return evolve(verdict, reason=Reason.OUTGROWN, required_tokens=least_tokens)
+    if call.estimate and not verdict.skip and turn.summary_tokens is None:
+        limit_tokens = cutting_limit(advisory_capacity(call.lookup, limit, turn.now, turn.policy))
+        required_tokens = turn.policy.required_tokens(Reading(route, call.estimate.tokens))
+        if limit_tokens and required_tokens > limit_tokens:
+            return Verdict(route, Reason.MAY_CUT, verdict.tokens, required_tokens, limit_tokens)
     return verdict
 
 

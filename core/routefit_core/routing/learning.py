@@ -3,6 +3,7 @@
 from attrs import evolve
 
 from routefit_core.capacity import Capacity
+from routefit_core.fallback.estimates import FIRST_SCALE, cutting_limit, looks_cut
 from routefit_core.fallback.evidence import (
     Counted,
     Cut,
@@ -12,13 +13,16 @@ from routefit_core.fallback.evidence import (
     Refused,
     Rejected,
     advisory_capacity,
+    capacity_now,
     reported_tokens,
 )
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
+from routefit_core.fallback.spoilage import judge_count
 from routefit_core.routes import Route
 from routefit_core.routing.state import Call, Turn
 from routefit_core.wire.refusals import Refusal
+from routefit_core.wire.replies import Answer
 from routefit_core.wire.sizes import text_bytes
 
 _LEAST_OBSERVED_TOKENS = 1_024
@@ -29,8 +33,8 @@ def finding_of(refusal: Refusal, draft: Draft, earlier: Evidence | None) -> Refu
     if refusal.is_overflow:
         excess = refusal.excess_tokens
         if excess is not None and excess >= 0:
-            return Refused(True, None, excess)
-        return Refused(False, draft.settings.output_tokens)
+            return Refused(prompt_alone=True, excess_tokens=excess)
+        return Refused(prompt_alone=False, output_tokens=draft.settings.output_tokens)
     if not refusal.is_unexplained:
         return None
     if earlier and earlier.passed_over and isinstance(earlier.finding, Rejected):
@@ -56,6 +60,18 @@ def limit_after(
     return limit
 
 
+def finding_of_count(
+    turn: Turn, ledger: Ledger, route: Route, call: Call, answer: Answer, tokens: int
+) -> Counted | Cut:
+    limit = ledger.limit(route)
+    capacity = capacity_now(call.lookup, limit, turn.now, turn.policy)
+    finding = judge_count(tokens, answer, call.draft, call.baseline, capacity)
+    if isinstance(finding, Counted) and call.estimate:
+        limit_tokens = cutting_limit(advisory_capacity(call.lookup, limit, turn.now, turn.policy))
+        return Cut(tokens + 1) if looks_cut(tokens, call.estimate, limit_tokens) else finding
+    return finding
+
+
 def record(turn: Turn, ledger: Ledger, route: Route, call: Call, finding: Finding, offered: Draft | None) -> Ledger:
     """`offered` is the request as later steps will see it. It is `None` if middleware trimmed it on its way."""
     # A sketch takes a scan of the whole request, so it is made only for a finding that can decide something.
@@ -66,9 +82,19 @@ def record(turn: Turn, ledger: Ledger, route: Route, call: Call, finding: Findin
     fingerprint = call.draft.fingerprint(offered.sketch() if offered and can_decide else None)
     if fingerprint is None:
         return ledger
-    return ledger.with_evidence(
-        route, Evidence(route.key, fingerprint, finding, turn.now, reported_tokens(call.lookup))
+    evidence = Evidence(
+        route.key, fingerprint, finding, turn.now, reported_tokens(call.lookup), scale=_scale(call, finding)
     )
+    return ledger.with_evidence(route, evidence)
+
+
+def _scale(call: Call, finding: Finding) -> int | None:
+    """A route that has cut once is known to cut, until it refuses."""
+    if isinstance(finding, Refused):
+        return None
+    if call.estimate is None:
+        return FIRST_SCALE if isinstance(finding, Cut) else None
+    return call.estimate.scale_after(finding.tokens) if isinstance(finding, Counted) else call.estimate.scale
 
 
 def after_a_skip(ledger: Ledger, route: Route) -> Ledger:

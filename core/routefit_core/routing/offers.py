@@ -1,10 +1,11 @@
 """What a turn needs when a framework walks its chain. ADR 0020 has the rules."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from attrs import evolve
 
 from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, Source
+from routefit_core.fallback.estimates import scale_of
 from routefit_core.fallback.evidence import advisory_capacity, capacity_now
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.policy import RoutingPolicy
@@ -48,6 +49,10 @@ def window_to_share(lookups: Mapping[Route, Lookup], ledger: Ledger, now: int, p
     """The smallest of these routes' windows that a framework does not have from a catalog of its own."""
     known = [advisory_capacity(_or_missing(one), ledger.limit(route), now, policy) for route, one in lookups.items()]
     return min((one.limit_tokens for one in known if one and one.source is not Source.CATALOG), default=None)
+
+
+def may_cut(routes: Iterable[Route], ledger: Ledger) -> bool:
+    return any(scale_of(route, ledger.get(route)) for route in routes)
 
 
 def staged_for(

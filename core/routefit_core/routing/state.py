@@ -8,6 +8,7 @@ from attrs import field, frozen
 from routefit_core.capacity import Capacity, Missing
 from routefit_core.compaction.policy import CompactionPolicy
 from routefit_core.errors import BadInput
+from routefit_core.fallback.estimates import Estimate
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Attempt, Served
@@ -92,6 +93,7 @@ class Call:
     draft: Draft
     baseline: Baseline | None
     placed: tuple[Placed, ...] = ()
+    estimate: Estimate | None = None
 
 
 @frozen

@@ -53,6 +53,7 @@ class Answer:
     output_tokens: int | None = None
     stop: Stop | None = None
     said: Entry | None = None
+    is_from_ollama: bool = False
 
     @property
     def is_empty(self) -> bool:
@@ -77,7 +78,7 @@ def read_response(response: object) -> Answer | Refusal:
         return refusal
     usage, record = NO_USAGE.after(response), fields(response)
     said = read_entry(response) if isinstance(response, str) else _said(record)
-    return Answer(usage.prompt_tokens, usage.output_tokens, stop_in(record), said)
+    return Answer(usage.prompt_tokens, usage.output_tokens, stop_in(record), said, shows_ollama(record))
 
 
 def read_exception(error: Exception) -> Refusal | Bug:
@@ -97,6 +98,11 @@ def is_response(saved: object) -> bool:
 def is_junk(response: object) -> bool:
     """Say whether an SDK's response holds neither an answer nor an error, as when a proxy sends a login page."""
     return _said(fields(response)) is None and refusal_in(response) is None and not fields(response).get("status")
+
+
+def shows_ollama(record: Mapping[str, Any]) -> bool:
+    """Say whether a response, an event or a framework's metadata has the marks of Ollama's two APIs."""
+    return record.get("system_fingerprint") == "fp_ollama" or "done_reason" in record
 
 
 def stop_in(record: Mapping[str, Any]) -> Stop | None:
@@ -122,19 +128,21 @@ class StreamSoFar:
     refusal: Refusal | None = None
     stop: Stop | None = None
     usage: UsageTally = NO_USAGE
+    is_from_ollama: bool = False
 
     def after(self, event: object) -> "StreamSoFar":
         refusal, usage = self.refusal or refusal_in(event), self.usage.after(event)
         if self.has_content:
-            return StreamSoFar(True, refusal, None, usage)
+            return StreamSoFar(True, refusal, None, usage, self.is_from_ollama)
         record = fields(event)
-        return StreamSoFar(not (refusal or _is_quiet(record)), refusal, stop_in(record) or self.stop, usage)
+        has_content = not (refusal or _is_quiet(record))
+        return StreamSoFar(has_content, refusal, stop_in(record) or self.stop, usage, shows_ollama(record))
 
     def reply(self) -> Answer | Refusal:
         if self.refusal or not (self.has_content or self.stop):
             return self.refusal or JUNK
         said = None if self.has_content else Entry(Speaker.ASSISTANT)
-        return Answer(self.usage.prompt_tokens, self.usage.output_tokens, self.stop, said)
+        return Answer(self.usage.prompt_tokens, self.usage.output_tokens, self.stop, said, self.is_from_ollama)
 
 
 def _is_quiet(event: Mapping[str, Any]) -> bool:

@@ -14,7 +14,7 @@ from routefit_core.checks import is_count
 from routefit_core.wire.frames import FROM_A_TOOL
 from routefit_core.wire.messages import changed_texts, content_with_prefix, describe_call, read_parts, speaker_of
 from routefit_core.wire.prompts import Dialect, Entry, Prompt, Settings, Speaker
-from routefit_core.wire.replies import Answer, stop_in
+from routefit_core.wire.replies import Answer, shows_ollama, stop_in
 from routefit_core.wire.settings import OUTPUT_KEYS, for_plain_text, read_settings, under_api_names
 from routefit_core.wire.shapes import dig, entries, fields
 from routefit_core.wire.usage import ran_on_server
@@ -193,4 +193,4 @@ def read_answer(response: ModelResponse[Any], is_sum: bool) -> Answer:
     is_sum = is_sum or bool(raw.get("grounding_metadata"))  # Gemini's own tools
     tokens = usage.get("input_tokens")
     prompt_tokens = tokens if is_count(tokens) and not is_sum else None
-    return Answer(prompt_tokens, usage.get("output_tokens"), stop_in(raw), read_message(message))
+    return Answer(prompt_tokens, usage.get("output_tokens"), stop_in(raw), read_message(message), shows_ollama(raw))

@@ -70,15 +70,24 @@ class Borrowed(WrapperModel):
 
 
 class Windowed(Borrowed):
-    """A model with the window that routefit knows, for the framework's compaction to measure against."""
+    """A model with the window that routefit knows, for the framework's compaction to measure against.
 
-    def __init__(self, wrapped: Model, window_tokens: int) -> None:
+    The agent's own requests go round it. A summariser's go through it, and each is judged in a `new_step` if there is
+    one, so that no summary is written from a cut prompt.
+    """
+
+    def __init__(self, wrapped: Model, window_tokens: int | None, new_step: Callable[[], AgentStep] | None) -> None:
         super().__init__(wrapped)
         self._window_tokens = window_tokens
+        self._new_step = new_step
+
+    async def request(self, *arguments: Any, **keywords: Any) -> ModelResponse:
+        judged = self._new_step and with_candidates(self.wrapped, self._new_step())
+        return await (judged or self.wrapped).request(*arguments, **keywords)
 
     @property
-    def context_window(self) -> int:
-        return self._window_tokens
+    def context_window(self) -> int | None:
+        return self._window_tokens or self.wrapped.context_window
 
 
 def routes_in(model: Model | None) -> list[Route]:

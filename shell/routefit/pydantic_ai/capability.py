@@ -20,15 +20,17 @@ from routefit.pydantic_ai.translation import history_prompt
 from routefit.runtime.adapting import Adapter, AdapterOptions
 from routefit.runtime.citing import run_session_tool
 from routefit.runtime.effects import arun
-from routefit_core import SESSION_TOOL
+from routefit_core import SESSION_TOOL, BadInput
 from routefit_core.references.placing import Placed
-from routefit_core.routing.offers import out_of_routes
+from routefit_core.routing.offers import may_cut, out_of_routes
 
 
 class RouteFit(AbstractCapability[Any]):
     """Puts off a model on its own evidence, and falls back from a spoilt answer. The framework keeps its chain."""
 
     def __init__(self, **options: Unpack[AdapterOptions]) -> None:
+        if "compact" in options:
+            raise BadInput("RouteFit has no compact option: add pydantic-ai's own compaction, and it gets the window")
         self._adapter = Adapter(options)
         self._step: AgentStep | None = None
         self._has_prompt = self._has_stepped = False
@@ -85,10 +87,13 @@ class RouteFit(AbstractCapability[Any]):
             return request_context
         model = request_context.model
         step.attempt_model = model = model.wrapped if isinstance(model, Windowed) else model
-        if step.is_staged or step.ledger.limits or self._adapter.setup.services:
-            window = await arun(step.prepare(request_context, routes_in(with_candidates(model, step))))
-            if window and not ctx.in_durable_context:
-                request_context.model = Windowed(model, window)
+        knows_a_cutter = any(evidence.scale for evidence in step.ledger.evidence)
+        if step.is_staged or step.ledger.limits or self._adapter.setup.services or knows_a_cutter:
+            routes = routes_in(with_candidates(model, step))
+            window = await arun(step.prepare(request_context, routes))
+            new_step = partial(AgentStep, self._adapter, ctx) if may_cut(routes, step.ledger) else None
+            if (window or new_step) and not ctx.in_durable_context:
+                request_context.model = Windowed(model, window, new_step)
         return request_context
 
     def get_wrapper_model(self, model: Model) -> Model | None:

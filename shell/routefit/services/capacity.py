@@ -28,7 +28,7 @@ def services_from(capacity: CapacityOption, *, shared: bool = False) -> tuple[Se
     windows = [pair for mapping in declared for pair in mapping.items()]
     is_typed = all(isinstance(route, Route) and isinstance(window, Capacity) for route, window in windows)
     if not is_typed or not all(map(callable, functions)):
-        raise BadInput("capacity must be a mapping from Route to Capacity, a function of a Route, or a list of those")
+        raise BadInput("capacity must be a mapping such as {route: Capacity(8_192)}, a function of a Route, or a list")
     for route, window in windows:
         answer = checked(window, route)
         if isinstance(answer, LookupFailed):

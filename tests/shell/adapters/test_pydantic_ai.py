@@ -30,12 +30,13 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
+from pydantic_ai.providers.ollama import OllamaProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.usage import RequestUsage
 
 from routefit import outcome_of
-from routefit.pydantic_ai import RouteFit, route_of
-from routefit_core import Capacity, Ledger
+from routefit.pydantic_ai import RouteFit, RouteSkipped, route_of
+from routefit_core import BadInput, Capacity, Ledger
 from routefit_core.fallback.evidence import Counted
 from routefit_core.wire.frames import BLOCK_OPENING
 from tests.support.frameworks import PydanticAI
@@ -345,3 +346,24 @@ def test_the_threshold_measures_the_cited_text_that_the_model_gets_and_the_run_s
     agent = Agent(model, capabilities=[CompactionThreshold(), summarise, fit])
     asked, _ = agent.run_sync(CITING, message_history=agent.run_sync("hi").all_messages()).new_messages()
     assert (summarise.reasons, asked.parts[0].content) == ([], provider.requests[-1]["messages"][-1]["content"])
+
+
+def test_a_summariser_s_call_to_a_model_that_cuts_is_judged_too(provider):
+    summaries = []
+
+    class Summarising(AbstractCapability):
+        async def prepare_model_request(self, ctx, request_context):
+            if len(ctx.messages) > 1:
+                with pytest.raises(RouteSkipped, match="cuts silently"):
+                    await Agent(request_context.model).run("word " * 2_000)
+                summaries.append((await Agent(request_context.model).run("Short.")).output)
+            return request_context
+
+    model = OpenAIChatModel("small", provider=OllamaProvider(base_url=provider.url))
+    agent = Agent(model, capabilities=[Summarising(), RouteFit(capacity={route_of(model): Capacity(1_000)})])
+    assert (converse(agent, provider, "One.", "Two."), summaries) == (["small", "small small"], ["ok"])
+
+
+def test_the_compact_option_points_to_the_framework_s_own():
+    with pytest.raises(BadInput, match="pydantic-ai's own compaction"):
+        RouteFit(compact=True)

@@ -1,0 +1,73 @@
+"""Guess a request's size on a route that would cut it without a word. ADR 0027 has the rules.
+
+A route that refuses has the last word, and needs no guess. A cut can hide in a count that looks honest, so for these
+routes alone the text is measured in units, and the route's own counts say how many tokens a unit takes.
+"""
+
+import re
+
+from attrs import frozen
+
+from routefit_core.capacity import Capacity, Source
+from routefit_core.fallback.evidence import Evidence
+from routefit_core.fallback.fingerprints import Draft
+from routefit_core.fallback.spoilage import Baseline
+from routefit_core.routes import Route
+from routefit_core.wire.digests import settings_text
+
+FIRST_SCALE = 1_000
+"""A scale is the tokens that a route makes of 1,000 units."""
+_LEAST_SCALE, _MOST_SCALE = 500, 3_000
+_PRIOR_UNITS = 256
+_MESSAGE_UNITS = 4
+# A word, a digit, up to three marks, a run of white space, three letters of another alphabet, or any other character.
+_UNIT = re.compile(r" ?[A-Za-z][a-z]{0,10}|\d| ?[!-/:-@\[-`{-~]{1,3}|\s{1,16}| ?[\u0080-\u07ff]{1,3}|.")
+
+
+@frozen
+class Estimate:
+    """A request as `counted_tokens` that its route has counted before, and `units` that it has not."""
+
+    counted_tokens: int
+    units: int
+    scale: int
+    is_plain_text: bool
+
+    @property
+    def tokens(self) -> int:
+        return self.counted_tokens + self.units * self.scale // 1_000
+
+    def scale_after(self, tokens: int) -> int:
+        """Learn from the route's count of the whole request. A short text moves the scale only a little."""
+        if not self.is_plain_text:
+            return self.scale
+        scale = (1_000 * (tokens - self.counted_tokens) + _PRIOR_UNITS * self.scale) // (self.units + _PRIOR_UNITS)
+        return min(max(scale, _LEAST_SCALE), _MOST_SCALE)
+
+
+def scale_of(route: Route, evidence: Evidence | None) -> int | None:
+    """A route has a scale only if it is known to cut: by its earlier answers, or by Ollama's name or port."""
+    if evidence and evidence.scale:
+        return evidence.scale
+    return FIRST_SCALE if "ollama" in route.provider or ":11434" in (route.endpoint or "") else None
+
+
+def estimate_of(draft: Draft, baseline: Baseline | None, scale: int) -> Estimate:
+    added = baseline.added if baseline else draft.prompt.entries
+    texts = [entry.text for entry in added] + ([] if baseline else [settings_text(draft.settings)])
+    units = sum(len(_UNIT.findall(text)) for text in texts) + _MESSAGE_UNITS * len(added)
+    is_plain_text = not any(entry.has_media or entry.has_reasoning for entry in added)
+    return Estimate(baseline.tokens if baseline else 0, units, scale, is_plain_text)
+
+
+def cutting_limit(capacity: Capacity | None) -> int | None:
+    """Where the route would cut. The most that it was seen to serve is rounded up to a power of two, as windows are."""
+    if capacity and capacity.source is Source.OBSERVED:
+        return 1 << (capacity.limit_tokens - 1).bit_length()
+    return capacity.limit_tokens if capacity and capacity.may_skip else None
+
+
+def looks_cut(tokens: int, estimate: Estimate, limit_tokens: int | None) -> bool:
+    """Say whether a count is a window to the token, or a tenth short of an estimate that the window can't hold."""
+    is_a_window = tokens >= 2_048 and tokens.bit_count() == 1 and tokens >= (limit_tokens or 0)
+    return is_a_window or (limit_tokens is not None and estimate.tokens > max(limit_tokens, tokens * 10 // 9))

@@ -1,0 +1,104 @@
+"""Estimates of size, for routes that cut silently."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from routefit_core import Capacity, Ledger, Reason, Route, Source
+from routefit_core.fallback.estimates import Estimate, cutting_limit, estimate_of, looks_cut
+from routefit_core.routing import Turn
+from tests.support.provider import assistant, user
+from tests.support.simulation import counted, draft_of, play, sends, too_long
+
+OLLAMA, PLAIN, LARGE = Route("ollama", "m"), Route("local", "m"), Route("large", "m")
+WINDOW = 2_000
+TABLE = user("1234567890" * 200)
+
+
+def true_tokens(messages):
+    """A token for each digit and each space, and four for each message."""
+    return sum(4 + sum(letter.isdigit() or letter == " " for letter in one["content"]) for one in messages)
+
+
+def drops_old_messages(sent):
+    messages = sent.request["messages"]
+    while sent.route != LARGE and true_tokens(messages) > WINDOW:
+        messages = messages[1:]
+    return counted(true_tokens(messages))
+
+
+def first_route(route, messages, ledger=Ledger()):  # noqa: B008
+    turn = Turn((route, LARGE), {"messages": messages}, 0)
+    return sends(play(turn, drops_old_messages, {route: Capacity(WINDOW)}, ledger)[1])[0].route
+
+
+texts = st.builds(lambda piece, count: piece * count, st.sampled_from([" word", "12345"]), st.integers(1, 300))
+
+
+@given(st.lists(st.tuples(texts, texts), min_size=1, max_size=8))
+def test_a_route_that_cuts_never_answers_from_a_cut_prompt_once_its_window_is_known(turns):
+    history, ledger = [], Ledger()
+    for documents, said in turns:
+        history.append(user(said))
+        messages = [{"role": "system", "content": documents}, *history]
+        turn = Turn((OLLAMA, LARGE), {"messages": messages}, 0)
+        state, _ = play(turn, drops_old_messages, {OLLAMA: Capacity(WINDOW)}, ledger)
+        assert true_tokens(messages) <= WINDOW if state.served.route == OLLAMA else true_tokens(messages) > 0.9 * WINDOW
+        history.append(assistant(" ok"))
+        ledger = Ledger.from_json(state.ledger.to_json()).unwrap()
+
+
+@pytest.mark.parametrize(
+    ("route", "earlier_answer", "is_put_off"),
+    [
+        (PLAIN, counted(300), False),
+        (OLLAMA, counted(300), True),
+        (Route("openai", "m", "http://localhost:11434/v1"), counted(300), True),
+        (PLAIN, counted(300) | {"system_fingerprint": "fp_ollama"}, True),
+        (PLAIN, [{"prompt_eval_count": 300, "done": True, "done_reason": "stop"}], True),
+        (PLAIN, counted(20), True),
+        (PLAIN, too_long(), False),
+    ],
+)
+def test_only_a_route_that_is_known_to_cut_is_put_off_on_an_estimate(route, earlier_answer, is_put_off):
+    ledger = play(Turn((route,), {"messages": [user(" word" * 296)]}, 0), lambda sent: earlier_answer)[0].ledger
+    assert first_route(route, [TABLE], ledger) == (LARGE if is_put_off else route)
+
+
+def test_the_route_s_own_counts_correct_the_estimate():
+    ledger = play(Turn((OLLAMA,), {"messages": [TABLE]}, 0), lambda sent: counted(1_100))[0].ledger
+    assert (ledger.get(OLLAMA).scale, first_route(OLLAMA, [user("9" * 3_000)], ledger)) == (599, OLLAMA)
+    assert first_route(OLLAMA, [user("9" * 3_200)], ledger) == LARGE
+
+
+def test_the_scale_is_bounded_and_learns_nothing_from_an_image():
+    assert [Estimate(0, 1_000, 1_000, True).scale_after(tokens) for tokens in (1, 9_999)] == [500, 3_000]
+    draft = draft_of({"messages": [user([{"type": "image_url", "image_url": {"url": "a"}}])]})
+    assert estimate_of(draft, None, 1_000).scale_after(9_999) == 1_000
+
+
+def test_a_lone_route_is_asked_and_its_answer_is_marked_as_cut():
+    messages = [user(" word" * 600), assistant(" ok"), user("1234567890" * 180)]
+    served = play(Turn((OLLAMA,), {"messages": messages}, 0), drops_old_messages, {OLLAMA: Capacity(WINDOW)})[0].served
+    assert (served.verdict.reason, served.truncated) == (Reason.LAST_RESORT, True)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "estimated", "limit", "is_cut"),
+    [
+        (1_800, 2_001, 2_000, True),
+        (1_801, 2_001, 2_000, False),
+        (900, 2_000, 2_000, False),
+        (900, 9_000, None, False),
+        (2_048, 2_048, None, True),
+        (2_048, 2_048, 4_096, False),
+        (1_024, 1_024, None, False),
+    ],
+)
+def test_which_counts_look_cut(tokens, estimated, limit, is_cut):
+    assert looks_cut(tokens, Estimate(estimated, 0, 1_000, True), limit) is is_cut
+
+
+def test_an_observed_limit_is_rounded_up_and_a_catalog_s_is_not_used():
+    sources = (Source.OBSERVED, Source.DECLARED, Source.CATALOG)
+    assert [cutting_limit(Capacity(1_900, source=source)) for source in sources] == [2_048, 1_900, None]
