@@ -1,10 +1,19 @@
-"""Run `python -m tests.benchmarks [peers] [interfaces] [growth] [decisions]`. With no name, all of them run."""
+"""Run `python -m tests.benchmarks [PART ...]`. With no name, all parts run, each in a process of its own."""
 
+import subprocess
 import sys
 from importlib import import_module
 
 from tests.support.offline import keep_peers_offline
 
+PARTS = ["routing", "startup", "fitting", "adapters", "streams", "sessions", "growth", "budgets", "decisions"]
+
+names = sys.argv[1:] or PARTS
+if not set(names) <= set(PARTS):
+    sys.exit(f"The parts are {', '.join(PARTS)}.")
 keep_peers_offline()
-for name in sys.argv[1:] or ["peers", "interfaces", "growth", "decisions"]:
-    import_module(f"tests.benchmarks.{name}").main()
+if len(names) == 1:
+    import_module(f"tests.benchmarks.{names[0]}").main()
+else:
+    for name in names:
+        subprocess.run([sys.executable, "-m", "tests.benchmarks", name], check=True)
