@@ -49,6 +49,10 @@ class Advises:
         def remedy(self) -> Remedy | None: ...
 
     @property
+    def needs_compaction(self) -> bool:
+        return self.remedy is not None and self.remedy.is_compaction
+
+    @property
     def advice(self) -> str:
         """The remedy as a sentence."""
         return _ADVICE[self.remedy] if self.remedy else ""

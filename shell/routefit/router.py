@@ -18,8 +18,8 @@ from routefit_core import BadInput, Ledger, NoRoute, Request, Route, Served
 from routefit_core.compaction.memos import Memo
 from routefit_core.errors import value_of
 from routefit_core.references.mentions import as_cited
-from routefit_core.routing import Answered, Done, Replied, Send, Turn, begin
-from routefit_core.routing.compacting import Compacting, begin_compacting
+from routefit_core.routing import Answered, Done, Replied, Send, Turn
+from routefit_core.routing.compacting import Compacting, begin_turn
 from routefit_core.routing.state import Mentions
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.requests import read_request
@@ -130,9 +130,7 @@ class Conversation(Generic[ResponseT]):
             mentions=Mentions.TEXT if self._sessions is None else Mentions.READ,
             is_stream=is_stream,
         )
-        compacts = setup.compaction and turn.summary_tokens is None  # Or the host is writing its own summary.
-        state = begin_compacting(turn, prompt, self._ledger, self._memos) if compacts else begin(turn, self._ledger)
-        return Driver(state, self._keep, setup.look_up, self._sessions)
+        return Driver(begin_turn(turn, prompt, self._ledger, self._memos), self._keep, setup.look_up, self._sessions)
 
     def _call(self, sent: Send) -> Program[Answered]:
         return Answered((yield self._senders[sent.route](sent.route, dict(sent.request))))

@@ -76,10 +76,10 @@ def _merged(current: tuple[Note, ...], before: Sequence[Note], after: Sequence[N
     """Where two turns changed one route's note, the one that began later wins, and then the longer request."""
     for key in dict.fromkeys(note.route_key for note in (*before, *after)):
         old, ours, theirs = _find(before, key), _find(after, key), _find(current, key)
-        if ours != old and (theirs in (old, None) or (ours and theirs and _age(ours) >= _age(theirs))):
+        if ours != old and (theirs in (old, None) or (ours and theirs and _recency(ours) >= _recency(theirs))):
             current = _replaced(current, key, ours)
     return current
 
 
-def _age(note: Evidence | LearnedLimit) -> tuple[int, int]:
+def _recency(note: Evidence | LearnedLimit) -> tuple[int, int]:
     return note.taken_at, note.fingerprint.length if isinstance(note, Evidence) else 0

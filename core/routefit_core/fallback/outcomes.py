@@ -73,6 +73,12 @@ Attempt: TypeAlias = Verdict | Failed | LookupFailed
 """What became of a route that did not serve. Its `str` is one line, with no conversation text."""
 
 
+def explain(attempt: Attempt) -> str:
+    """An attempt and its advice, for a framework's error. Frameworks store those, so it names no endpoint."""
+    endpoint = attempt.route and attempt.route.endpoint
+    return f"{attempt}. {attempt.advice}".replace(f" at {endpoint}:", ":", 1)
+
+
 class NoRoute(RoutefitError):
     """No route served. Printed, it gives each route, what happened and what to do."""
 
@@ -83,8 +89,8 @@ class NoRoute(RoutefitError):
     @property
     def rollover_due(self) -> bool:
         """Whether a shorter conversation would let some route back in."""
-        latest = {attempt.route: attempt.remedy for attempt in self.attempts}
-        return any(remedy and remedy.is_compaction for remedy in latest.values())
+        latest = {attempt.route: attempt for attempt in self.attempts}
+        return any(attempt.needs_compaction for attempt in latest.values())
 
     def __str__(self) -> str:
         lines = [f"  {attempt}. {attempt.advice}" for attempt in self.attempts] or ["  The chain is empty."]

@@ -76,9 +76,9 @@ def assess(
     turn: Turn, progress: Progress, sent: Send, call: Call, event: Replied, reply: Answer | Refusal
 ) -> Assessment:
     offered: Draft | None = call.draft
-    if event.received is not None:
+    if event.received is not None:  # A later middleware changed the request, so judge the one that the model got.
         if text_bytes(event.received.entries) < text_bytes(call.draft.prompt.entries):
-            # What the routes refused may no longer be what they would get.
+            # It was trimmed, so what the other routes refused may no longer be what they would get.
             others = tuple(route for route in turn.chain if route != sent.route)
             offered, progress = None, evolve(progress, ledger=without_bars(progress.ledger, others))
         call = prepare_call(progress.ledger, sent.route, call.lookup, event.received, call.placed)

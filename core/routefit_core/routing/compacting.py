@@ -98,6 +98,12 @@ class Compacting:
         return (*self.logged, *self.routing.attempts)
 
 
+def begin_turn(turn: Turn, prompt: Prompt, ledger: Ledger, memos: tuple[Memo, ...] = ()) -> State | Compacting:
+    """Start the machine that a turn needs. A summary that the host itself asks for is never compacted."""
+    compacts = turn.compaction is not None and turn.summary_tokens is None
+    return begin_compacting(turn, prompt, ledger, memos) if compacts else begin(turn, ledger)
+
+
 def begin_compacting(turn: Turn, prompt: Prompt, ledger: Ledger, memos: tuple[Memo, ...] = ()) -> Compacting:
     """Start a turn that has a `compaction` policy. Keep the last state's `memos` for the conversation's next turn."""
     shorter = recalled(prompt, memos)

@@ -124,7 +124,9 @@ def _consider(turn: Turn, progress: Progress, lookup: Capacity | Missing) -> Sta
     if later := LATER_ROUNDS.get(verdict.reason):
         if current.round is Round.FIRST and _another_goes_first(turn, progress, later):
             progress = evolve(progress, ledger=after_a_skip(ledger, route))
-            return _move_on(turn, progress, verdict, evolve(current, round=later), _is_followed(progress))
+            return _move_on(
+                turn, progress, verdict, evolve(current, round=later), _a_later_route_served_before(progress)
+            )
         verdict = evolve(verdict, reason=Reason.LAST_RESORT)
     elif verdict.skip:
         return _move_on(turn, progress, verdict)
@@ -135,11 +137,11 @@ def _consider(turn: Turn, progress: Progress, lookup: Capacity | Missing) -> Sta
 def _another_goes_first(turn: Turn, progress: Progress, later: Round) -> bool:
     if turn.owner is Owner.ROUTEFIT:
         return turn.pin is None and any(other.round <= later for other in progress.queue[1:])
-    return turn.owner is Owner.FRAMEWORK or _is_followed(progress)
+    return turn.owner is Owner.FRAMEWORK or _a_later_route_served_before(progress)
 
 
-def _is_followed(progress: Progress) -> bool:
-    """Say whether the conversation shows that another route serves after the one in hand."""
+def _a_later_route_served_before(progress: Progress) -> bool:
+    """Under a framework that hides its chain, this is the only sign that a skip won't lose the turn."""
     evidence = progress.ledger.get(progress.queue[0].route)
     return progress.queue[0].round is Round.FIRST and evidence is not None and evidence.passed_over
 
@@ -170,7 +172,7 @@ def _replied(turn: Turn, progress: Progress, sent: Send, call: Call, event: Repl
     # Of two cut answers the later route's is kept, unless that route was asked last for having cut before.
     is_better = fall_back.cut and (progress.cut is None or progress.queue[0].round is not Round.CUTTING)
     assessed_progress = evolve(progress, ledger=fall_back.ledger, cut=fall_back.cut if is_better else progress.cut)
-    return _move_on(turn, assessed_progress, fall_back.failed, again, _is_followed(progress))
+    return _move_on(turn, assessed_progress, fall_back.failed, again, _a_later_route_served_before(progress))
 
 
 def _after_a_bug(turn: Turn, progress: Progress, error: Exception, committed: bool) -> State:

@@ -154,6 +154,14 @@ def _output_tokens(holder: Mapping[str, Any], earlier: int | None) -> int | None
     return earlier
 
 
+def is_repeated_count(final_tokens: int, first_tokens: int) -> bool:
+    """Say whether a framework's total for a stream is one count, added up over the chunks that repeated it.
+
+    Up to three chunks can come before the framework's first event, so `first_tokens` may itself be such a sum.
+    """
+    return final_tokens > first_tokens and any(final_tokens * chunks % first_tokens == 0 for chunks in (1, 2, 3))
+
+
 def ran_on_server(parts: object) -> bool:
     """Say whether an answer's parts show a step that the server ran itself, which makes its count a sum."""
     for part in map(fields, entries(parts)):

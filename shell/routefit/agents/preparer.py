@@ -8,9 +8,10 @@ from returns.result import Failure, Result
 from routefit.agents.observer import RouteObserver
 from routefit.runtime.effects import Program, arun, run
 from routefit.services.options import BudgetOptions, set_up
-from routefit.services.sources import SessionSource, expect_source, read_sessions
+from routefit.services.sources import SessionSource, expect_source, read_each
 from routefit_core import BadInput, LookupFailed, Mention, Missing, References, Route
 from routefit_core.checks import expect
+from routefit_core.errors import collect
 from routefit_core.references.block import references_for
 from routefit_core.references.mentions import select_sources
 
@@ -54,7 +55,7 @@ class ReferencePreparer:
         lookup = (yield from setup.look_up(route)) if setup.budget.needs_capacity else Missing.SERVICE
         if isinstance(lookup, LookupFailed):
             return Failure(lookup)
-        sessions = yield from read_sessions(self._sessions, mentions)
+        sessions = collect((yield from read_each(self._sessions, mentions)))
         return sessions.bind(lambda read: references_for(read, lookup, setup.budget))
 
     def _selected(self, route: Route | None, agent: object) -> Route | None:

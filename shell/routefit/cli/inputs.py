@@ -10,7 +10,7 @@ from typing import cast
 
 from routefit.runtime.effects import run
 from routefit.services.files import read_file, read_stream
-from routefit.services.sources import read_sessions
+from routefit.services.sources import read_each
 from routefit_core import BadInput, Mention, Session
 from routefit_core.errors import quoted, value_of
 from routefit_core.sessions.naming import without_ending
@@ -31,7 +31,7 @@ def read_named_sessions(names: Sequence[str]) -> Sequence[Session]:
 def _from_folder(folder: str, ids: Sequence[str]) -> Sequence[Session]:
     if not ids:
         raise BadInput(f"{folder!r} is a folder: put a session's id after it (see routefit sessions)")
-    return value_of(run(read_sessions(folder, [Mention(session_id) for session_id in dict.fromkeys(ids)])))
+    return tuple(map(value_of, run(read_each(folder, [Mention(session_id) for session_id in dict.fromkeys(ids)]))))
 
 
 def _from_file(session_id: str, name: str) -> Session:

@@ -14,9 +14,10 @@ from langgraph.types import Command
 from routefit.langchain.history import edits, ledger_in, with_metadata
 from routefit.langchain.stages import Stages
 from routefit.langchain.translation import history_prompt
-from routefit.runtime.adapting import LEDGER_KEY, Adapter
+from routefit.runtime.adapting import Adapter
 from routefit.runtime.citing import run_session_tool
 from routefit.runtime.effects import Program, arun, run
+from routefit.runtime.metadata import metadata_of
 from routefit_core import SESSION_TOOL
 from routefit_core.wire.frames import FROM_A_TOOL
 
@@ -44,7 +45,7 @@ class CitingHooks(AgentMiddleware[Any, Any, Any]):
         staged = list(prompt.messages)
         self._stages.note_staged(staged)
         if ledger != ledger_in(messages):
-            staged[-1] = with_metadata(staged[-1], {LEDGER_KEY: ledger.to_json()})
+            staged[-1] = with_metadata(staged[-1], metadata_of(ledger))
         changed = edits(messages, staged)
         return {"messages": changed} if changed else None
 

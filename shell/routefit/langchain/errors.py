@@ -4,8 +4,8 @@ from functools import cache
 
 from langchain_core.exceptions import ContextOverflowError, LangChainException
 
-from routefit.runtime.adapting import explain
 from routefit_core import Attempt, Failed
+from routefit_core.fallback.outcomes import explain
 
 
 class RouteSkipped(ContextOverflowError):
@@ -18,10 +18,9 @@ class RouteUnfit(LangChainException):
 
 def error_for(attempt: Attempt) -> Exception:
     """A model's own error where it has one. Whatever compaction can cure is the framework's overflow error."""
-    needs_compaction = attempt.remedy is not None and attempt.remedy.is_compaction
     if not (isinstance(attempt, Failed) and isinstance(error := attempt.error, Exception)):
-        return (RouteSkipped if needs_compaction else RouteUnfit)(explain(attempt))
-    if not needs_compaction or isinstance(error, ContextOverflowError):
+        return (RouteSkipped if attempt.needs_compaction else RouteUnfit)(explain(attempt))
+    if not attempt.needs_compaction or isinstance(error, ContextOverflowError):
         return error
     return _as_an_overflow(error)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from langchain_core.messages import RemoveMessage
 
-from routefit.runtime.adapting import latest_ledger
+from routefit.runtime.metadata import latest_ledger
 from routefit_core import Ledger
 
 

@@ -23,6 +23,7 @@ from routefit.langchain.watcher import CallWatcher
 from routefit.runtime.adapting import Adapter, ModelStep
 from routefit.runtime.driver import Driver
 from routefit.runtime.effects import Program
+from routefit.runtime.metadata import metadata_of
 from routefit_core import MessageTooLong, Route, Served
 from routefit_core.references.staging import settled
 from routefit_core.routing import Done, Replied, Send
@@ -93,7 +94,7 @@ class LangChainStep(ModelStep):
         self, request: ModelRequest[Any], served: Served[Any]
     ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
         """Put the ledger on the answer, and the summary and the served blocks in the stored history."""
-        metadata = self.metadata(None if self._saw_another_model else served)
+        metadata = metadata_of(self.ledger, None if self._saw_another_model else served)
         result = [with_metadata(one, metadata) if isinstance(one, AIMessage) else one for one in served.response.result]
         response = ModelResponse(result, served.response.structured_response)
         history: list[Any] = request.state["messages"]

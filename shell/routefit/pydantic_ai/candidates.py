@@ -23,6 +23,7 @@ from routefit.runtime.effects import Program, arun
 from routefit_core import Route
 from routefit_core.routing import Replied, Send
 from routefit_core.wire.replies import read_failure
+from routefit_core.wire.usage import is_repeated_count
 
 if TYPE_CHECKING:
     from routefit.pydantic_ai.step import AgentStep
@@ -153,7 +154,7 @@ class Candidate(WrapperModel):
                 raise failure from error
         response = stream.get()
         # The framework adds up a count that a server repeats on every chunk.
-        is_sum = bool(counts) and _is_multiple(response.usage.input_tokens, counts[0])
+        is_sum = bool(counts) and is_repeated_count(response.usage.input_tokens, counts[0])
         answer = read_answer(response, is_sum)
         driver.feed(Replied(answer, response, committed=not answer.is_empty))
         self._step.stamp(stream, driver.served)
@@ -179,11 +180,6 @@ class Candidate(WrapperModel):
 
     def _failure(self, driver: Driver) -> Exception:
         return driver.routing.problem or error_for(driver.state.attempts[-1], self.model_name)
-
-
-def _is_multiple(final_tokens: int, first_tokens: int) -> bool:
-    """The first event can come after up to three chunks, so `first_tokens` may be a sum already."""
-    return final_tokens > first_tokens and 6 * final_tokens % first_tokens == 0
 
 
 def _watch_counts(stream: StreamedResponse) -> list[int]:

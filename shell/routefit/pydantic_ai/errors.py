@@ -2,8 +2,8 @@
 
 from pydantic_ai.exceptions import ModelAPIError, ModelContextWindowExceededError, ModelHTTPError
 
-from routefit.runtime.adapting import explain
 from routefit_core import Attempt, Failed
+from routefit_core.fallback.outcomes import explain
 
 
 class RouteSkipped(ModelContextWindowExceededError):
@@ -16,11 +16,10 @@ class RouteUnfit(ModelAPIError):
 
 def error_for(attempt: Attempt, model_name: str) -> Exception:
     """A model's own error where it has one. Whatever compaction can cure is the framework's overflow error."""
-    needs_compaction = attempt.remedy is not None and attempt.remedy.is_compaction
     if not (isinstance(attempt, Failed) and isinstance(error := attempt.error, Exception)):
-        return (RouteSkipped if needs_compaction else RouteUnfit)(model_name, explain(attempt))
+        return (RouteSkipped if attempt.needs_compaction else RouteUnfit)(model_name, explain(attempt))
     if (
-        not needs_compaction
+        not attempt.needs_compaction
         or not isinstance(error, ModelAPIError)
         or isinstance(error, ModelContextWindowExceededError)
     ):

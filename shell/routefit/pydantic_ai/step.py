@@ -10,9 +10,10 @@ from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext, StreamedResponse
 
 from routefit.pydantic_ai.translation import edited, history_prompt
-from routefit.runtime.adapting import LEDGER_KEY, Adapter, ModelStep, latest_ledger
+from routefit.runtime.adapting import Adapter, ModelStep
 from routefit.runtime.driver import Driver
 from routefit.runtime.effects import Program
+from routefit.runtime.metadata import LEDGER_KEY, latest_ledger, metadata_of
 from routefit_core import Ledger, Route, Served
 from routefit_core.references.placing import Placed
 from routefit_core.references.staging import settled, withheld
@@ -75,7 +76,7 @@ class AgentStep(ModelStep):
         return served.response
 
     def stamp(self, answer: ModelResponse | StreamedResponse, served: Served[Any] | None) -> None:
-        answer.metadata = {**(answer.metadata or {}), **self.metadata(served)} or None
+        answer.metadata = {**(answer.metadata or {}), **metadata_of(self.ledger, served)} or None
 
     def settle(self, blocks: tuple[Placed, ...]) -> None:
         """Put these blocks in the run's history, in the place of the staged text or of an earlier attempt's blocks."""
@@ -97,4 +98,4 @@ class AgentStep(ModelStep):
         """A run that only compacts gives no answer, and may have dropped every message that held the ledger."""
         history = self._ctx.messages
         if self.ledger.limits and history and not any(LEDGER_KEY in (one.metadata or {}) for one in history):
-            history[0] = replace(history[0], metadata={**(history[0].metadata or {}), **self.metadata(None)})
+            history[0] = replace(history[0], metadata={**(history[0].metadata or {}), **metadata_of(self.ledger)})

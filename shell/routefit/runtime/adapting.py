@@ -2,37 +2,30 @@
 
 from __future__ import annotations  # Or each call would evaluate those of its inner functions.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
 from attrs import evolve, frozen
-from returns.result import Failure
 
-from routefit.runtime.citing import read_each
+from routefit.runtime.citing import read_and_log
 from routefit.runtime.driver import Driver, Machine, routing_of
 from routefit.runtime.effects import Program
 from routefit.services.capacity import look_up
 from routefit.services.catalogs import built_in_catalog
-from routefit.services.logs import log
 from routefit.services.options import RoutingOptions, set_up
 from routefit.services.sources import SessionSource, expect_source
-from routefit_core import Attempt, BadInput, Capacity, Ledger, Lookup, Outcome, Route, Served
+from routefit_core import BadInput, Capacity, Ledger, Lookup, Route
 from routefit_core.errors import value_of
-from routefit_core.fallback.step_outcome import outcome_fields, read_outcome
 from routefit_core.references.citing import checked_citations, find_citations, newest_position
 from routefit_core.references.placing import Placed, excerpts_of, mentions_of, render_citations
 from routefit_core.references.staging import LARGEST_WINDOW, staged, unstaged
-from routefit_core.routing import Send, Turn, begin
-from routefit_core.routing.compacting import begin_compacting
+from routefit_core.routing import Send, Turn
+from routefit_core.routing.compacting import begin_turn
 from routefit_core.routing.offers import offer
 from routefit_core.routing.state import Call, Mentions, Owner
 from routefit_core.wire.catalogs import profile_capacity
 from routefit_core.wire.prompts import Prompt
-from routefit_core.wire.shapes import dig
-
-LEDGER_KEY = "routefit_ledger"
-OUTCOME_KEY = "routefit_outcome"
 
 
 class AdapterOptions(RoutingOptions, total=False):
@@ -40,11 +33,6 @@ class AdapterOptions(RoutingOptions, total=False):
     """One session source for all runs."""
     sessions_for: Callable[[Any], SessionSource] | None
     """A function from a run's context to its own source."""
-
-
-def outcome_of(answer: object) -> Outcome | None:
-    """What became of the step that gave a pydantic-ai `ModelResponse` or a LangChain `AIMessage`."""
-    return read_outcome(dig(answer, "response_metadata", OUTCOME_KEY) or dig(answer, "metadata", OUTCOME_KEY))
 
 
 class Adapter:
@@ -64,7 +52,7 @@ class Adapter:
         found = find_citations(prompt, newest_position(prompt, is_from_the_user=is_typed), renderings)
         if not (citations := value_of(checked_citations(found, budget, own_id))):
             return prompt
-        read = yield from read_each(self.source(context), mentions_of(citations))
+        read = yield from read_and_log(self.source(context), mentions_of(citations))
         excerpts = value_of(excerpts_of(citations, read, renderings))
         return staged(prompt, value_of(render_citations(citations, excerpts, LARGEST_WINDOW, budget, renderings)))
 
@@ -114,8 +102,7 @@ class ModelStep:
             mentions=Mentions.STAGED if self.adapter.sessions_for else Mentions.TEXT,
             is_stream=self.is_stream,
         )
-        state = begin_compacting(turn, prompt, self.ledger) if setup.compaction else begin(turn, self.ledger)
-        self.driver = Driver(state, self._keep, self.look_up, None)
+        self.driver = Driver(begin_turn(turn, prompt, self.ledger), self._keep, self.look_up, None)
         return self.driver
 
     def offer(self, route: Route, prompt: Prompt, owner: Owner) -> Driver:
@@ -136,30 +123,7 @@ class ModelStep:
             self._lookups[route] = yield from look_up((*setup.services, profile, *setup.catalogs), member.route)
         return self._lookups[route]
 
-    def metadata(self, served: Served[Any] | None) -> dict[str, Any]:
-        """What to store on the step's answer."""
-        ledger = {LEDGER_KEY: self.ledger.to_json()} if self.ledger != Ledger() else {}
-        return {**ledger, OUTCOME_KEY: outcome_fields(served)} if served else ledger
-
     def _keep(self, before: Machine, after: Machine) -> None:
         self.ledger, routing = after.ledger, routing_of(after)
         if isinstance(after.action, Send) and isinstance(routing.notes, Call):
             self.blocks[after.action.route] = routing.notes.placed
-
-
-def explain(attempt: Attempt) -> str:
-    """The message of a skip. Frameworks store it, so it has no endpoint."""
-    endpoint = attempt.route and attempt.route.endpoint
-    return f"{attempt}. {attempt.advice}".replace(f" at {endpoint}:", ":", 1)
-
-
-def latest_ledger(metadata: Iterable[Mapping[str, Any] | None]) -> Ledger:
-    """`metadata` is that of a history's messages, newest first."""
-    # An answer with an outcome and no ledger says that there is nothing to know.
-    latest = next((one for one in metadata if one and (LEDGER_KEY in one or OUTCOME_KEY in one)), {})
-    if LEDGER_KEY not in latest:
-        return Ledger()
-    if isinstance(opened := Ledger.from_json(latest[LEDGER_KEY]), Failure):
-        # Without evidence every route is tried, which is better than a conversation that can never go on.
-        log.warning("starting a new ledger: %s", str(opened.failure()))
-    return opened.value_or(Ledger())

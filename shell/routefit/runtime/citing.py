@@ -5,9 +5,9 @@ from functools import partial
 
 from returns.result import Failure, Result
 
-from routefit.runtime.effects import Blocking, Program, Together
+from routefit.runtime.effects import Blocking, Program
 from routefit.services.logs import log
-from routefit.services.sources import SessionSource, read_cited
+from routefit.services.sources import SessionSource, read_each
 from routefit_core import BadInput, Ledger, Mention, Session
 from routefit_core.errors import quoted
 from routefit_core.references.citing import has_cited
@@ -15,10 +15,9 @@ from routefit_core.references.search import read_arguments, search_session
 from routefit_core.wire.prompts import Prompt
 
 
-def read_each(source: SessionSource | None, mentions: Sequence[Mention]) -> Program[list[Result[Session, BadInput]]]:
-    if source is None:
-        return [Failure(BadInput("sessions are cited, but no session source was given"))] * len(mentions)
-    results: list[Result[Session, BadInput]] = yield Together([read_cited(source, one) for one in mentions])
+def read_and_log(source: SessionSource | None, mentions: Sequence[Mention]) -> Program[list[Result[Session, BadInput]]]:
+    """A turn may go on without a session that can't be read, so each failure is logged."""
+    results = yield from read_each(source, mentions)
     for result in results:
         if isinstance(result, Failure):
             log.warning("%s", str(result.failure()))
@@ -33,7 +32,7 @@ def run_session_tool(source: SessionSource | None, prompt: Prompt, ledger: Ledge
     query = asked.unwrap()
     if not has_cited(prompt, ledger.renderings, query.session_id):
         return f"Error: the user has not cited session {quoted(query.session_id)} in this conversation."
-    (session,) = yield from read_each(source, [Mention(query.session_id)])
+    (session,) = yield from read_and_log(source, [Mention(query.session_id)])
     if isinstance(session, Failure):  # Its message can name a path.
         return f"Error: session {quoted(query.session_id)} can't be read."
     search = partial(search_session, query=query.query, start=query.start, offset=query.offset)

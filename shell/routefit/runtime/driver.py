@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, assert_never
 
 from attrs import frozen
 
-from routefit.runtime.citing import read_each
+from routefit.runtime.citing import read_and_log
 from routefit.runtime.effects import STOP_IF_CANCELLED, Misuse, Program, is_cancellation
 from routefit.services.logs import log
 from routefit.services.sources import SessionSource
@@ -87,7 +87,7 @@ class Driver:
             elif isinstance(action, (Done, Paused)):
                 return action
             elif isinstance(action, Read):
-                event = Loaded((yield from read_each(self._sessions, action.mentions)))
+                event = Loaded((yield from read_and_log(self._sessions, action.mentions)))
             elif isinstance(action, Propagate):
                 raise action.error
             else:

@@ -11,22 +11,20 @@ from returns.result import Failure, Result
 from routefit.runtime.effects import Blocking, Program, Together, is_cancellation
 from routefit.services.folders import read_from_folder
 from routefit_core import BadInput, Mention, Session, read_session
-from routefit_core.errors import collect, quoted
+from routefit_core.errors import quoted
 
 SessionSource: TypeAlias = Mapping[str, Any] | str | PathLike[str] | Callable[[str], Any]
 
 
-def read_sessions(
-    source: SessionSource | None, mentions: Sequence[Mention]
-) -> Program[Result[tuple[Session, ...], BadInput]]:
-    """Read each session once. The first failure, in the order of citing, is the result."""
+def read_each(source: SessionSource | None, mentions: Sequence[Mention]) -> Program[list[Result[Session, BadInput]]]:
+    """Read each session once, and concurrently under async."""
     if source is None:
-        return Failure(BadInput("sessions are cited, but no session source was given"))
-    results = yield Together([read_cited(source, mention) for mention in mentions])
-    return collect(results)
+        return [Failure(BadInput("sessions are cited, but no session source was given"))] * len(mentions)
+    results: list[Result[Session, BadInput]] = yield Together([_read_one(source, mention) for mention in mentions])
+    return results
 
 
-def read_cited(source: SessionSource, mention: Mention) -> Program[Result[Session, BadInput]]:
+def _read_one(source: SessionSource, mention: Mention) -> Program[Result[Session, BadInput]]:
     """Fetch one session and project it. Under async, neither blocks the event loop."""
     name = quoted(mention.session_id)
     try:
