@@ -17,6 +17,7 @@ from routefit_core import (
     reference_budget,
     rollover_due,
 )
+from routefit_core.fallback.verdicts import judge
 from tests.support.strategies import ROUTES, routes, windows
 
 S, L = Route("s", "m"), Route("l", "m")
@@ -183,3 +184,22 @@ def test_a_summary_with_room_is_planned_in_the_last_twentieth():
     assert plan_summary(prefix, windows, 744).unwrap().verdicts == (Verdict(L, Reason.FITS, 99_000, 100_000, 100_000),)
     assert plan_summary(prefix, {L: Capacity(200_000, 99_256)}, 744).unwrap().routes == (L,)
     assert plan_summary(prefix, {L: Capacity(200_000, 99_255)}, 744).failure().attempts[0].reason is Reason.TOO_FULL
+
+
+def test_a_limit_from_a_refusal_stops_only_a_summary_whose_prefix_is_past_it():
+    def reason(tokens, **options):
+        return judge(S, Capacity(1_000, source=Source.REFUSAL), Reading(S, tokens), **options).reason
+
+    assert [reason(tokens, summary_tokens=500) for tokens in (1_000, 1_001)] == [Reason.FITS, Reason.TOO_FULL]
+    assert reason(1_000) is Reason.TOO_FULL
+
+
+def test_a_summary_that_exactly_fits_the_window_is_still_held_to_the_input_cap():
+    assert judge(S, Capacity(1_756, 1_000), Reading(S, 1_000), summary_tokens=500).reason is Reason.TOO_FULL
+
+
+@pytest.mark.parametrize("reason", Reason)
+def test_every_reason_is_stored_under_its_name_is_explained_and_has_a_remedy_if_it_skips(reason):
+    verdict = Verdict(S, reason, 1, 2, 3)
+    assert (reason.value, verdict.remedy is not None) == (reason.name.lower(), verdict.skip)
+    assert str(verdict) == f"s/m: {'skip' if verdict.skip else 'try'}, {verdict.why}"

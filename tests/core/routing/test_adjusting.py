@@ -2,10 +2,10 @@
 
 import pytest
 
-from routefit_core import Remedy, Route
-from routefit_core.routing import Turn
+from routefit_core import Message, Refusal, RefusalKind, Remedy, Route, Session
+from routefit_core.routing import Replied, Turn
 from tests.support.provider import user
-from tests.support.simulation import http_error, play, sends
+from tests.support.simulation import http_error, play, sends, too_long
 
 S, L = Route("s", "m"), Route("l", "m")
 
@@ -70,3 +70,36 @@ def test_compaction_is_advised_only_where_the_prompt_takes_the_room(answer, size
         return answer(sent) if sent.request["max_tokens"] == 4_096 else ConnectionError()
 
     assert outputs(then_down, 4_096, size_bytes=size_bytes)[1].failure().attempts[0].remedy is remedy
+
+
+def test_output_is_not_lowered_once_a_lower_bound_on_the_prompt_reaches_the_limit():
+    def refusal(tokens):
+        return Replied(Refusal(RefusalKind.CONTEXT_OVERFLOW, 400, tokens, 4_096, prompt_is_lower_bound=True), None)
+
+    assert [outputs(lambda _, n=n: refusal(n), 999)[0][:2] for n in (4_095, 4_096)] == [[999, 499], [999]]
+
+
+def test_output_is_lowered_only_after_the_routes_that_were_put_off_have_been_asked():
+    request = {"messages": [user("x")], "max_tokens": 500}
+    ledger = play(Turn((L,), request, 0), lambda _: too_long(2_000, 1_000))[0].ledger
+    _, actions = play(Turn((S, L), request, 0), lambda sent: too_long(900, 1_000), ledger=ledger)
+    assert [(sent.route, sent.request["max_tokens"]) for sent in sends(actions)][:3] == [(S, 500), (L, 500), (S, 99)]
+
+
+def test_a_skip_is_not_one_of_a_route_s_six_retries():
+    turn = Turn((S, L), {"messages": [user("x" * 8_000)], "max_tokens": 4_000}, 0)
+    ledger = play(turn, lambda _: too_long())[0].ledger
+    _, actions = play(turn, vllm(9_000, at_least=True), ledger=ledger)
+    assert [sent.route for sent in sends(actions)] == [S, L] * 7
+
+
+def test_a_bug_in_a_later_sender_is_not_put_off_for_an_adjusted_request():
+    answers = {S: too_long(900, 1_000), L: KeyError()}
+    _, actions = play(Turn((S, L), {"messages": [user("x")], "max_tokens": 500}, 0), lambda sent: answers[sent.route])
+    assert [sent.route for sent in sends(actions)] == [S, L]
+
+
+def test_references_are_not_refitted_when_it_is_the_output_that_takes_the_room():
+    turn = Turn((S,), {"messages": [user("x")], "max_tokens": 9_000}, 0, cited=("a",))
+    _, actions = play(turn, vllm(999), sessions=[Session("a", [Message("user", "x" * 2_000)])])
+    assert [sent.request["max_tokens"] for sent in sends(actions)] == [9_000, 3_096]

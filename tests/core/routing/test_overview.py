@@ -43,6 +43,7 @@ def test_a_saved_body_is_a_reading_a_refusal_or_unknown():
             500,
             Verdict(ROUTE, Reason.REFUSED_BEFORE, limit_tokens=500),
         ),
+        (Refusal(RefusalKind.CONTEXT_OVERFLOW), 1_000, Verdict(ROUTE, Reason.REFUSED_BEFORE, limit_tokens=1_000)),
         (Refusal(RefusalKind.RATE_LIMIT), 1_000, Verdict(ROUTE, Reason.NO_READING, limit_tokens=1_000)),
     ],
 )

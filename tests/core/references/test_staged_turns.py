@@ -1,0 +1,214 @@
+"""A turn whose cited text has been through an agent's guards (ADR 0025)."""
+
+import pytest
+from attrs import evolve, frozen
+
+from routefit_core import (
+    BudgetPolicy,
+    Capacity,
+    Ledger,
+    LookupFailed,
+    Message,
+    Missing,
+    Route,
+    RoutingPolicy,
+    Session,
+    reference_budget,
+)
+from routefit_core.references.citing import entering_positions, find_citations, has_cited, session_key
+from routefit_core.references.excerpts import whole
+from routefit_core.references.placing import render_citations
+from routefit_core.references.staging import (
+    LARGEST_WINDOW,
+    left_over,
+    settled,
+    stage_position,
+    staged,
+    unstaged,
+    withheld,
+)
+from routefit_core.routing import Read, Turn
+from routefit_core.routing.offers import staged_for
+from routefit_core.routing.state import Mentions
+from routefit_core.wire.frames import BLOCK_WARNING, STAGE_OPENING, framed_summary, ids_in_blocks
+from routefit_core.wire.messages import read_entry
+from routefit_core.wire.prompts import Prompt, Settings
+from tests.support.provider import assistant, user
+from tests.support.simulation import play, sends
+
+S, L = Route("s", "m"), Route("l", "m")
+A, B = "@[](session:a)", "@[](session:b)"
+TALK = Session("a", [Message("user", f"pin 1234, note {number}. " * 9) for number in range(50)], "A title", "/a", 77)
+POLICY = BudgetPolicy()
+
+
+@frozen
+class Chat:
+    """A dialect whose messages have a role and plain text."""
+
+    entry = staticmethod(read_entry)
+
+    def stable_forms(self, messages):
+        return messages
+
+    def settings_for(self, route):
+        return Settings()
+
+    def with_prefix(self, message, text):
+        return message | {"content": f"{text}\n\n{message['content']}"}
+
+    def with_texts(self, message, change):
+        return message | {"content": change(message["content"])}
+
+    def request(self, prompt, route):
+        return [message["content"] for message in prompt.messages]
+
+
+def stage(*messages, session=TALK, policy=POLICY):
+    prompt = Prompt(Chat(), messages)
+    excerpts = {name: whole(evolve(session, id=name)) for name in "ab"}
+    citations = find_citations(prompt, entering_positions(prompt))
+    placed = render_citations(citations, excerpts, LARGEST_WINDOW, policy, ()).unwrap()
+    return staged(prompt, placed), placed
+
+
+def guarded(prompt, old, new):
+    return evolve(
+        prompt, messages=tuple(one | {"content": one["content"].replace(old, new)} for one in prompt.messages)
+    )
+
+
+def sent_for(prompt, known=None):
+    _, actions = play(Turn((S, L), prompt, 0, mentions=Mentions.STAGED), lambda _: {}, known)
+    assert not any(isinstance(action, Read) for action in actions)
+    return sends(actions)[0]
+
+
+def test_every_session_is_staged_in_the_user_s_newest_message_and_sent_in_the_message_that_cites_it():
+    prompt, placed = stage(user(A), assistant(), user(B), assistant("A prefill"))
+    assert [STAGE_OPENING in one["content"] for one in prompt.messages] == [False, False, True, False]
+    first, second = (one.references.block for one in placed)
+    assert sent_for(prompt).request == [f"{first}\n\n{A}", "ok", f"{second}\n\n{B}", "A prefill"]
+    assert list(map(ids_in_blocks, sent_for(prompt).request)) == [["a"], [], ["b"], []]
+
+
+def test_a_summary_never_carries_staged_text():
+    summary = user(framed_summary("S"))
+    assert stage(user(A), assistant(), summary)[0].messages[-1] == summary
+
+
+def test_the_model_gets_what_the_guards_left_fitted_to_its_own_window():
+    sent = sent_for(guarded(stage(user(A))[0], "1234", "****"), {S: Capacity(1_000)})
+    assert (sent.references.max_bytes, "1234" in sent.request[0], "pin ****" in sent.request[0]) == (2_400, False, True)
+
+
+def test_a_new_staged_citation_waits_on_the_route_s_window():
+    known = {S: LookupFailed(OSError())}
+    assert [sent_for(stage(user(text))[0], known).route for text in (A, "Q")] == [L, S]
+    assert sent_for(Prompt(Chat(), (user(A),)), known).route == S
+
+
+def test_staged_text_in_the_assistant_s_role_is_only_text():
+    echo = Prompt(Chat(), (assistant(stage(user(A))[0].messages[0]["content"]), user(A)))
+    assert (unstaged(echo).prompt, unstaged(echo).excerpts) == (echo, {})
+
+
+def test_a_block_that_was_served_earlier_stays_when_staged_text_is_taken_out():
+    prompt, placed = stage(user(A))
+    earlier = settled(prompt, placed, ()).messages[0]["content"]
+    assert unstaged(stage(user(f"{earlier} {B}"))[0]).prompt.messages == (user(f"{earlier} {B}"),)
+
+
+def test_the_history_stores_each_served_block_in_the_message_that_cites_it():
+    prompt, placed = stage(user(A), assistant(), user(B))
+    assert [ids_in_blocks(one["content"]) for one in settled(prompt, placed[1:], ()).messages] == [[], [], ["b"]]
+
+
+def test_a_session_keeps_its_title_its_place_and_its_checkpoints_through_the_stage():
+    said = [Message("user", "so far", True), Message("assistant", "ok"), Message("user", "\u241e")]
+    session = evolve(TALK, messages=said)
+    excerpts = unstaged(stage(user(f"{A} {B}"), session=session)[0]).excerpts
+    after = evolve(session, messages=[*said[:2], Message("user", "\ufffd")])
+    assert [one.session for one in excerpts.values()] == [after, evolve(after, id="b")]
+
+
+def test_a_message_that_was_cut_for_the_stage_is_reported_cut_whatever_the_later_fit():
+    session = evolve(TALK, messages=[Message("user", "x" * 9_999)] * 2 + [Message("user", "y")])
+    prompt, (placed,) = stage(user(A), session=session, policy=BudgetPolicy(max_bytes=2_000))
+    (first,), excerpt = placed.references.snapshots, unstaged(prompt).excerpts["a"]
+    assert first.cut and excerpt.fitted(9_999).unwrap() == first
+    smaller = excerpt.fitted(200).unwrap()
+    assert set(smaller.cut) <= set(smaller.kept)
+
+
+def test_a_message_that_a_guard_emptied_is_left_out_and_the_others_keep_their_numbers():
+    session = evolve(TALK, messages=[Message("user", text) for text in ("one", "secret", "x" * 999)])
+    excerpt = unstaged(guarded(stage(user(A), session=session)[0], "secret", "")).excerpts["a"]
+    snapshot = excerpt.fitted(9_999).unwrap()
+    assert (snapshot.total_messages, snapshot.kept, excerpt.fitted(700).unwrap().cut) == (3, (1, 3), (3,))
+
+
+def test_numbers_that_a_guard_removed_or_lengthened_are_counted_anew():
+    prompt, _ = stage(user(A), session=evolve(TALK, messages=TALK.messages[:2], captured_through=999_999_999))
+    assert unstaged(prompt).excerpts["a"].session.captured_through == 999_999_999
+    for changed in ("", " 1000000000 1000000000"):
+        excerpt = unstaged(guarded(guarded(prompt, " 2 999999999", changed), "user 1", "user")).excerpts["a"]
+        assert (excerpt.total_messages, excerpt.numbers, excerpt.session.captured_through) == (2, (1, 2), None)
+
+
+def test_only_the_new_citations_of_a_turn_that_a_guard_stopped_are_withheld():
+    prompt, _ = stage(user(A), assistant(), user(B))
+    renderings = withheld(prompt, ())
+    assert [one.session_key for one in renderings] == [session_key("b")]
+    assert [has_cited(unstaged(prompt).prompt, renderings, name) for name in "ab"] == [True, False]
+
+
+def test_staged_text_shrinks_to_the_most_that_any_route_gets():
+    prompt, _ = stage(user(A))
+
+    def shrunk(lookups):
+        return staged_for(prompt, lookups, Ledger(), 0, POLICY, RoutingPolicy())
+
+    smaller, (placed,) = shrunk({S: Capacity(2_000), L: Capacity(1_000)})
+    assert placed.references.max_bytes == 4_800 and 3_000 < len(smaller.entries[0].text) < 5_500
+    assert shrunk({S: LookupFailed(OSError())}) == shrunk({S: Missing.CAPACITY})
+    assert shrunk({S: Capacity(9)}) == (prompt, ())
+
+
+def test_a_turn_that_cites_nothing_stages_nothing():
+    prompt, _ = stage(user("Q"))
+    assert (prompt.messages, stage_position(prompt)) == ((user("Q"),), None)
+
+
+def test_the_newest_staged_text_is_found_in_any_part_of_a_message():
+    (message,) = stage(user(A))[0].messages
+    parts = user([{"type": "text", "text": text} for text in (message["content"], "Q")])
+    assert stage_position(Prompt(Chat(), (message, assistant(), parts, assistant(None), user("Q")))) == 2
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reached_a_model", "is_withheld"),
+    [
+        ([user(A)], [assistant()], True, False),
+        ([user(A)], [], False, True),
+        ([user("Q"), assistant(), user(A)], [user("Q")], None, False),
+        ([user(A)], [assistant("Blocked.")], None, True),
+        ([user(A), user("Again.")], [], None, True),
+    ],
+)
+def test_staged_text_that_a_run_left_behind_is_withheld_after_a_guard_and_not_after_an_outage(
+    before, after, reached_a_model, is_withheld
+):
+    history = Prompt(Chat(), (*stage(*before)[0].messages, *after))
+    renderings = left_over(history, len(before) - 1, (), reached_a_model=reached_a_model)
+    assert has_cited(unstaged(history).prompt, renderings, "a") is not is_withheld
+
+
+def test_an_empty_session_is_still_empty_after_the_stage():
+    assert unstaged(stage(user(A), session=Session("a", []))[0]).excerpts["a"].total_messages == 0
+
+
+def test_staged_text_is_framed_as_untrusted_and_fitted_to_a_window_of_2_097_152_tokens():
+    prompt, (placed,) = stage(user(A))
+    assert prompt.entries[0].text.splitlines()[:2] == [STAGE_OPENING, BLOCK_WARNING]
+    assert placed.references.budget == reference_budget(Capacity(2_097_152)).unwrap()
