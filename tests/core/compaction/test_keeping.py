@@ -106,6 +106,7 @@ def test_the_newest_4_kib_of_distinct_system_messages_stay_with_the_leading_ones
         ("u9999 a u u c r", 2),
         ("u c r9999 c r", 3),
         ("m9999 u c r", 1),
+        ("u9999 a u c b c r", 5),
         ("u c r", 1),
         ("s", 1),
     ],

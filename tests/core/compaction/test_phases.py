@@ -281,3 +281,12 @@ def test_the_route_to_win_back_is_the_first_that_was_skipped_for_size():
         assert (
             Run(messages=messages, chain=(S, L, third), known=known, ledger=ledger).sent[0].is_summary is is_summarised
         )
+
+
+def test_a_second_summary_keeps_no_tail_even_if_only_the_tail_s_oldest_part_would_have_to_go():
+    run = Run(too_long(), says(), too_long(), messages=messages_of("u99999 a u2000 a u a u"))
+    assert len(run.result.unwrap().request["messages"]) == 3
+
+
+def test_a_fold_asks_again_a_route_whose_whole_summary_was_rejected():
+    assert Run(too_long(), too_long(), says(" "), too_long(), chain=(S, L)).pieces[0][0] == S

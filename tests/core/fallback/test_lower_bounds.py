@@ -76,3 +76,7 @@ def test_an_empty_answer_that_stopped_for_length_with_no_count_of_its_output_is_
     assert [is_empty_from_a_full_window(answer, 100, is_full) for is_full in (True, False)] == [True, False]
     spoken = Answer(stop=Stop.WINDOW_FULL, said=Entry(Speaker.ASSISTANT, ("Text.",)))
     assert not is_empty_from_a_full_window(spoken, 100, True)
+
+
+def test_a_model_that_wrote_none_of_the_one_token_it_was_given_did_not_spend_its_output():
+    assert is_empty_from_a_full_window(Answer(9, 0, Stop.LENGTH, Entry(Speaker.ASSISTANT)), 1, False)

@@ -212,3 +212,14 @@ def test_staged_text_is_framed_as_untrusted_and_fitted_to_a_window_of_2_097_152_
     prompt, (placed,) = stage(user(A))
     assert prompt.entries[0].text.splitlines()[:2] == [STAGE_OPENING, BLOCK_WARNING]
     assert placed.references.budget == reference_budget(Capacity(2_097_152)).unwrap()
+
+
+def test_a_session_keeps_its_length_when_a_guard_empties_its_last_message():
+    session = evolve(TALK, messages=[Message("user", "one"), Message("user", "secret")])
+    assert unstaged(guarded(stage(user(A), session=session)[0], "secret", "")).excerpts["a"].total_messages == 2
+
+
+def test_a_first_try_is_known_by_a_mention_in_any_part_of_its_message():
+    (message,) = stage(user(A))[0].messages
+    parts = user([{"type": "text", "text": text} for text in (message["content"], "Q")])
+    assert left_over(Prompt(Chat(), (parts,)), 0, (), reached_a_model=None) == ()

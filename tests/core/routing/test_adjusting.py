@@ -1,11 +1,12 @@
 """Output room: when it is lowered, to what, and what is advised."""
 
 import pytest
+from attrs import evolve
 
-from routefit_core import Message, Refusal, RefusalKind, Remedy, Route, Session
+from routefit_core import Capacity, Message, Reason, Refusal, RefusalKind, Remedy, Route, Session
 from routefit_core.routing import Replied, Turn
 from tests.support.provider import user
-from tests.support.simulation import http_error, play, sends, too_long
+from tests.support.simulation import counted, http_error, play, sends, too_long
 
 S, L = Route("s", "m"), Route("l", "m")
 
@@ -61,6 +62,8 @@ def test_the_output_that_is_tried_follows_what_the_refusal_states(answer, asked,
     [
         (vllm(9), 9, Remedy.LESS_OUTPUT),
         (vllm(9, at_least=True), 9, Remedy.LESS_OUTPUT),
+        (vllm(2_047), 9, Remedy.LESS_OUTPUT),
+        (lambda sent: too_long(), 9_000, Remedy.COMPACT),
         (vllm(2_048), 9, Remedy.COMPACT_OR_LESS_OUTPUT),
         (vllm(4_096), 9, Remedy.COMPACT),
     ],
@@ -103,3 +106,14 @@ def test_references_are_not_refitted_when_it_is_the_output_that_takes_the_room()
     turn = Turn((S,), {"messages": [user("x")], "max_tokens": 9_000}, 0, cited=("a",))
     _, actions = play(turn, vllm(999), sessions=[Session("a", [Message("user", "x" * 2_000)])])
     assert [sent.request["max_tokens"] for sent in sends(actions)] == [9_000, 3_096]
+
+
+def test_references_are_refitted_only_after_the_routes_that_were_put_off_have_been_asked():
+    turn = Turn((S, L), {"messages": [user("x")]}, 0, cited=("a",))
+    sessions = [Session("a", [Message("user", "x" * 99_999)])]
+    ledger = play(evolve(turn, chain=(L,)), lambda _: counted(99_000), sessions=sessions)[0].ledger
+    _, actions = play(turn, lambda _: too_long(), {L: Capacity(80_000)}, ledger, sessions)
+    assert [(sent.route, sent.verdict.reason) for sent in sends(actions)][:2] == [
+        (S, Reason.NO_READING),
+        (L, Reason.LAST_RESORT),
+    ]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from routefit_core import Capacity, CompactionPolicy, Ledger, Missing, Reason, Route, Source, Spoilt, Verdict
+from routefit_core import Capacity, CompactionPolicy, Ledger, Missing, Reason, Remedy, Route, Source, Spoilt, Verdict
 from routefit_core.routing import Answered, Loaded, Propagate, Replied, Turn, begin, step
 from routefit_core.wire.prompts import Entry, Speaker
 from routefit_core.wire.replies import Answer, Bug, Stop
@@ -147,3 +147,19 @@ def test_after_a_bug_only_earlier_routes_that_were_put_off_are_asked_and_none_on
     assert run({A: {}, B: Replied(Bug(bug), None, committed=True)}, ledger)[1] == [B]
     assert run({A: {}, B: bug, C: {}}, run({C: too_long()}, ledger)[0].ledger)[1] == [B, A]
     assert run({A: {}, B: DOWN, C: bug}, run({B: too_long()}, ledger)[0].ledger)[1] == [C, A]
+
+
+def test_a_bug_is_raised_even_with_a_cut_answer_in_hand():
+    bug = KeyError()
+    assert run({A: counted(9), B: bug})[0].action == Propagate(bug)
+
+
+def test_a_count_that_has_expired_no_longer_shows_a_route_to_be_outgrown():
+    turn = Turn((A, B), {"messages": [*MESSAGES, assistant(), user("word " * 200)]}, 3_600)
+    assert play(turn, lambda _: {}, KNOWN, run({A: counted(900)})[0].ledger)[0].attempts == ()
+
+
+def test_an_empty_answer_from_a_full_window_advises_compaction_whatever_output_was_asked_for():
+    reply = Replied(Answer(9, 0, Stop.WINDOW_FULL, Entry(Speaker.ASSISTANT)), None)
+    state, _ = play(Turn((A,), {"messages": [user("Q")], "max_tokens": 9_000}, 0), lambda _: reply)
+    assert [one.remedy for one in state.attempts] == [Remedy.COMPACT]
