@@ -60,8 +60,9 @@ def with_litellm(small, large):
     )
 
     def say(history, turn):
-        response = router.completion(small.model, prompt(history, turn))
-        return [*history, user(turn.said), assistant()], response.id
+        router.completion(small.model, prompt(history, turn))
+        # LiteLLM gives Ollama's responses new ids. It stops at the first answer, so that is the last call's.
+        return [*history, user(turn.said), assistant()], (large.calls or small.calls)[-1].id
 
     return say
 

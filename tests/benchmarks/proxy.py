@@ -47,7 +47,6 @@ class Proxy:
         cached_tokens = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
         messages = json.loads(body)["messages"]
         self.calls.append(Call(call_id, messages, status, usage.get("prompt_tokens", 0), cached_tokens))
-        reply.pop("system_fingerprint", None)  # With Ollama's, LiteLLM gives the response an id of its own.
         return status, reply | {"id": call_id} if status == 200 else reply
 
     def __enter__(self):
