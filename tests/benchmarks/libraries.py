@@ -14,6 +14,7 @@ from openai import AsyncOpenAI, OpenAI
 from pydantic_ai import Agent
 from pydantic_ai.capabilities import CompactionThreshold, ModelFallback
 from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.ollama import OllamaProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from routefit import Router, openai_chat
@@ -71,7 +72,9 @@ def with_pydantic_ai(*chain, fit=False, sticky=False, declared=False, compact=Fa
     small, large = (
         OpenAIChatModel(
             one.model,
-            provider=OpenAIProvider(openai_client=AsyncOpenAI(**connection(one))),
+            provider=(OllamaProvider if one.is_ollama else OpenAIProvider)(
+                openai_client=AsyncOpenAI(**connection(one))
+            ),
             profile={"context_window": one.window} if declared else None,
         )
         for one in chain

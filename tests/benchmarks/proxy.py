@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from attrs import frozen
 
+from tests.support.llama import Ollama
+
 
 @frozen
 class Call:
@@ -24,6 +26,7 @@ class Call:
 class Proxy:
     def __init__(self, server):
         self.model, self.window, self.root = server.model, server.window, server.root
+        self.is_ollama = isinstance(server, Ollama)
         self.calls, self.is_down = [], False
         proxy = self
 

@@ -9,7 +9,7 @@ import re
 from attrs import frozen
 
 from routefit_core.capacity import Capacity, Source
-from routefit_core.fallback.evidence import Evidence
+from routefit_core.fallback.evidence import Counted, Evidence
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.spoilage import Baseline
 from routefit_core.routes import Route
@@ -20,8 +20,10 @@ FIRST_SCALE = 1_000
 _LEAST_SCALE, _MOST_SCALE = 500, 3_000
 _PRIOR_UNITS = 256
 _MESSAGE_UNITS = 4
-# A word, a digit, up to three marks, a run of white space, three letters of another alphabet, or any other character.
-_UNIT = re.compile(r" ?[A-Za-z][a-z]{0,10}|\d| ?[!-/:-@\[-`{-~]{1,3}|\s{1,16}| ?[\u0080-\u07ff]{1,3}|.")
+_LEAST_WINDOW_TOKENS = 2_048
+_WORD = r" ?(?:[A-Za-z][a-z]{0,10}|[\u0080-\u07ff]{1,3})"
+_MARKS = r" ?(?:[-=_*#.]{4,32}|[!-/:-@\[-`{-~]{1,3})"
+_UNIT = re.compile(rf"{_WORD}|{_MARKS}|\s{{1,16}}|.")
 
 
 @frozen
@@ -63,11 +65,23 @@ def estimate_of(draft: Draft, baseline: Baseline | None, scale: int) -> Estimate
 def cutting_limit(capacity: Capacity | None) -> int | None:
     """Where the route would cut. The most that it was seen to serve is rounded up to a power of two, as windows are."""
     if capacity and capacity.source is Source.OBSERVED:
-        return 1 << (capacity.limit_tokens - 1).bit_length()
+        return _power_of_two(capacity.limit_tokens)
     return capacity.limit_tokens if capacity and capacity.may_skip else None
 
 
 def looks_cut(tokens: int, estimate: Estimate, limit_tokens: int | None) -> bool:
-    """Say whether a count is a window to the token, or a tenth short of an estimate that the window can't hold."""
-    is_a_window = tokens >= 2_048 and tokens.bit_count() == 1 and tokens >= (limit_tokens or 0)
-    return is_a_window or (limit_tokens is not None and estimate.tokens > max(limit_tokens, tokens * 10 // 9))
+    """Say whether a count is a window to the token, or well short of an estimate that the window can't hold."""
+    if tokens >= max(_LEAST_WINDOW_TOKENS, limit_tokens or 0) and tokens.bit_count() == 1:
+        return True
+    return limit_tokens is not None and estimate.tokens > max(limit_tokens, tokens * 10 // 9)
+
+
+def is_doubtful(tokens: int, estimate: Estimate, earlier: Evidence | None) -> bool:
+    """With no window known, say whether a count stops under a power of two that the estimate has passed."""
+    served_tokens = earlier.finding.tokens if earlier and isinstance(earlier.finding, Counted) else 0
+    window_tokens = _power_of_two(max(tokens, served_tokens, _LEAST_WINDOW_TOKENS))
+    return estimate.tokens > max(window_tokens, tokens * 33 // 32)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -48,7 +48,8 @@ class Ledger:
         evidence = _merged(self.evidence, before.evidence, after.evidence)
         limits = _merged(self.limits, before.limits, after.limits)
         renderings = self.renderings if after.renderings is before.renderings else after.renderings
-        return evolve(after, evidence=evidence, limits=limits, renderings=renderings)
+        failed_at = (self if after.summary_failed_at == before.summary_failed_at else after).summary_failed_at
+        return Ledger(evidence, limits, failed_at, renderings)
 
     def to_json(self) -> str:
         return write_ledger(self.evidence, self.limits, self.summary_failed_at, self.renderings)

@@ -100,9 +100,9 @@ def _answered(exchange: Exchange, answer: Answer) -> Assessment:
         return _accept(exchange, without_bars(ledger, (route,)), answer)
     if answer.is_from_ollama and call.estimate is None and call.draft.is_whole:
         call = evolve(call, estimate=estimate_of(call.draft, call.baseline, FIRST_SCALE))
-    finding = finding_of_count(turn, ledger, route, call, answer, tokens)
-    ledger = ledger.with_limit(route, limit_after(turn, ledger, route, call, finding))
-    ledger = record(turn, ledger, route, call, finding, exchange.offered)
+    if finding := finding_of_count(turn, ledger, route, call, answer, tokens):
+        ledger = ledger.with_limit(route, limit_after(turn, ledger, route, call, finding))
+        ledger = record(turn, ledger, route, call, finding, exchange.offered)
     if isinstance(finding, Counted):
         return _accept(exchange, ledger, answer)
     cut = _served(exchange, ledger, answer, truncated=True)
@@ -145,8 +145,6 @@ def _refused(exchange: Exchange, refusal: Refusal, spoilt: Spoilt | None = None)
     turn, call, route, ledger = exchange.turn, exchange.call, exchange.sent.route, exchange.progress.ledger
     remedy = Remedy.COMPACT if spoilt else remedy_for(refusal, call.draft)
     failed = Failed(route, refusal, exchange.event.response, remedy, spoilt)
-    if exchange.event.committed:  # The prompt was taken, so this is no evidence about it.
-        return FallBack(ledger, failed)
     if finding := finding_of(refusal, call.draft, ledger.get(route)):
         ledger = ledger.with_limit(route, limit_after(turn, ledger, route, call, finding, refusal.limit_tokens))
         ledger = record(turn, ledger, route, call, finding, exchange.offered)
@@ -161,6 +159,6 @@ def _adjusted(exchange: Exchange, fall_back: FallBack) -> FallBack | Retry:
         capacity = capacity_now(exchange.call.lookup, fall_back.ledger.limit(failed.route), turn.now, turn.policy)
         adjusted = with_smaller_references(current, exchange.call.placed, capacity, failed.refusal)
     # Under a silent framework a route that takes all of the output may be next.
-    if adjusted is None and retries < MAX_RETRIES and not failed.spoilt and turn.owner is not Owner.SILENT_FRAMEWORK:
+    if adjusted is None and retries < MAX_RETRIES and turn.owner is not Owner.SILENT_FRAMEWORK:
         adjusted = with_less_output(current, exchange.call.draft, failed.refusal, failed.remedy)
     return Retry(fall_back, adjusted) if adjusted else fall_back

@@ -162,7 +162,9 @@ def _rescue(state: Compacting) -> Compacting:
         if shorter.messages != prompt.messages:
             report = evolve(state.report, result_bytes=max_bytes)
             return _answer(evolve(state, report=report, shortenings=state.shortenings + 1), shorter)
-    at_fault = None if state.routing.progress.cut else message_at_fault(state.given, prompt, split, attempts)
+    if state.routing.progress.cut or summary_can_help(prompt, split, attempts):
+        return _finish(state)  # A cut answer is better than none, and history that was not summarised may be the cause.
+    at_fault = message_at_fault(state.given, prompt, split, attempts)
     return evolve(state, routing=evolve(state.routing, action=Done(Failure(at_fault)))) if at_fault else _finish(state)
 
 
@@ -177,14 +179,8 @@ def _ask(state: Compacting, phase: Summarising | Folding) -> Compacting:
         plan, request = phase.plan, summary_request(state.prompt, phase.split, phase.plan.instruction)
     else:
         plan, request = phase.summarising.plan, phase.fold.request(state.prompt, phase.summarising.plan.instruction)
-    turn = evolve(
-        state.turn,
-        chain=plan.chain,
-        request=evolve(request, output_tokens=plan.output_tokens),
-        cited=(),
-        pin=None,
-        is_stream=False,
-    )
+    request = evolve(request, output_tokens=plan.output_tokens)
+    turn = evolve(state.turn, chain=plan.chain, request=request, cited=(), pin=None, is_stream=False)
     if isinstance(phase, Folding):  # A transcript holds tools' words too, and must cite nothing.
         turn = evolve(turn, mentions=Mentions.TEXT)
     return evolve(state, phase=phase, routing=begin(turn, state.ledger), logged=state.attempts)

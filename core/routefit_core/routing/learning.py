@@ -3,7 +3,7 @@
 from attrs import evolve
 
 from routefit_core.capacity import Capacity
-from routefit_core.fallback.estimates import FIRST_SCALE, cutting_limit, looks_cut
+from routefit_core.fallback.estimates import FIRST_SCALE, cutting_limit, is_doubtful, looks_cut
 from routefit_core.fallback.evidence import (
     Counted,
     Cut,
@@ -62,14 +62,17 @@ def limit_after(
 
 def finding_of_count(
     turn: Turn, ledger: Ledger, route: Route, call: Call, answer: Answer, tokens: int
-) -> Counted | Cut:
+) -> Counted | Cut | None:
+    """`None` is for a count that may hide a cut. Its answer is not trusted, but the route is asked first again."""
     limit = ledger.limit(route)
     capacity = capacity_now(call.lookup, limit, turn.now, turn.policy)
     finding = judge_count(tokens, answer, call.draft, call.baseline, capacity)
-    if isinstance(finding, Counted) and call.estimate:
-        limit_tokens = cutting_limit(advisory_capacity(call.lookup, limit, turn.now, turn.policy))
-        return Cut(tokens + 1) if looks_cut(tokens, call.estimate, limit_tokens) else finding
-    return finding
+    if isinstance(finding, Cut) or call.estimate is None:
+        return finding
+    limit_tokens = cutting_limit(advisory_capacity(call.lookup, limit, turn.now, turn.policy))
+    if looks_cut(tokens, call.estimate, limit_tokens):
+        return Cut(tokens + 1)
+    return None if limit_tokens is None and is_doubtful(tokens, call.estimate, ledger.get(route)) else finding
 
 
 def record(turn: Turn, ledger: Ledger, route: Route, call: Call, finding: Finding, offered: Draft | None) -> Ledger:

@@ -167,7 +167,7 @@ def _replied(turn: Turn, progress: Progress, sent: Send, call: Call, event: Repl
         progress = evolve(progress, ledger=assessed.ledger, queue=progress.queue[1:])
         return State(turn, progress, Done(Success(assessed.served)))
     fall_back, again = (assessed.fall_back, assessed.adjusted) if isinstance(assessed, Retry) else (assessed, None)
-    if event.committed:
+    if event.committed:  # The prompt was taken, so the error is no evidence about it.
         return next_try(turn, evolve(progress, queue=(), cut=None, attempts=(*progress.attempts, fall_back.failed)))
     # Of two cut answers the later route's is kept, unless that route was asked last for having cut before.
     is_better = fall_back.cut and (progress.cut is None or progress.queue[0].round is not Round.CUTTING)

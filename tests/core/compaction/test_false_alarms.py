@@ -2,7 +2,7 @@
 
 import pytest
 
-from routefit_core import Capacity, CompactionPolicy, Ledger, Route
+from routefit_core import Capacity, CompactionPolicy, Ledger, NoRoute, Route
 from routefit_core.routing import Turn
 from routefit_core.routing.compacting import begin_compacting
 from tests.support.provider import assistant, characters, user
@@ -52,3 +52,8 @@ def test_a_summary_is_free_of_a_schema_or_stop_in_a_nested_setting():
     nested = {"extra_body": {"guided_choice": ["yes"], "top_k": 9}, "options": {"stop": ["\n"]}}
     asked = sends(compacted(takes_a_short_request(too_long()), **nested)[1])[1].request
     assert (asked["extra_body"], asked["options"]) == ({"top_k": 9}, {})
+
+
+def test_a_summary_that_failed_does_not_put_the_blame_on_the_user_s_message():
+    failure = compacted(lambda sent: too_long(), http_error(503))[0].action.result.failure()
+    assert (type(failure), failure.rollover_due) == (NoRoute, True)

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routefit_core import Capacity, Ledger, Reason, Route, Source
-from routefit_core.fallback.estimates import Estimate, cutting_limit, estimate_of, looks_cut
+from routefit_core.fallback.estimates import Estimate, cutting_limit, estimate_of, is_doubtful, looks_cut
+from routefit_core.fallback.spoilage import Baseline
 from routefit_core.routing import Turn
 from tests.support.provider import assistant, user
 from tests.support.simulation import counted, draft_of, play, sends, too_long
@@ -102,3 +103,28 @@ def test_which_counts_look_cut(tokens, estimated, limit, is_cut):
 def test_an_observed_limit_is_rounded_up_and_a_catalog_s_is_not_used():
     sources = (Source.OBSERVED, Source.DECLARED, Source.CATALOG)
     assert [cutting_limit(Capacity(1_900, source=source)) for source in sources] == [2_048, 1_900, None]
+
+
+def test_with_no_window_a_count_that_stops_under_a_power_of_two_falls_back_until_a_larger_one_clears_it():
+    def routes_called(digits, tokens, ledger):
+        turn = Turn((OLLAMA, LARGE), {"messages": [user("9" * digits)]}, 0)
+        state, actions = play(turn, lambda sent: counted(tokens), ledger=ledger)
+        return [sent.route for sent in sends(actions)], state.ledger
+
+    doubted, ledger = routes_called(2_100, 1_900, Ledger())
+    assert (doubted, ledger.get(OLLAMA)) == ([OLLAMA, LARGE], None)
+    cleared, ledger = routes_called(2_200, 2_100, ledger)
+    assert (cleared, routes_called(2_500, 1_900, ledger)[0]) == ([OLLAMA], [OLLAMA])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "estimated", "expected"),
+    [(900, 2_048, False), (900, 2_049, True), (2_000, 2_062, False), (2_000, 2_063, True), (2_049, 4_096, False)],
+)
+def test_which_counts_are_doubtful(tokens, estimated, expected):
+    assert is_doubtful(tokens, Estimate(estimated, 0, 1_000, True), None) is expected
+
+
+def test_units_are_words_digits_marks_and_ruled_lines():
+    draft = draft_of({"messages": [user("Hello, мир 2027 " + "-" * 64)]})
+    assert estimate_of(draft, Baseline(100, draft.prompt.entries), 2_000).tokens == 100 + 2 * (10 + 4)

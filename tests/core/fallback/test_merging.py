@@ -40,3 +40,11 @@ def test_a_send_that_cited_nothing_keeps_what_another_cited():
     ours, theirs = (Ledger(renderings=(Rendering(key, 1, None, 9),)) for key in "ab")
     assert theirs.merged(Ledger(), noted(5)).renderings == theirs.renderings
     assert noted(5).merged(Ledger(), ours).renderings == ours.renderings
+
+
+def test_a_send_keeps_another_s_note_of_a_failed_summary_unless_it_changed_that_itself():
+    theirs = Ledger(summary_failed_at=7)
+    assert [theirs.merged(Ledger(), ours).summary_failed_at for ours in (noted(5), Ledger(summary_failed_at=9))] == [
+        7,
+        9,
+    ]
