@@ -19,7 +19,8 @@ from routefit_core.compaction.memos import Memo
 from routefit_core.errors import value_of
 from routefit_core.references.mentions import as_cited
 from routefit_core.routing import Answered, Done, Replied, Send, Turn
-from routefit_core.routing.compacting import Compacting, begin_turn
+from routefit_core.routing.compacting import begin_turn
+from routefit_core.routing.phases import Compacting
 from routefit_core.routing.state import Mentions
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.requests import read_request

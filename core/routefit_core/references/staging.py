@@ -79,7 +79,7 @@ def unstaged(prompt: Prompt) -> Unstaged:
     return Unstaged(prompt if is_same else evolve(prompt, messages=tuple(messages)), excerpts)
 
 
-def settled(history: Prompt, served: Iterable[Placed], renderings: Sequence[Rendering]) -> Prompt:
+def with_served_blocks(history: Prompt, served: Iterable[Placed], renderings: Sequence[Rendering]) -> Prompt:
     """A stored history, with the blocks that were served in the place of its staged text."""
     prompt = unstaged(history).prompt
     blocks = {one.excerpts[0].session.id: one.references.block for one in served}

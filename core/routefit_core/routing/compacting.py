@@ -6,10 +6,7 @@ It has the step function's actions and events. One routing turn is in hand at a 
         ^------------------ with the summary, or without it if it failed ---------------------------------'
 """
 
-from collections.abc import Mapping
-from typing import TypeAlias
-
-from attrs import evolve, field, frozen
+from attrs import evolve
 from returns.result import Failure, Success
 
 from routefit_core.capacity import Capacity, Missing
@@ -23,12 +20,13 @@ from routefit_core.compaction.rescue import (
     summary_can_help,
     surely_fits,
 )
-from routefit_core.compaction.summaries import Fold, fold_of, summary_request, usable_summary
+from routefit_core.compaction.summaries import fold_of, summary_request, usable_summary
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Attempt, Compaction, SummaryCall
-from routefit_core.routes import Reading, Route
-from routefit_core.routing.actions import Action, Answered, Done, Event, LookUp, Raised, Replied, Send
-from routefit_core.routing.planning import SummaryPlan, early_split, plan_for
+from routefit_core.routes import Reading
+from routefit_core.routing.actions import Answered, Done, Event, LookUp, Raised, Replied, Send
+from routefit_core.routing.phases import Answering, Compacting, Folding, Summarising
+from routefit_core.routing.planning import early_split, plan_for
 from routefit_core.routing.state import Mentions, State, Turn
 from routefit_core.routing.transitions import as_replied, begin, step
 from routefit_core.wire.prompts import Prompt
@@ -36,66 +34,6 @@ from routefit_core.wire.replies import Answer
 
 MAX_SUMMARIES = 2
 MAX_SHORTENINGS = 12
-
-
-@frozen
-class Answering:
-    """The host's own request. Whether a summary is due is decided just before its first call."""
-
-    may_summarise_first: bool = False
-
-
-@frozen
-class Summarising:
-    """`failed` is the turn that no route served, if that is the reason for the summary."""
-
-    split: Split
-    plan: SummaryPlan
-    failed: State | None
-
-
-@frozen
-class Folding:
-    summarising: Summarising
-    fold: Fold
-
-
-Phase: TypeAlias = Answering | Summarising | Folding
-
-
-@frozen
-class Compacting:
-    """`given` is the host's request, and `prompt` the same as compacted so far.
-
-    A summary's turn is about another request, so `ledger` takes only the limits that it learns. `is_guessing` says that
-    the prompt is being shortened for an error that may not be about its size.
-    """
-
-    turn: Turn
-    given: Prompt
-    prompt: Prompt
-    ledger: Ledger
-    memos: tuple[Memo, ...]
-    phase: Phase
-    routing: State
-    lookups: Mapping[Route, Capacity | Missing] = field(factory=dict)
-    report: Compaction = field(factory=Compaction)
-    summaries: int = 0
-    shortenings: int = 0
-    logged: tuple[Attempt, ...] = ()
-    is_guessing: bool = False
-
-    @property
-    def action(self) -> Action:
-        action = self.routing.action
-        if isinstance(action, Send) and not isinstance(self.phase, Answering):
-            return evolve(action, is_summary=True)
-        return action
-
-    @property
-    def attempts(self) -> tuple[Attempt, ...]:
-        """Every attempt so far, those of summaries included."""
-        return (*self.logged, *self.routing.attempts)
 
 
 def begin_turn(turn: Turn, prompt: Prompt, ledger: Ledger, memos: tuple[Memo, ...] = ()) -> State | Compacting:

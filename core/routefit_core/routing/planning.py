@@ -42,7 +42,7 @@ class SummaryPlan:
 
 def early_split(routing: State, prompt: Prompt, lookups: Lookups) -> Split | None:
     """What to summarise before the turn's first call, if it is time to."""
-    turn, ledger, sent, call = routing.turn, routing.ledger, routing.action, routing.notes
+    turn, ledger, sent, call = routing.turn, routing.ledger, routing.action, routing.pending
     if not (isinstance(sent, Send) and isinstance(call, Call) and turn.compaction):
         return None
     may_move_on = turn.compaction.use_every_window and sent.route != (turn.pin or turn.chain[-1])

@@ -1,4 +1,4 @@
-"""A turn, and the step function's own notes on it."""
+"""A turn, and what the step function knows about it so far."""
 
 from collections.abc import Mapping
 from enum import Enum, IntEnum, auto
@@ -115,10 +115,12 @@ class Progress:
 
 @frozen
 class State:
+    """`pending` is what the next step needs: the call that was sent, or the lookup that waits for sessions."""
+
     turn: Turn
     progress: Progress
     action: Action
-    notes: Call | Capacity | Missing | None = None
+    pending: Call | Capacity | Missing | None = None
 
     @property
     def ledger(self) -> Ledger:

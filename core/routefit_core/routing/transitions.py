@@ -54,16 +54,16 @@ def begin(turn: Turn, ledger: Ledger) -> State:
 
 def step(state: State, event: Event) -> State:
     """Take what came of `state.action`, and give the next state."""
-    turn, progress, action, notes = state.turn, state.progress, state.action, state.notes
+    turn, progress, action, pending = state.turn, state.progress, state.action, state.pending
     if isinstance(action, LookUp) and isinstance(event, (Capacity, Missing, LookupFailed)):
         return _looked_up(turn, progress, checked(event, action.route))
-    if isinstance(notes, Call) and isinstance(action, Send) and isinstance(event, (Answered, Raised, Replied)):
-        return _replied(turn, progress, action, notes, as_replied(event))
-    if isinstance(notes, (Capacity, Missing)) and isinstance(event, Loaded):
+    if isinstance(pending, Call) and isinstance(action, Send) and isinstance(event, (Answered, Raised, Replied)):
+        return _replied(turn, progress, action, pending, as_replied(event))
+    if isinstance(pending, (Capacity, Missing)) and isinstance(event, Loaded):
         excerpts = excerpts_of(progress.citations, event.sessions, progress.ledger.renderings)
         if isinstance(excerpts, Failure):
             return State(turn, progress, Done(excerpts))
-        return _consider(turn, evolve(progress, excerpts=excerpts.unwrap()), notes)
+        return _consider(turn, evolve(progress, excerpts=excerpts.unwrap()), pending)
     raise TypeError(f"{type(event).__name__} is no answer to {type(action).__name__}")
 
 

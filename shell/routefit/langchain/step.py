@@ -25,9 +25,9 @@ from routefit.runtime.driver import Driver
 from routefit.runtime.effects import Program
 from routefit.runtime.metadata import metadata_of
 from routefit_core import MessageTooLong, Route, Served
-from routefit_core.references.staging import settled
+from routefit_core.references.staging import with_served_blocks
 from routefit_core.routing import Done, Replied, Send
-from routefit_core.routing.compacting import Compacting
+from routefit_core.routing.phases import Compacting
 from routefit_core.routing.state import Owner
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, read_failure
@@ -104,7 +104,9 @@ class LangChainStep(ModelStep):
             history = cast("list[Any]", add_messages(list(history), list(update)))
         if self.adapter.sessions_for:
             blocks = self.blocks.get(served.route, ())
-            update += edits(history, settled(history_prompt(history), blocks, self.ledger.renderings).messages)
+            update += edits(
+                history, with_served_blocks(history_prompt(history), blocks, self.ledger.renderings).messages
+            )
         return ExtendedModelResponse(response, Command(update={"messages": update})) if update else response
 
 

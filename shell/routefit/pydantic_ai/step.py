@@ -16,7 +16,7 @@ from routefit.runtime.effects import Program
 from routefit.runtime.metadata import LEDGER_KEY, latest_ledger, metadata_of
 from routefit_core import Ledger, Route, Served
 from routefit_core.references.placing import Placed
-from routefit_core.references.staging import settled, withheld
+from routefit_core.references.staging import with_served_blocks, withheld
 from routefit_core.routing import Paused
 from routefit_core.routing.offers import staged_for, window_to_share
 from routefit_core.routing.state import Owner
@@ -84,7 +84,7 @@ class AgentStep(ModelStep):
         if self.is_staged:
             staged = {id(new): old for old, new in self._replaced}
             before = [staged.get(id(message), message) for message in history]
-            history[:] = edited(before, settled(history_prompt(before), blocks, self.ledger.renderings))
+            history[:] = edited(before, with_served_blocks(history_prompt(before), blocks, self.ledger.renderings))
             self._replaced = list(zip(before, history, strict=True))
 
     def withhold(self, answer: ModelResponse) -> None:

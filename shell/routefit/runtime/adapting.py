@@ -125,5 +125,5 @@ class ModelStep:
 
     def _keep(self, before: Machine, after: Machine) -> None:
         self.ledger, routing = after.ledger, routing_of(after)
-        if isinstance(after.action, Send) and isinstance(routing.notes, Call):
-            self.blocks[after.action.route] = routing.notes.placed
+        if isinstance(after.action, Send) and isinstance(routing.pending, Call):
+            self.blocks[after.action.route] = routing.pending.placed

@@ -27,7 +27,8 @@ from routefit_core.routing import (
     State,
     step,
 )
-from routefit_core.routing.compacting import Compacting, step_compacting
+from routefit_core.routing.compacting import step_compacting
+from routefit_core.routing.phases import Compacting
 
 
 @frozen

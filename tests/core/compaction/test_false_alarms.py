@@ -4,7 +4,7 @@ import pytest
 
 from routefit_core import Capacity, CompactionPolicy, Ledger, NoRoute, Route
 from routefit_core.routing import Turn
-from routefit_core.routing.compacting import begin_compacting
+from routefit_core.routing.compacting import begin_turn
 from tests.support.provider import assistant, characters, user
 from tests.support.simulation import http_error, prompt_of, run_on, sends, too_long
 
@@ -18,7 +18,7 @@ def completion(text, finish="stop"):
 
 def compacted(answer, summary=None, known=None, **settings):
     request = {"messages": HISTORY, **settings}
-    start = begin_compacting(Turn((S,), request, 0, compaction=CompactionPolicy()), prompt_of(request), Ledger())
+    start = begin_turn(Turn((S,), request, 0, compaction=CompactionPolicy()), prompt_of(request), Ledger())
     return run_on(start, lambda sent: (summary or completion("A summary.")) if sent.is_summary else answer(sent), known)
 
 
@@ -57,3 +57,12 @@ def test_a_summary_is_free_of_a_schema_or_stop_in_a_nested_setting():
 def test_a_summary_that_failed_does_not_put_the_blame_on_the_user_s_message():
     failure = compacted(lambda sent: too_long(), http_error(503))[0].action.result.failure()
     assert (type(failure), failure.rollover_due) == (NoRoute, True)
+
+
+def test_a_summary_that_the_host_asks_for_is_never_compacted():
+    turn = Turn((S,), {"messages": HISTORY}, 0, pin=S, summary_tokens=99, compaction=CompactionPolicy())
+    assert len(sends(run_on(begin_turn(turn, prompt_of(turn.request), Ledger()), lambda sent: too_long())[1])) == 1
+
+
+def test_a_fold_that_meets_an_outage_gives_up_without_trying_smaller_pieces():
+    assert len(sends(compacted(lambda sent: too_long(), http_error(503))[1])) == 3

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routefit_core import Capacity, Ledger, Reason, Route, Source
-from routefit_core.fallback.estimates import Estimate, cutting_limit, estimate_of, is_doubtful, looks_cut
+from routefit_core.fallback.estimates import Estimate, cutting_limit, estimate_of, is_doubtful, looks_cut, scale_of
 from routefit_core.fallback.spoilage import Baseline
 from routefit_core.routing import Turn
 from tests.support.provider import assistant, user
-from tests.support.simulation import counted, draft_of, play, sends, too_long
+from tests.support.simulation import counted, draft_of, http_error, play, sends, too_long
 
 OLLAMA, PLAIN, LARGE = Route("ollama", "m"), Route("local", "m"), Route("large", "m")
 WINDOW = 2_000
@@ -128,3 +128,30 @@ def test_which_counts_are_doubtful(tokens, estimated, expected):
 def test_units_are_words_digits_marks_and_ruled_lines():
     draft = draft_of({"messages": [user("Hello, мир 2027 " + "-" * 64)]})
     assert estimate_of(draft, Baseline(100, draft.prompt.entries), 2_000).tokens == 100 + 2 * (10 + 4)
+
+
+def test_an_outage_or_a_rejection_leaves_a_route_known_to_cut_and_a_refusal_does_not():
+    def scale_after(answer):
+        ledger = play(Turn((OLLAMA,), {"messages": [TABLE]}, 0), lambda sent: counted(1_100))[0].ledger
+        state, _ = play(Turn((OLLAMA,), {"messages": [user("Q")]}, 0), lambda sent: answer, ledger=ledger)
+        return state.ledger.get(OLLAMA).scale, scale_of(OLLAMA, state.ledger.get(OLLAMA))
+
+    assert [scale_after(one) for one in (http_error(400), too_long())] == [(599, 599), (None, 1_000)]
+
+
+def test_a_whole_request_is_estimated_with_its_settings_and_one_opaque_message_stops_the_learning():
+    reasoning = assistant("ok") | {"reasoning_content": "Hm."}
+    estimate = estimate_of(draft_of({"messages": [user("Q"), reasoning], "system": "Be brief"}), None, 1_000)
+    assert estimate == Estimate(0, 2 + 2 * 4 + 6, 1_000, False)
+
+
+def test_an_estimate_does_not_build_on_the_count_of_a_cut_request():
+    messages = [user(" word" * 600), assistant(" ok"), user("1234567890" * 180)]
+    ledger = play(Turn((OLLAMA,), {"messages": messages}, 0), drops_old_messages, {OLLAMA: Capacity(WINDOW)})[0].ledger
+    later = Turn((OLLAMA, LARGE), {"messages": messages}, now=4_000)
+    assert play(later, drops_old_messages, {OLLAMA: Capacity(WINDOW)}, ledger)[0].attempts[0].reason is Reason.MAY_CUT
+
+
+def test_a_refusal_is_no_count_that_could_clear_a_doubt():
+    refused = play(Turn((OLLAMA,), {"messages": [TABLE]}, 0), lambda sent: too_long())[0].ledger.get(OLLAMA)
+    assert is_doubtful(900, Estimate(2_049, 0, 1_000, True), refused)

@@ -21,10 +21,10 @@ from routefit_core.references.placing import render_citations
 from routefit_core.references.staging import (
     LARGEST_WINDOW,
     left_over,
-    settled,
     stage_position,
     staged,
     unstaged,
+    with_served_blocks,
     withheld,
 )
 from routefit_core.routing import Read, Turn
@@ -115,13 +115,17 @@ def test_staged_text_in_the_assistant_s_role_is_only_text():
 
 def test_a_block_that_was_served_earlier_stays_when_staged_text_is_taken_out():
     prompt, placed = stage(user(A))
-    earlier = settled(prompt, placed, ()).messages[0]["content"]
+    earlier = with_served_blocks(prompt, placed, ()).messages[0]["content"]
     assert unstaged(stage(user(f"{earlier} {B}"))[0]).prompt.messages == (user(f"{earlier} {B}"),)
 
 
 def test_the_history_stores_each_served_block_in_the_message_that_cites_it():
     prompt, placed = stage(user(A), assistant(), user(B))
-    assert [ids_in_blocks(one["content"]) for one in settled(prompt, placed[1:], ()).messages] == [[], [], ["b"]]
+    assert [ids_in_blocks(one["content"]) for one in with_served_blocks(prompt, placed[1:], ()).messages] == [
+        [],
+        [],
+        ["b"],
+    ]
 
 
 def test_a_session_keeps_its_title_its_place_and_its_checkpoints_through_the_stage():

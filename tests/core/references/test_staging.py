@@ -10,7 +10,7 @@ from routefit_core import BudgetPolicy, Message, Missing, Session
 from routefit_core.references.citing import find_citations
 from routefit_core.references.excerpts import whole
 from routefit_core.references.placing import render_citations
-from routefit_core.references.staging import settled, staged, unstaged
+from routefit_core.references.staging import staged, unstaged, with_served_blocks
 from routefit_core.wire.frames import STAGE_CLOSING, STAGE_OPENING, without_blocks
 from routefit_core.wire.messages import read_entry
 from routefit_core.wire.prompts import Prompt
@@ -48,7 +48,9 @@ def test_staged_text_that_no_guard_touches_gives_the_same_block(session, max_byt
     prompt, placed = staged_and_placed(session, max_bytes)
     assert unstaged(prompt).prompt.messages == (TYPED,) == (without_blocks(prompt.messages[0]),)
     assert [one.references.block for one in rendered(prompt, max_bytes)] == [one.references.block for one in placed]
-    assert settled(prompt, placed, ()).messages == ("\n\n".join([*(one.references.block for one in placed), TYPED]),)
+    assert with_served_blocks(prompt, placed, ()).messages == (
+        "\n\n".join([*(one.references.block for one in placed), TYPED]),
+    )
 
 
 def test_a_smaller_fit_keeps_the_numbers_of_the_whole_session():

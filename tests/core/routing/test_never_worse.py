@@ -2,7 +2,7 @@
 
 import pytest
 
-from routefit_core import Capacity, Reason, Route
+from routefit_core import Capacity, Reason, Route, Source
 from routefit_core.routing import Propagate, Turn
 from tests.support.provider import assistant, chunk, user
 from tests.support.simulation import counted, play, sends, too_long
@@ -54,3 +54,13 @@ def test_a_request_for_no_output_is_answered_with_none():
 def test_usage_after_an_error_event_does_not_make_a_stream_an_answer():
     events = [chunk(assistant("half")), {"error": {"message": "died", "code": 502}}, chunk(usage={"prompt_tokens": 9})]
     assert play(Turn((S,), {"messages": [user("Q")]}, 0), lambda sent: events)[0].served is None
+
+
+def test_a_catalog_s_window_puts_off_no_stream():
+    turn = Turn((S, L), {"messages": [PASTE]}, 0, is_stream=True)
+    assert play(turn, lambda sent: counted(5_000), {S: Capacity(1_000, source=Source.CATALOG)})[0].served.route == S
+
+
+def test_a_route_with_no_vision_takes_a_request_with_no_image():
+    turn = Turn((S, L), {"messages": [user("Q")]}, 0)
+    assert play(turn, lambda sent: counted(9), {S: Capacity(1_000, vision=False)})[0].served.route == S
