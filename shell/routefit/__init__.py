@@ -20,6 +20,6 @@ from routefit.streams import Stream
 __all__ = [
     "AdapterOptions", "BudgetOptions", "CapacityOption", "CatalogOption", "Conversation", "Listenable", "Listener",
     "ReferencePreparer", "RouteObserver", "Router", "RouterOptions", "SendOptions", "Sender", "Service",
-    "SessionSource", "Stream", "Waterfall", "anthropic_messages", "list_sessions", "live_capacity",
-    "openai_chat", "openai_responses", "outcome_of",
+    "SessionSource", "Stream", "Waterfall", "anthropic_messages", "list_sessions", "live_capacity", "openai_chat",
+    "openai_responses", "outcome_of",
 ]  # fmt: skip

@@ -1,6 +1,7 @@
 """Ten times the input should take about ten times as long, on ordinary input and on the worst that we can think of."""
 
 import gc
+from functools import partial
 
 from routefit import Router
 from routefit_core import (
@@ -49,8 +50,8 @@ def model(window):
     return send
 
 
-def first_step(messages):
-    router = Router({ROUTE: model(10**7)}, catalog=False)
+def first_step(messages, route=ROUTE):
+    router = Router({route: model(10**7)}, catalog=False)
     assert not router.conversation().send({"messages": messages}).unwrap().truncated
 
 
@@ -76,6 +77,7 @@ CASES = [
     ("a step that summarises 400 KB in one call", compact, nearly_full),
     ("a step that summarises 400 KB in pieces, for a window of 8,192", compact, far_too_long),
     ("a first step, whose cut check scans all 400 KB", first_step, pages),
+    ("the same on Ollama, with its estimate", partial(first_step, route=Route("ollama", "small")), pages),
     ("searching a 1 MB session for a missing word", lambda session: search_session(session, "port").unwrap(), saved),
     (
         "searching a 1 MB session for four common words",

@@ -153,3 +153,12 @@ def thread(conversation):
 SEEING_THE_CHAIN = [PydanticAI, PydanticAIFallbackModel, LangChain]
 FRAMEWORKS = [*SEEING_THE_CHAIN, LangChainAfterFallback]
 MODES = ["sync", "async", "stream"]
+
+
+def converse(agent, provider, *texts):
+    """The calls that each turn of a pydantic-ai agent made."""
+    history, calls = [], []
+    for said in texts:
+        history = agent.run_sync(said, message_history=history).all_messages()
+        calls.append(provider.calls())
+    return calls
