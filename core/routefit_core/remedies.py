@@ -16,6 +16,7 @@ class Remedy(Enum):
     WAIT = auto()
     CHECK_SERVER = auto()
     CHECK_LOOKUP = auto()
+    DECLARE_WINDOW = auto()
 
     @property
     def is_compaction(self) -> bool:
@@ -35,6 +36,7 @@ _ADVICE = {
     Remedy.WAIT: "Wait, or raise the quota.",
     Remedy.CHECK_SERVER: "Check the server, the key and the request; this attempt's `error` has the details.",
     Remedy.CHECK_LOOKUP: "Check its capacity service, or declare its window.",
+    Remedy.DECLARE_WINDOW: "Declare its window, or shorten the conversation.",
 }
 
 

@@ -23,8 +23,11 @@ def is_size(attempts: Sequence[Attempt]) -> bool:
 
 
 def surely_fits(prompt: Prompt, route: Route, capacity: Capacity | Missing | None) -> bool:
-    """No token is shorter than a byte, so text of fewer bytes than a trusted limit is not too long."""
-    if not isinstance(capacity, Capacity) or not capacity.may_skip:
+    """No token is shorter than a byte, so text of fewer bytes than the limit is not too long.
+
+    A catalog's limit counts only at the provider's own address, since another server may run the model with less.
+    """
+    if not isinstance(capacity, Capacity) or (route.endpoint and not capacity.may_skip):
         return False
     settings = prompt.settings_for(route)
     size = size_of(prompt, settings)

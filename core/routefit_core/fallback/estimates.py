@@ -8,9 +8,10 @@ import re
 
 from attrs import frozen
 
-from routefit_core.capacity import Capacity, Source
-from routefit_core.fallback.evidence import Counted, Evidence
+from routefit_core.capacity import Capacity, Missing, Source
+from routefit_core.fallback.evidence import Counted, Evidence, LearnedLimit, advisory_capacity, is_fresh
 from routefit_core.fallback.fingerprints import Draft
+from routefit_core.fallback.policy import RoutingPolicy
 from routefit_core.fallback.spoilage import Baseline
 from routefit_core.routes import Route
 from routefit_core.wire.digests import settings_text
@@ -62,25 +63,28 @@ def estimate_of(draft: Draft, baseline: Baseline | None, scale: int) -> Estimate
     return Estimate(baseline.tokens if baseline else 0, units, scale, is_plain_text)
 
 
-def cutting_limit(capacity: Capacity | None) -> int | None:
-    """Where the route would cut. The most that it was seen to serve is rounded up to a power of two, as windows are."""
+def cutting_limit(
+    lookup: Capacity | Missing, limit: LearnedLimit | None, now: int, policy: RoutingPolicy
+) -> int | None:
+    """Where the route would cut. The most that it lately served is rounded up to a power of two, as windows are."""
+    recent = limit if limit and is_fresh(limit.taken_at, now, policy.evidence_seconds) else None
+    capacity = advisory_capacity(lookup, recent, now, policy)
     if capacity and capacity.source is Source.OBSERVED:
         return _power_of_two(capacity.limit_tokens)
     return capacity.limit_tokens if capacity and capacity.may_skip else None
 
 
-def looks_cut(tokens: int, estimate: Estimate, limit_tokens: int | None) -> bool:
-    """Say whether a count is a window to the token, or well short of an estimate that the window can't hold."""
+def is_doubtful(tokens: int, estimate: Estimate, limit_tokens: int | None, earlier: Evidence | None) -> bool:
+    """Say whether a count may hide a cut: it is a window to the token, or stops under one that the estimate passed."""
     if tokens >= max(_LEAST_WINDOW_TOKENS, limit_tokens or 0) and tokens.bit_count() == 1:
         return True
-    return limit_tokens is not None and estimate.tokens > max(limit_tokens, tokens * 10 // 9)
-
-
-def is_doubtful(tokens: int, estimate: Estimate, earlier: Evidence | None) -> bool:
-    """With no window known, say whether a count stops under a power of two that the estimate has passed."""
-    served_tokens = earlier.finding.tokens if earlier and isinstance(earlier.finding, Counted) else 0
-    window_tokens = _power_of_two(max(tokens, served_tokens, _LEAST_WINDOW_TOKENS))
-    return estimate.tokens > max(window_tokens, tokens * 33 // 32)
+    if limit_tokens is not None:
+        return estimate.tokens > max(limit_tokens, tokens * 10 // 9)
+    last = earlier.finding if earlier and isinstance(earlier.finding, Counted) else Counted(0)
+    window_tokens = _power_of_two(max(last.tokens, _LEAST_WINDOW_TOKENS))
+    if tokens > window_tokens and last.is_doubtful:
+        return False  # The window that was feared is not there, so it is the estimate that was wrong.
+    return estimate.tokens > max(window_tokens, _power_of_two(tokens), tokens * 33 // 32)
 
 
 def _power_of_two(least: int) -> int:

@@ -18,11 +18,13 @@ class Counted:
     """The route served the request and counted its prompt.
 
     `missing_tokens` is how far the count was below its floor: too little to show a cut, but it adds up.
+    `is_doubtful` says that an estimate suggested a cut. The count is then only a lower bound.
     """
 
     tokens: int
     answer_tokens: int = field(default=0, eq=False, repr=False)
     missing_tokens: int = field(default=0, eq=False, repr=False)
+    is_doubtful: bool = field(default=False, repr=False)
 
 
 @frozen
@@ -103,7 +105,7 @@ def capacity_now(
     lookup: Capacity | Missing, limit: LearnedLimit | None, now: int, policy: RoutingPolicy
 ) -> Capacity | Missing:
     """The capacity that judges a route and sizes its references."""
-    if limit and limit.is_stated and _is_fresh(limit.taken_at, now, policy.evidence_seconds):
+    if limit and limit.is_stated and is_fresh(limit.taken_at, now, policy.evidence_seconds):
         return (
             lookup if has_more_room(lookup, limit.reported_tokens, limit) else with_stated_limit(lookup, limit.tokens)
         )
@@ -115,7 +117,7 @@ def advisory_capacity(
 ) -> Capacity | None:
     """The capacity that says when to compact. Advice bars no route, so weaker and older knowledge counts."""
     capacity = lookup if isinstance(lookup, Capacity) else None
-    is_usable = limit and _is_fresh(limit.taken_at, now, policy.evidence_seconds * _ADVICE_LIFETIMES)
+    is_usable = limit and is_fresh(limit.taken_at, now, policy.evidence_seconds * _ADVICE_LIFETIMES)
     if not limit or not is_usable or has_more_room(lookup, limit.reported_tokens, limit):
         return capacity
     if limit.is_stated:
@@ -127,11 +129,11 @@ def advisory_capacity(
 
 def finding_for(evidence: Evidence | None, draft: Draft, now: int, policy: RoutingPolicy) -> Finding | None:
     """The route's finding, if it is fresh and still says something about this request."""
-    if evidence is None or not _is_fresh(evidence.taken_at, now, policy.evidence_seconds):
+    if evidence is None or not is_fresh(evidence.taken_at, now, policy.evidence_seconds):
         return None
     finding = evidence.finding
     if isinstance(finding, Rejected):
-        is_recent = _is_fresh(evidence.taken_at, now, _PROBE_SECONDS)
+        is_recent = is_fresh(evidence.taken_at, now, _PROBE_SECONDS)
         if not (finding.skips_left and evidence.passed_over and is_recent):
             return None
     if isinstance(finding, Refused) and not finding.prompt_alone:
@@ -151,6 +153,6 @@ def is_about(evidence: Evidence, draft: Draft) -> bool:
     return is_same and not draft.may_have_shrunk(fingerprint)
 
 
-def _is_fresh(taken_at: int, now: int, seconds: int) -> bool:
+def is_fresh(taken_at: int, now: int, seconds: int) -> bool:
     # Workers' clocks differ, so a time a little ahead of ours counts too.
     return abs(now - taken_at) < seconds

@@ -22,11 +22,13 @@ class Spoilt(StrEnum):
     """How a call that seemed to succeed gave no usable answer."""
 
     CUT = "cut"
+    DOUBTFUL = "doubtful"
     EMPTY = "empty"
 
 
 _WORDS: dict[RefusalKind | Spoilt, str] = {
     Spoilt.CUT: "answered from a cut prompt",
+    Spoilt.DOUBTFUL: "may have answered from a cut prompt",
     Spoilt.EMPTY: "gave an empty answer from a full window",
     RefusalKind.CONTEXT_OVERFLOW: "refused as too long",
     RefusalKind.RATE_LIMIT: "rate limited",

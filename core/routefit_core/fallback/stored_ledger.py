@@ -40,6 +40,7 @@ class _Row(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     reported: _Count | None = None
     passed: bool = False
     scale: _Count | None = None
+    doubtful: bool = False
 
 
 class _Version2(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -136,19 +137,20 @@ def _row(evidence: Evidence) -> _Row:
         settled=(fingerprint.settled, fingerprint.last_bytes) if fingerprint.settled else None,
         sketch=(sketch.anchor, astuple(sketch.size)) if sketch else None,
         v1=fingerprint.is_version_1,
-        counted=astuple(finding) if isinstance(finding, Counted) else None,
+        counted=astuple(finding)[:3] if isinstance(finding, Counted) else None,
         refused=astuple(finding) if isinstance(finding, Refused) else None,
         cut=finding.least_tokens if isinstance(finding, Cut) else None,
         rejected=astuple(finding) if isinstance(finding, Rejected) else None,
         reported=evidence.reported_tokens,
         passed=evidence.passed_over,
         scale=evidence.scale,
+        doubtful=isinstance(finding, Counted) and finding.is_doubtful,
     )
 
 
 def _evidence(row: _Row) -> Evidence:
     given: list[Finding | None] = [
-        Counted(*row.counted) if row.counted else None,
+        Counted(*row.counted, row.doubtful) if row.counted else None,
         Refused(*row.refused) if row.refused else None,
         Cut(row.cut) if row.cut else None,
         Rejected(*row.rejected) if row.rejected else None,

@@ -34,7 +34,7 @@ class Mention:
 
     def __str__(self) -> str:
         label = re.sub(r"[\[\]\\`\n]", r"\\\g<0>", self.label or "")
-        return f"@[{label}](session:{quote(self.session_id, safe='')})"
+        return f"@[{label}](session:{quote(self.session_id, safe='', errors='surrogateescape')})"
 
 
 def find_mentions(text: str) -> list[Mention]:
@@ -58,7 +58,10 @@ def find_mentions(text: str) -> list[Mention]:
                 pass
         else:
             open_spans[length] = len(found)
-    return [Mention(unquote(token["id"]), _ESCAPED.sub(r"\1", token["label"]) or None) for token in found]
+    return [
+        Mention(unquote(token["id"], errors="surrogateescape"), _ESCAPED.sub(r"\1", token["label"]) or None)
+        for token in found
+    ]
 
 
 def as_cited(given: object) -> tuple[Mention, ...]:

@@ -7,7 +7,7 @@ from attrs import evolve, frozen
 from routefit_core.compaction.policy import DEFAULT_COMPACTION
 from routefit_core.compaction.timing import is_due
 from routefit_core.fallback.estimates import FIRST_SCALE, estimate_of
-from routefit_core.fallback.evidence import Counted, advisory_capacity, capacity_now
+from routefit_core.fallback.evidence import Counted, Cut, advisory_capacity, capacity_now
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Failed, Served, Spoilt
@@ -100,15 +100,20 @@ def _answered(exchange: Exchange, answer: Answer) -> Assessment:
         return _accept(exchange, without_bars(ledger, (route,)), answer)
     if answer.is_from_ollama and call.estimate is None and call.draft.is_whole:
         call = evolve(call, estimate=estimate_of(call.draft, call.baseline, FIRST_SCALE))
-    if finding := finding_of_count(turn, ledger, route, call, answer, tokens):
-        ledger = ledger.with_limit(route, limit_after(turn, ledger, route, call, finding))
-        ledger = record(turn, ledger, route, call, finding, exchange.offered)
-    if isinstance(finding, Counted):
+    finding = finding_of_count(turn, ledger, route, call, answer, tokens)
+    ledger = ledger.with_limit(route, limit_after(turn, ledger, route, call, finding))
+    ledger = record(turn, ledger, route, call, finding, exchange.offered)
+    if isinstance(finding, Counted) and not finding.is_doubtful:
         return _accept(exchange, ledger, answer)
-    cut = _served(exchange, ledger, answer, truncated=True)
+    is_proven = isinstance(finding, Cut)
+    # An estimate may cost a call, but never any history. So only a proven cut says that compaction is due.
+    cut = evolve(_served(exchange, ledger, answer, truncated=is_proven), truncated=True)
     if exchange.event.committed:
         return Accept(ledger, cut)
-    failed = Failed(route, evolve(_SILENT_OVERFLOW, prompt_tokens=tokens), cut.response, Remedy.COMPACT, Spoilt.CUT)
+    overflow = evolve(_SILENT_OVERFLOW, prompt_tokens=tokens)
+    if not is_proven:
+        return FallBack(ledger, Failed(route, overflow, cut.response, Remedy.DECLARE_WINDOW, Spoilt.DOUBTFUL), cut)
+    failed = Failed(route, overflow, cut.response, Remedy.COMPACT, Spoilt.CUT)
     return _adjusted(exchange, FallBack(ledger, failed, cut))
 
 

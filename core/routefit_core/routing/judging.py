@@ -9,7 +9,6 @@ from routefit_core.fallback.evidence import (
     Cut,
     Refused,
     Rejected,
-    advisory_capacity,
     capacity_now,
     finding_for,
     has_more_room,
@@ -42,9 +41,9 @@ def prepare_call(
     evidence, settings = ledger.get(route), prompt.settings_for(route)
     draft = Draft(prompt, settings, digests_of(prompt, settings, [evidence.fingerprint.length] if evidence else ()))
     baseline, scale = baseline_for(evidence, draft), scale_of(route, evidence)
-    # A cut request's size is only a lower bound, so no estimate builds on it.
-    counted = baseline if evidence and isinstance(evidence.finding, Counted) else None
-    estimate = estimate_of(draft, counted, scale) if scale and draft.is_whole else None
+    # The count of a request that may have been cut is only a lower bound, so no estimate builds on it.
+    is_exact = evidence and isinstance(evidence.finding, Counted) and not evidence.finding.is_doubtful
+    estimate = estimate_of(draft, baseline if is_exact else None, scale) if scale and draft.is_whole else None
     return Call(lookup, draft, baseline, placed, estimate)
 
 
@@ -68,7 +67,7 @@ def judge_route(turn: Turn, ledger: Ledger, route: Route, call: Call) -> Verdict
         if least_tokens > capacity.limit_tokens:
             return evolve(verdict, reason=Reason.OUTGROWN, required_tokens=least_tokens)
     if call.estimate and not verdict.skip and turn.summary_tokens is None:
-        limit_tokens = cutting_limit(advisory_capacity(call.lookup, limit, turn.now, turn.policy))
+        limit_tokens = cutting_limit(call.lookup, limit, turn.now, turn.policy)
         required_tokens = turn.policy.required_tokens(Reading(route, call.estimate.tokens))
         if limit_tokens and required_tokens > limit_tokens:
             return Verdict(route, Reason.MAY_CUT, verdict.tokens, required_tokens, limit_tokens)

@@ -3,7 +3,7 @@
 from attrs import evolve
 
 from routefit_core.capacity import Capacity
-from routefit_core.fallback.estimates import FIRST_SCALE, cutting_limit, is_doubtful, looks_cut
+from routefit_core.fallback.estimates import FIRST_SCALE, cutting_limit, is_doubtful
 from routefit_core.fallback.evidence import (
     Counted,
     Cut,
@@ -62,17 +62,14 @@ def limit_after(
 
 def finding_of_count(
     turn: Turn, ledger: Ledger, route: Route, call: Call, answer: Answer, tokens: int
-) -> Counted | Cut | None:
-    """`None` is for a count that may hide a cut. Its answer is not trusted, but the route is asked first again."""
+) -> Counted | Cut:
     limit = ledger.limit(route)
     capacity = capacity_now(call.lookup, limit, turn.now, turn.policy)
     finding = judge_count(tokens, answer, call.draft, call.baseline, capacity)
     if isinstance(finding, Cut) or call.estimate is None:
         return finding
-    limit_tokens = cutting_limit(advisory_capacity(call.lookup, limit, turn.now, turn.policy))
-    if looks_cut(tokens, call.estimate, limit_tokens):
-        return Cut(tokens + 1)
-    return None if limit_tokens is None and is_doubtful(tokens, call.estimate, ledger.get(route)) else finding
+    limit_tokens = cutting_limit(call.lookup, limit, turn.now, turn.policy)
+    return evolve(finding, is_doubtful=is_doubtful(tokens, call.estimate, limit_tokens, ledger.get(route)))
 
 
 def record(turn: Turn, ledger: Ledger, route: Route, call: Call, finding: Finding, offered: Draft | None) -> Ledger:
@@ -97,7 +94,9 @@ def _scale(call: Call, finding: Finding) -> int | None:
         return None
     if call.estimate is None:
         return FIRST_SCALE if isinstance(finding, Cut) else None
-    return call.estimate.scale_after(finding.tokens) if isinstance(finding, Counted) else call.estimate.scale
+    if isinstance(finding, Counted) and not finding.is_doubtful:
+        return call.estimate.scale_after(finding.tokens)
+    return call.estimate.scale
 
 
 def after_a_skip(ledger: Ledger, route: Route) -> Ledger:

@@ -180,7 +180,7 @@ def _after_a_bug(turn: Turn, progress: Progress, error: Exception, committed: bo
     route = progress.queue[0].route
     earlier = turn.chain[: turn.chain.index(route)]
     waiting = tuple(one for one in progress.queue[1:] if one.route in earlier and one.round is not Round.ADJUSTED)
-    if committed or not waiting or turn.owner is not Owner.ROUTEFIT:
+    if committed or not (waiting or progress.cut) or turn.owner is not Owner.ROUTEFIT:
         return State(turn, evolve(progress, queue=progress.queue[1:]), Propagate(error))
     attempts = (*progress.attempts, Failed(route, UNEXPLAINED, error))
     return next_try(turn, evolve(progress, queue=waiting, attempts=attempts, bug=error))

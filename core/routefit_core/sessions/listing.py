@@ -39,10 +39,10 @@ def glance(file: SessionFile, head: bytes, tail: bytes) -> Session | None:
     Without a title of its own, a session is labelled by its first prompt.
     """
     try:
-        first_row = _row_at(head, 0)
-        last_row = {} if first_row else _row_at(tail, len(tail) - 1)  # A pasted image can fill the head.
-        if log_format := log_format_of([first_row or last_row]):
-            session = _glance_at_log(log_format, first_row, head, tail)
+        # A pasted image can fill the head, and the last row can be half written.
+        rows = chain.from_iterable(islice(_rows_with(b"{", end), _MOST_LINES) for end in (head, tail))
+        if log_format := log_format_of(rows):
+            session = _glance_at_log(log_format, _row_at(head, 0), head, tail)
         else:
             session = _glance_at_rows(file, head)
     except BadInput:

@@ -38,5 +38,7 @@ def _from_file(session_id: str, name: str) -> Session:
     parse = partial(read_session_bytes, session_id)
     if name != "-":
         return value_of(read_file(Path(name), parse))
+    if sys.stdin is None:
+        raise BadInput("standard input is closed")
     read = read_stream(cast(BufferedReader, sys.stdin.buffer)).bind(parse)
     return value_of(read.alt(lambda error: BadInput(f"standard input: {error}")))

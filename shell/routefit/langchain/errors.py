@@ -13,7 +13,7 @@ class RouteSkipped(ContextOverflowError):
 
 
 class RouteUnfit(LangChainException):
-    """A model was not called, for a reason that a shorter conversation would not cure."""
+    """A model was passed over, for a reason that calls for no compaction."""
 
 
 def error_for(attempt: Attempt) -> Exception:

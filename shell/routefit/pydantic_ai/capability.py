@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Self, Unpack
 
 from pydantic_ai import RunContext, Tool
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, ModelFallback
 from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError, RetryModelRequest, SkipModelRequest
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext
@@ -91,7 +91,9 @@ class RouteFit(AbstractCapability[Any]):
         if step.is_staged or step.ledger.limits or self._adapter.setup.services or knows_a_cutter:
             routes = routes_in(with_candidates(model, step))
             window = await arun(step.prepare(request_context, routes))
-            new_step = partial(AgentStep, self._adapter, ctx) if may_cut(routes, step.ledger) else None
+            # With no other model to go on with, even a summary of part of the history is better than none.
+            has_fallback = len(routes) > 1 or any(isinstance(one, ModelFallback) for one in ctx.capabilities.values())
+            new_step = partial(AgentStep, self._adapter, ctx) if has_fallback and may_cut(routes, step.ledger) else None
             if (window or new_step) and not ctx.in_durable_context:
                 request_context.model = Windowed(model, window, new_step)
         return request_context

@@ -11,7 +11,7 @@ class RouteSkipped(ModelContextWindowExceededError):
 
 
 class RouteUnfit(ModelAPIError):
-    """A model was not called, for a reason that a shorter conversation would not cure."""
+    """A model was passed over, for a reason that calls for no compaction."""
 
 
 def error_for(attempt: Attempt, model_name: str) -> Exception:

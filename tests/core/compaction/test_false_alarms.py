@@ -2,7 +2,7 @@
 
 import pytest
 
-from routefit_core import Capacity, CompactionPolicy, Ledger, NoRoute, Route
+from routefit_core import Capacity, CompactionPolicy, Ledger, NoRoute, Route, Source
 from routefit_core.routing import Turn
 from routefit_core.routing.compacting import begin_turn
 from tests.support.provider import assistant, characters, user
@@ -26,7 +26,9 @@ def takes_a_short_request(refusal):
     return lambda sent: refusal if characters(sent.request["messages"]) > 9_000 else completion("ok")
 
 
-@pytest.mark.parametrize(("status", "known"), [(403, None), (404, None), (400, {S: Capacity(30_000)})])
+@pytest.mark.parametrize(
+    ("status", "known"), [(403, None), (404, None), (400, {S: Capacity(30_000, source=Source.CATALOG)})]
+)
 def test_an_error_that_cannot_be_about_size_starts_no_summary(status, known):
     assert len(sends(compacted(lambda sent: http_error(status), known=known)[1])) == 1
 

@@ -107,7 +107,8 @@ def test_text_and_output_of_no_more_bytes_than_a_trusted_limit_surely_fit(asked)
     assert [surely_fits(prompt, S, Capacity(limit)) for limit in (needed, needed - 1)] == [True, False]
 
 
-def test_nothing_surely_fits_an_unknown_or_a_catalog_s_window_and_an_image_never_does():
-    for capacity in (Missing.CAPACITY, Capacity(9_999, source=Source.CATALOG)):
-        assert not surely_fits(history("u"), S, capacity)
+def test_a_catalog_s_window_is_sure_only_at_the_provider_s_own_address_and_an_image_never_surely_fits():
+    listed, elsewhere = Capacity(9_999, source=Source.CATALOG), Route("s", "m", "http://localhost")
+    assert [surely_fits(history("u"), route, listed) for route in (S, elsewhere)] == [True, False]
+    assert not surely_fits(history("u"), S, Missing.CAPACITY)
     assert not surely_fits(history("i"), S, Capacity(9_999))

@@ -4,12 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from routefit_core import Capacity, Ledger, Reason, Route, Source
-from routefit_core.fallback.estimates import Estimate, cutting_limit, estimate_of, is_doubtful, looks_cut, scale_of
+from routefit_core import Capacity, CompactionPolicy, Ledger, Missing, Reason, Route, RoutingPolicy, Source
+from routefit_core.fallback.estimates import Estimate, cutting_limit, estimate_of, is_doubtful, scale_of
+from routefit_core.fallback.evidence import LearnedLimit
 from routefit_core.fallback.spoilage import Baseline
 from routefit_core.routing import Turn
+from routefit_core.routing.compacting import begin_turn
 from tests.support.provider import assistant, user
-from tests.support.simulation import counted, draft_of, http_error, play, sends, too_long
+from tests.support.simulation import counted, draft_of, http_error, play, prompt_of, run_on, sends, too_long
 
 OLLAMA, PLAIN, LARGE = Route("ollama", "m"), Route("local", "m"), Route("large", "m")
 WINDOW = 2_000
@@ -90,19 +92,20 @@ def test_a_lone_route_is_asked_and_its_answer_is_marked_as_cut():
         (1_800, 2_001, 2_000, True),
         (1_801, 2_001, 2_000, False),
         (900, 2_000, 2_000, False),
-        (900, 9_000, None, False),
         (2_048, 2_048, None, True),
         (2_048, 2_048, 4_096, False),
         (1_024, 1_024, None, False),
     ],
 )
-def test_which_counts_look_cut(tokens, estimated, limit, is_cut):
-    assert looks_cut(tokens, Estimate(estimated, 0, 1_000, True), limit) is is_cut
+def test_which_counts_are_doubtful_at_a_limit_or_at_a_power_of_two(tokens, estimated, limit, is_cut):
+    assert is_doubtful(tokens, Estimate(estimated, 0, 1_000, True), limit, None) is is_cut
 
 
-def test_an_observed_limit_is_rounded_up_and_a_catalog_s_is_not_used():
-    sources = (Source.OBSERVED, Source.DECLARED, Source.CATALOG)
-    assert [cutting_limit(Capacity(1_900, source=source)) for source in sources] == [2_048, 1_900, None]
+def test_an_observed_limit_is_rounded_up_for_an_hour_and_a_catalog_s_is_not_used():
+    observed, policy = LearnedLimit(OLLAMA.key, 1_900, 0, is_stated=False), RoutingPolicy()
+    assert [cutting_limit(Missing.CAPACITY, observed, now, policy) for now in (3_599, 3_600)] == [2_048, None]
+    given = [Capacity(1_900, source=source) for source in (Source.DECLARED, Source.CATALOG)]
+    assert [cutting_limit(one, None, 0, policy) for one in given] == [1_900, None]
 
 
 def test_with_no_window_a_count_that_stops_under_a_power_of_two_falls_back_until_a_larger_one_clears_it():
@@ -112,9 +115,11 @@ def test_with_no_window_a_count_that_stops_under_a_power_of_two_falls_back_until
         return [sent.route for sent in sends(actions)], state.ledger
 
     doubted, ledger = routes_called(2_100, 1_900, Ledger())
-    assert (doubted, ledger.get(OLLAMA)) == ([OLLAMA, LARGE], None)
-    cleared, ledger = routes_called(2_200, 2_100, ledger)
-    assert (cleared, routes_called(2_500, 1_900, ledger)[0]) == ([OLLAMA], [OLLAMA])
+    assert (doubted, ledger.get(OLLAMA).scale) == ([OLLAMA, LARGE], 1_000)
+    ledger = Ledger.from_json(ledger.to_json()).unwrap()
+    assert routes_called(5_000, 2_047, ledger)[0] == [OLLAMA, LARGE]
+    cleared, ledger = routes_called(5_000, 2_100, ledger)
+    assert (cleared, routes_called(6_000, 2_900, ledger)[0]) == ([OLLAMA], [OLLAMA])
 
 
 @pytest.mark.parametrize(
@@ -122,7 +127,7 @@ def test_with_no_window_a_count_that_stops_under_a_power_of_two_falls_back_until
     [(900, 2_048, False), (900, 2_049, True), (2_000, 2_062, False), (2_000, 2_063, True), (2_049, 4_096, False)],
 )
 def test_which_counts_are_doubtful(tokens, estimated, expected):
-    assert is_doubtful(tokens, Estimate(estimated, 0, 1_000, True), None) is expected
+    assert is_doubtful(tokens, Estimate(estimated, 0, 1_000, True), None, None) is expected
 
 
 def test_units_are_words_digits_marks_and_ruled_lines():
@@ -154,4 +159,13 @@ def test_an_estimate_does_not_build_on_the_count_of_a_cut_request():
 
 def test_a_refusal_is_no_count_that_could_clear_a_doubt():
     refused = play(Turn((OLLAMA,), {"messages": [TABLE]}, 0), lambda sent: too_long())[0].ledger.get(OLLAMA)
-    assert is_doubtful(900, Estimate(2_049, 0, 1_000, True), refused)
+    assert is_doubtful(900, Estimate(2_049, 0, 1_000, True), None, refused)
+
+
+def test_a_doubt_shortens_no_history_and_outlives_a_later_sender_s_bug():
+    request = {"messages": [user("9" * 1_100), assistant(" ok"), user("9" * 1_100)]}
+    turn = Turn((OLLAMA, LARGE), request, 0, compaction=CompactionPolicy())
+    start = begin_turn(turn, prompt_of(request), Ledger())
+    state, actions = run_on(start, lambda sent: counted(1_200) if sent.route == OLLAMA else KeyError("a bug"))
+    served = state.routing.served
+    assert (len(sends(actions)), served.request, served.truncated, served.summary_due) == (2, request, True, False)

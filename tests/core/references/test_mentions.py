@@ -48,3 +48,7 @@ def test_repeats_merge_and_the_limit_counts_distinct_sources():
     assert select_sources("one-id", max_sources=1).unwrap() == (Mention("one-id"),)
     assert str(select_sources(cited, max_sources=1).failure()) == "2 sessions are cited, and max_sources is 1"
     assert str(select_sources(cited, max_sources=2, own_id="b").failure()) == "session 'b' cites itself"
+
+
+def test_an_id_from_a_file_name_that_is_not_utf_8_can_be_cited():
+    assert find_mentions(str(Mention("caf\udce9"))) == [Mention("caf\udce9")]

@@ -149,9 +149,10 @@ def test_after_a_bug_only_earlier_routes_that_were_put_off_are_asked_and_none_on
     assert run({A: {}, B: DOWN, C: bug}, run({B: too_long()}, ledger)[0].ledger)[1] == [C, A]
 
 
-def test_a_bug_is_raised_even_with_a_cut_answer_in_hand():
+def test_a_later_sender_s_bug_does_not_lose_a_cut_answer_that_is_in_hand():
     bug = KeyError()
-    assert run({A: counted(9), B: bug})[0].action == Propagate(bug)
+    served = run({A: counted(9), B: bug})[0].served
+    assert (served.truncated, served.attempts[0].error) == (True, bug)
 
 
 def test_a_count_that_has_expired_no_longer_shows_a_route_to_be_outgrown():

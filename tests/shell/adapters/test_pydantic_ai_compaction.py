@@ -120,10 +120,22 @@ def test_a_summariser_s_call_to_a_model_that_cuts_is_judged_too(provider):
             return request_context
 
     model = OpenAIChatModel("small", provider=OllamaProvider(base_url=provider.url))
-    agent = Agent(model, capabilities=[Summarising(), RouteFit(capacity={route_of(model): Capacity(1_000)})])
+    fit, fallback = RouteFit(capacity={route_of(model): Capacity(1_000)}), PydanticAI.model("large", provider.url)
+    agent = Agent(model, capabilities=[ModelFallback(fallback), Summarising(), fit])
     assert (converse(agent, provider, "One.", "Two."), summaries) == (["small", "small small"], ["ok"])
 
 
 def test_the_compact_option_points_to_the_framework_s_own():
     with pytest.raises(BadInput, match="pydantic-ai's own compaction"):
         RouteFit(compact=True)
+
+
+def test_a_lone_model_s_summariser_is_never_held_back(provider):
+    class Summarising(AbstractCapability):
+        async def prepare_model_request(self, ctx, request_context):
+            await Agent(request_context.model).run("9" * 2_000)
+            return request_context
+
+    model = OpenAIChatModel("small", provider=OllamaProvider(base_url=provider.url))
+    agent = Agent(model, capabilities=[Summarising(), RouteFit(capacity={route_of(model): Capacity(1_000)})])
+    assert converse(agent, provider, "One.") == ["small small"]

@@ -246,3 +246,8 @@ def test_text_stays_text_in_a_terminal_and_in_an_ascii_locale(tmp_path):
     shown = subprocess.check_output([*COMMAND, "plan", "--route", "a/m=10", "--reading", "a/m=5", path], env=ascii_only)
     assert b"##########.......... 5 tokens, 50%" in shown
     assert rb"\u4e2d\x1b[2J: all 1" in shown
+
+
+def test_closed_standard_input_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert (main(["reference", "--route", "a/b=9000", "-"]), "is closed" in capsys.readouterr().err) == (2, True)
