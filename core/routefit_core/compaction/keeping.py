@@ -40,7 +40,7 @@ def split_of(prompt: Prompt, *, keeps_tail: bool) -> Split:
     dropped = tuple(at for at in others if at not in standing)
     # The summary request ends where the route's last one did, so that it is cached, but not on the user's words.
     shown = units[-1].start if units else head
-    while dropped and shown > dropped[-1] + 1 and _opens_turn(said[shown - 1]):
+    while dropped and shown > dropped[-1] + 1 and said[shown - 1].opens_turn:
         shown -= 1
     return Split((*range(head), *sorted(standing)), dropped, tuple(kept), shown, weight(said[at] for at in dropped))
 
@@ -68,10 +68,6 @@ def with_shorter_results(prompt: Prompt, positions: Sequence[int], max_bytes: in
         if any(utf8_bytes(result) > max_bytes for result in prompt.entries[at].results):
             messages[at] = editor.with_results(messages[at], shorten)
     return evolve(prompt, messages=tuple(messages))
-
-
-def _opens_turn(entry: Entry) -> bool:
-    return entry.speaker is Speaker.USER and not entry.results
 
 
 def _units(said: Sequence[Entry], head: int) -> list[range]:
@@ -103,7 +99,7 @@ def _current_units(said: Sequence[Entry], units: Sequence[range]) -> list[range]
     ]
     current += spoken[-1:]
     for unit in reversed(spoken):
-        if _opens_turn(said[unit.start]) and not (unit.start and said[unit.start - 1].results):
+        if said[unit.start].opens_turn and not (unit.start and said[unit.start - 1].results):
             return [*current, unit] if 2 * weight(said[at] for at in unit) < weight(said) else current
     return current
 
@@ -118,7 +114,7 @@ def _tail(said: Sequence[Entry], units: Sequence[range], current: Sequence[range
                 break
             tail.append(unit)
     first = min((unit.start for unit in current), default=0)
-    while tail and tail[-1].start < first and not _opens_turn(said[tail[-1].start]):
+    while tail and tail[-1].start < first and not said[tail[-1].start].opens_turn:
         tail.pop()
     return tail
 

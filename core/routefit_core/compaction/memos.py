@@ -20,12 +20,18 @@ class Memo:
     messages: tuple[Any, ...] = field(repr=False)
 
 
-def memo_of(given: Prompt, compacted: Prompt) -> Memo | None:
-    """Messages at the end that are unchanged are left out, since a host may yet edit them."""
-    before, after = given.messages[given.head_length :], compacted.messages[given.head_length :]
+def unchanged_at_end(before: Sequence[Any], after: Sequence[Any]) -> int:
+    """How many messages at the end a compaction left as the same objects."""
     same = 0
     while same < min(len(before), len(after)) and before[-1 - same] is after[-1 - same]:
         same += 1
+    return same
+
+
+def memo_of(given: Prompt, compacted: Prompt) -> Memo | None:
+    """Messages at the end that are unchanged are left out, since a host may yet edit them."""
+    before, after = given.messages[given.head_length :], compacted.messages[given.head_length :]
+    same = unchanged_at_end(before, after)
     digest = _digest(given, len(before) - same)
     return Memo(len(before) - same, digest, after[: len(after) - same]) if digest else None
 

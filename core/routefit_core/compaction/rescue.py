@@ -19,7 +19,7 @@ def may_be_size(attempts: Sequence[Attempt]) -> bool:
 
 
 def is_size(attempts: Sequence[Attempt]) -> bool:
-    return any(isinstance(one, Failed) and one.remedy.is_compaction for one in attempts)
+    return any(isinstance(one, Failed) and one.needs_compaction for one in attempts)
 
 
 def surely_fits(prompt: Prompt, route: Route, capacity: Capacity | Missing | None) -> bool:
@@ -59,7 +59,7 @@ def result_bytes_to_try(prompt: Prompt, split: Split, attempts: Sequence[Attempt
 def message_at_fault(given: Prompt, prompt: Prompt, split: Split, attempts: Sequence[Attempt]) -> MessageTooLong | None:
     """Name the user's message, if every route found the request too long and that message is most of it."""
     latest = {one.route: one for one in attempts if isinstance(one, Failed)}
-    if not latest or not all(one.remedy.is_compaction for one in latest.values()):
+    if not latest or not all(one.needs_compaction for one in latest.values()):
         return None
     for at in split.kept:
         size_bytes = weight([prompt.entries[at]])

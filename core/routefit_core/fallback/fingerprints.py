@@ -54,8 +54,7 @@ class Draft:
         last = self.prompt.entry(-1)
         # A host may take media out of a message that has been answered, and no byte count shows what that saves.
         settled = None if last.has_media else self.digests.settled(length)
-        is_new_turn = last.speaker is Speaker.USER and not last.results
-        may_shrink = not is_new_turn and self._turn_may_shrink()
+        may_shrink = not last.opens_turn and self._turn_may_shrink()
         return Fingerprint(digest, length, may_shrink, settled, utf8_bytes(last.text), sketch)
 
     def sketch(self) -> Sketch | None:
@@ -99,6 +98,6 @@ class Draft:
         for entry in map(self.prompt.dialect.entry, reversed(self.prompt.messages)):
             if entry.speaker is Speaker.ASSISTANT and (entry.has_reasoning or any(entry.texts)):
                 return True
-            if entry.speaker is Speaker.USER and not entry.results:
+            if entry.opens_turn:
                 break
         return False

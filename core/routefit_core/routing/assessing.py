@@ -107,7 +107,7 @@ def _answered(exchange: Exchange, answer: Answer) -> Assessment:
         return _accept(exchange, ledger, answer)
     is_proven = isinstance(finding, Cut)
     # An estimate may cost a call, but never any history. So only a proven cut says that compaction is due.
-    cut = evolve(_served(exchange, ledger, answer, truncated=is_proven), truncated=True)
+    cut = evolve(_served(exchange, ledger, answer, has_overflowed=is_proven), truncated=True)
     if exchange.event.committed:
         return Accept(ledger, cut)
     overflow = evolve(_SILENT_OVERFLOW, prompt_tokens=tokens)
@@ -121,10 +121,10 @@ def _accept(exchange: Exchange, ledger: Ledger, answer: Answer) -> Accept:
     chain = exchange.turn.chain
     if exchange.progress.attempts and exchange.turn.pin is None:
         ledger = passed_over(ledger, chain[: chain.index(exchange.sent.route)])
-    return Accept(ledger, _served(exchange, ledger, answer, truncated=False))
+    return Accept(ledger, _served(exchange, ledger, answer, has_overflowed=False))
 
 
-def _served(exchange: Exchange, ledger: Ledger, answer: Answer, *, truncated: bool) -> Served[object]:
+def _served(exchange: Exchange, ledger: Ledger, answer: Answer, *, has_overflowed: bool) -> Served[object]:
     turn, sent, progress = exchange.turn, exchange.sent, exchange.progress
     reading = Reading(sent.route, answer.prompt_tokens) if answer.prompt_tokens else None
     capacity = advisory_capacity(exchange.call.lookup, ledger.limit(sent.route), turn.now, turn.policy)
@@ -138,11 +138,11 @@ def _served(exchange: Exchange, ledger: Ledger, answer: Answer, *, truncated: bo
         progress.attempts,
         sent.references,
         reading,
-        rollover_due=truncated or bool(reading and capacity and turn.policy.is_past(reading, capacity)),
-        truncated=truncated,
+        rollover_due=has_overflowed or bool(reading and capacity and turn.policy.is_past(reading, capacity)),
+        truncated=False,
         capacity=capacity,
         lowered_output_tokens=progress.queue[0].prompt.output_tokens,
-        summary_due=truncated or bool(is_tight),
+        summary_due=has_overflowed or bool(is_tight),
     )
 
 

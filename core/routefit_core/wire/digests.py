@@ -67,9 +67,10 @@ def shows_whole_prompt(prompt: Prompt, settings: Settings) -> bool:
     """Say whether the model gets just what the request holds, with nothing added or dropped at the host's wish."""
     try:
         _messages(prompt.dialect.stable_forms(prompt.messages))
-    except _UNREADABLE as error:
-        if isinstance(error, _OutOfSight):
-            return False
+    except _OutOfSight:
+        return False
+    except _UNREADABLE:
+        pass  # A value that we can't read is still sent.
     return settings.leaves_evidence
 
 

@@ -43,6 +43,11 @@ class Entry:
         return self.speaker is Speaker.USER and bool(self.texts) and self.texts[0].startswith(SUMMARY_OPENING)
 
     @property
+    def opens_turn(self) -> bool:
+        """Whether this is in the user's role, and carries no tool's result."""
+        return self.speaker is Speaker.USER and not self.results
+
+    @property
     def text(self) -> str:
         """All the text that the message holds."""
         return "".join(self.texts + self.results + self.calls)

@@ -40,11 +40,12 @@ class CitingHooks(AgentMiddleware[Any, Any, Any]):
 
     def _stage(self, messages: list[Any], runtime: Runtime[Any]) -> Program[dict[str, Any] | None]:
         thread_id = getattr(getattr(runtime, "execution_info", None), "thread_id", None)
-        ledger = self._stages.ledger_for(messages)
-        prompt = yield from self._adapter.stage(history_prompt(messages), ledger, thread_id, runtime, is_typed=True)
+        history, stored = history_prompt(messages), ledger_in(messages)
+        ledger = self._stages.with_withheld(stored, history)
+        prompt = yield from self._adapter.stage(history, ledger, thread_id, runtime, is_typed=True)
+        self._stages.note_staged(prompt)
         staged = list(prompt.messages)
-        self._stages.note_staged(staged)
-        if ledger != ledger_in(messages):
+        if ledger != stored:
             staged[-1] = with_metadata(staged[-1], metadata_of(ledger))
         changed = edits(messages, staged)
         return {"messages": changed} if changed else None

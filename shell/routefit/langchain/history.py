@@ -7,6 +7,7 @@ from langchain_core.messages import RemoveMessage
 
 from routefit.runtime.metadata import latest_ledger
 from routefit_core import Ledger
+from routefit_core.compaction.memos import unchanged_at_end
 
 
 def ledger_in(messages: Sequence[Any]) -> Ledger:
@@ -28,9 +29,7 @@ def compaction_update(stored: Sequence[Any], before: Sequence[Any], after: Seque
     LangGraph replaces a message in place by its id, and can insert only at the end. So the changed messages take the
     ids of the first old ones, and the rest of those are removed. An old id also keeps them out of the user's stream.
     """
-    same = 0
-    while same < len(after) and before[-1 - same] is after[-1 - same]:
-        same += 1
+    same = unchanged_at_end(before, after)
     own = {message.id: message for message in stored}
     unchanged = {id(message) for message in before}
     # A message that an earlier middleware added or edited for this call alone is not stored as it was sent.

@@ -15,6 +15,7 @@ from langchain_core.tools import BaseTool
 from routefit.langchain.citing import CitingHooks, session_tool
 from routefit.langchain.stages import Stages
 from routefit.langchain.step import FallbackOn, LangChainStep
+from routefit.langchain.translation import history_prompt
 from routefit.runtime.adapting import Adapter, AdapterOptions
 from routefit.runtime.effects import Program, arun, run
 from routefit.services.options import RouterOptions
@@ -80,7 +81,7 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
         except BaseException:
             state[_STEP_KEY] = step
             if step.reached_a_model and self._adapter.sessions_for:
-                self._stages.note_reached(state["messages"])
+                self._stages.note_reached(history_prompt(state["messages"]))
             raise
 
 
