@@ -4,8 +4,8 @@ The public names are those below. `routefit_core.routing` has the step function,
 """
 
 from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, Source
-from routefit_core.compaction.policy import CompactionPolicy
-from routefit_core.compaction.timing import summary_due
+from routefit_core.compaction.summaries import Summaries
+from routefit_core.compaction.timing import CompactionPolicy, summary_due
 from routefit_core.errors import BadInput, RoutefitError
 from routefit_core.fallback.evidence import Evidence
 from routefit_core.fallback.ledger import Ledger
@@ -34,8 +34,8 @@ from routefit_core.sessions.listing import ListedSession
 from routefit_core.sessions.reading import read_session
 from routefit_core.sessions.session import Message, Session
 from routefit_core.wire.listings import read_listing
+from routefit_core.wire.prompts import Request
 from routefit_core.wire.refusals import Refusal, read_refusal
-from routefit_core.wire.requests import Request
 from routefit_core.wire.usage import UnknownUsage, Usage, read_usage
 from routefit_core.wire.wordings import RefusalKind
 
@@ -79,6 +79,7 @@ __all__ = [
     "Snapshot",
     "Source",
     "Spoilt",
+    "Summaries",
     "SummaryCall",
     "UnknownUsage",
     "Usage",

@@ -125,6 +125,14 @@ def with_stated_limit(capacity: Capacity | Missing, limit_tokens: int) -> Capaci
     return capacity
 
 
+def with_asked_window(capacity: Capacity | Missing, window_tokens: int) -> Capacity:
+    """Apply the window that a request asks for. Only a smaller one that the host has declared outranks it."""
+    if not isinstance(capacity, Capacity):
+        return Capacity(window_tokens, source=Source.SERVER)
+    is_less = capacity.source is Source.DECLARED and capacity.window_tokens < window_tokens
+    return capacity if is_less else evolve(capacity, window_tokens=window_tokens, source=Source.SERVER)
+
+
 def expect_lookup(value: object) -> None:
     """Raise `BadInput` for what is no answer about a window at all, such as a bare number."""
     if value is not None and not isinstance(value, Capacity | Missing | LookupFailed):

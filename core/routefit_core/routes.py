@@ -9,6 +9,9 @@ from attrs import field, frozen
 from routefit_core.checks import at_least
 from routefit_core.errors import BadInput, quoted
 
+UNNAMED = "unnamed"
+"""The model of a framework's route that has no name. Nothing tells two apart, so they leave no evidence."""
+
 # The second form of credentials is a password with a bare "/", "?" or "#": what follows its colon is no port.
 _URL = re.compile(
     r"(?P<scheme>[A-Za-z][\w+.-]*://)?(?:[^/?#]*@|[^/:@\[]*:(?!\d+(?:[/?#]|$)).*@)?(?P<host>[^/?#]*)(?P<path>[^?#]*).*",

@@ -9,21 +9,17 @@ from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, cast, ov
 from returns.result import Failure, Result, Success
 
 from routefit.runtime.citing import run_session_tool
-from routefit.runtime.driver import Driver, Machine, Suspended
+from routefit.runtime.driver import Driver, Suspended
 from routefit.runtime.effects import Program, arun, run
 from routefit.services.options import RouterOptions, reject_unknown, set_up
 from routefit.services.sources import SessionSource, expect_source
 from routefit.streams import SenderStream, Stream
-from routefit_core import BadInput, Ledger, NoRoute, Request, Route, Served
-from routefit_core.compaction.memos import Memo
+from routefit_core import BadInput, Ledger, NoRoute, Request, Route, Served, Summaries
 from routefit_core.errors import value_of
 from routefit_core.references.mentions import as_cited
-from routefit_core.routing import Answered, Done, Replied, Send, Turn
-from routefit_core.routing.compacting import begin_turn
-from routefit_core.routing.phases import Compacting
+from routefit_core.routing import Answered, Done, Replied, Send, State, Summarise, Turn, begin
 from routefit_core.routing.state import Mentions
-from routefit_core.wire.prompts import Prompt
-from routefit_core.wire.requests import read_request
+from routefit_core.wire.prompts import read_request
 
 ResponseT = TypeVar("ResponseT")
 Sender: TypeAlias = Callable[[Route, dict[str, Any]], ResponseT]
@@ -56,25 +52,37 @@ class Router(Generic[ResponseT]):
         self._setup = set_up(options, RouterOptions)
 
     def conversation(
-        self, *, ledger: Ledger | None = None, sessions: SessionSource | None = None, session_id: str | None = None
+        self,
+        *,
+        ledger: Ledger | None = None,
+        summaries: Summaries | None = None,
+        sessions: SessionSource | None = None,
+        session_id: str | None = None,
     ) -> Conversation[ResponseT]:
-        """Start a conversation, or resume one from its `ledger`. With `sessions`, its user can cite them."""
+        """Start a conversation, or resume one from its `ledger` and `summaries`. Its user can cite `sessions`."""
         if ledger is not None and not isinstance(ledger, Ledger):
             raise BadInput("ledger must be a Ledger: open stored text with Ledger.from_json(text).unwrap()")
+        if summaries is not None and not isinstance(summaries, Summaries):
+            raise BadInput("summaries must be a Summaries: open stored text with Summaries.from_json(text).unwrap()")
         expect_source(sessions)
-        return Conversation(self, ledger or Ledger(), sessions, session_id)
+        return Conversation(self, ledger or Ledger(), summaries or Summaries(), sessions, session_id)
 
 
 class Conversation(Generic[ResponseT]):
-    """One conversation's evidence. Store `ledger.to_json()` beside its messages to resume it anywhere."""
+    """One conversation's evidence. To resume it anywhere, store its `ledger` and `summaries` beside its messages."""
 
     def __init__(
-        self, router: Router[ResponseT], ledger: Ledger, sessions: SessionSource | None, session_id: str | None
+        self,
+        router: Router[ResponseT],
+        ledger: Ledger,
+        summaries: Summaries,
+        sessions: SessionSource | None,
+        session_id: str | None,
     ) -> None:
         self._senders = router._senders
         self._setup = router._setup
         self._ledger = ledger
-        self._memos: tuple[Memo, ...] = ()
+        self._summaries = summaries
         self._lock = threading.Lock()
         self._sessions = sessions
         self._session_id = session_id
@@ -82,6 +90,10 @@ class Conversation(Generic[ResponseT]):
     @property
     def ledger(self) -> Ledger:
         return self._ledger
+
+    @property
+    def summaries(self) -> Summaries:
+        return self._summaries
 
     def send(self, request: Request, **options: Unpack[SendOptions]) -> Result[Served[ResponseT], NoRoute | BadInput]:
         """Route a request: the keyword arguments of the senders' API, without the model."""
@@ -100,26 +112,30 @@ class Conversation(Generic[ResponseT]):
         return await arun(self._stream(request, options, is_async=True))
 
     def run_session_tool(self, request: Request, arguments: str | Mapping[str, Any]) -> str:
-        """Answer the model's call of `SESSION_TOOL`. It reads only what the user has cited in this conversation."""
-        return run(run_session_tool(self._sessions, value_of(read_request(request)), self._ledger, arguments))
+        """Answer the model's call of `SESSION_TOOL`, from this request's history or a session that its user cited."""
+        return run(self._search(request, arguments))
 
     async def arun_session_tool(self, request: Request, arguments: str | Mapping[str, Any]) -> str:
-        return await arun(run_session_tool(self._sessions, value_of(read_request(request)), self._ledger, arguments))
+        return await arun(self._search(request, arguments))
 
-    def _keep(self, before: Machine, after: Machine) -> None:
-        if after.ledger is not before.ledger:
+    def _search(self, request: Request, arguments: object) -> Program[str]:
+        return run_session_tool(
+            self._sessions, value_of(read_request(request)), self._ledger, arguments, self._session_id
+        )
+
+    def _keep(self, before: State, after: State) -> None:
+        if after.ledger is not before.ledger or after.summaries is not before.summaries:
             with self._lock:
                 self._ledger = self._ledger.merged(before.ledger, after.ledger)
-        if isinstance(after, Compacting) and isinstance(before, Compacting) and after.memos is not before.memos:
-            self._memos = after.memos
+                self._summaries = self._summaries.merged(before.summaries, after.summaries)
 
-    def _driver(self, prompt: Prompt, options: SendOptions, *, is_stream: bool = False) -> Driver:
+    def _driver(self, request: Request, options: SendOptions, *, is_stream: bool = False) -> Driver:
         if options:
             reject_unknown(options, SendOptions)
         setup = self._setup
         turn = Turn(
             chain=tuple(self._senders),
-            request=prompt,
+            request=request,
             now=int(setup.clock()),
             cited=as_cited(options["cite"]) if "cite" in options else (),
             own_id=self._session_id,
@@ -131,37 +147,35 @@ class Conversation(Generic[ResponseT]):
             mentions=Mentions.TEXT if self._sessions is None else Mentions.READ,
             is_stream=is_stream,
         )
-        return Driver(begin_turn(turn, prompt, self._ledger, self._memos), self._keep, setup.look_up, self._sessions)
+        return Driver(begin(turn, self._ledger, self._summaries), self._keep, setup.look_up, self._sessions)
 
-    def _call(self, sent: Send) -> Program[Answered]:
-        return Answered((yield self._senders[sent.route](sent.route, dict(sent.request))))
+    def _call(self, sent: Send | Summarise) -> Program[Answered]:
+        return Answered((yield self._senders[sent.route](sent.route, sent.request)))
 
     def _send(self, request: Request, options: SendOptions) -> Program[Result[Served[ResponseT], NoRoute | BadInput]]:
-        prompt = read_request(request, streaming=False)
-        if isinstance(prompt, Failure):
-            return prompt
-        outcome = yield from self._driver(prompt.unwrap(), options).drive(self._call)
+        if isinstance(request, Mapping) and request.get("stream"):
+            return Failure(BadInput("the request asks for a stream: use stream or astream"))
+        outcome = yield from self._driver(request, options).drive(self._call)
         return cast("Done", outcome).result
 
     def _stream(
         self, request: Request, options: SendOptions, *, is_async: bool
     ) -> Program[Result[Stream, NoRoute | BadInput]]:
-        sources: list[SenderStream] = []
+        sources: list[tuple[Send, SenderStream]] = []
 
-        def call(sent: Send) -> Program[Answered | Replied | Suspended]:
-            if sent.is_summary:
-                return (yield from self._call(sent))
+        def call(sent: Send | Summarise) -> Program[Answered | Replied | Suspended]:
             stream = yield self._senders[sent.route](sent.route, {**sent.request, "stream": True})
-            sources.append(SenderStream(sent, stream, is_async=is_async))
-            return (yield from sources[-1].open())
+            source = SenderStream(stream, is_async=is_async)
+            if isinstance(sent, Summarise):
+                return Answered((yield from source.read_all()))
+            sources.append((sent, source))
+            return (yield from source.open())
 
-        prompt = read_request(request)
-        if isinstance(prompt, Failure):
-            return prompt
-        driver = self._driver(prompt.unwrap(), options, is_stream=True)
+        driver = self._driver(request, options, is_stream=True)
         outcome = yield from driver.drive(call)
         if isinstance(outcome, Done) and isinstance(outcome.result, Failure):
             return outcome.result
         # An answer of last resort comes from an earlier call than the last.
-        answering = [one for one in sources if driver.served is None or one.sent.route == driver.served.route]
-        return Success(Stream(driver, answering[-1]))
+        served = driver.served
+        answering = [(sent, source) for sent, source in sources if served is None or source.last is served.response]
+        return Success(Stream(driver, *answering[-1]))

@@ -19,9 +19,9 @@ class Stream:
     the start, and `served` once the last event has been read.
     """
 
-    def __init__(self, driver: Driver, source: "SenderStream") -> None:
-        self.route = source.sent.route
-        self.request: Request = source.sent.request
+    def __init__(self, driver: Driver, sent: Send, source: "SenderStream") -> None:
+        self.route = sent.route
+        self.request: Request = sent.request
         self._driver = driver
         self._source = source
         self._unread = source.unread
@@ -79,7 +79,7 @@ class Stream:
 class SenderStream:
     """A sender's stream, sync or async. It is closed at its end, and on any error or cancellation."""
 
-    def __init__(self, sent: Send, stream: Any, *, is_async: bool) -> None:
+    def __init__(self, stream: Any, *, is_async: bool) -> None:
         if hasattr(stream, "keys") or hasattr(stream, "__pydantic_extra__") or isinstance(stream, str):
             raise TypeError(
                 "the sender was asked for a stream and returned one response: pass on the request's 'stream'"
@@ -87,10 +87,9 @@ class SenderStream:
         self.is_async = is_async and hasattr(stream, "__aiter__")
         self._stream = stream
         self._iterator = aiter(stream) if self.is_async else iter(stream)
-        self.sent = sent
         self.unread: deque[Any] = deque()
         self._so_far = StreamSoFar()
-        self._last: Any = None
+        self.last: Any = None
         self.closed = False
 
     def open(self) -> Program[Replied | Suspended]:
@@ -104,8 +103,13 @@ class SenderStream:
                 break
         return self.replied(committed=False)
 
+    def read_all(self) -> Program[list[Any]]:
+        while (event := (yield from self.next())) is not _END:
+            self.unread.append(event)
+        return list(self.unread)
+
     def replied(self, *, committed: bool) -> Replied:
-        return Replied(self._so_far.reply(), self._last, committed)
+        return Replied(self._so_far.reply(), self.last, committed)
 
     def next(self) -> Program[Any]:
         try:
@@ -118,7 +122,7 @@ class SenderStream:
         if event is _END:
             yield from self.close()
         else:
-            self._so_far, self._last = self._so_far.after(event), event
+            self._so_far, self.last = self._so_far.after(event), event
         return event
 
     def close(self) -> Program[None]:

@@ -6,13 +6,24 @@ from returns.result import Success
 
 from routefit_core import Ledger, Missing
 from routefit_core.fallback.fingerprints import Draft
-from routefit_core.routing import Answered, Done, Loaded, LookUp, Paused, Raised, Read, Replied, Send, begin, step
-from routefit_core.routing.compacting import step_compacting
+from routefit_core.routing import (
+    Answered,
+    Done,
+    Loaded,
+    LookUp,
+    Paused,
+    Raised,
+    Read,
+    Replied,
+    Send,
+    Summarise,
+    begin,
+    step,
+)
 from routefit_core.routing.offers import offer, out_of_routes
-from routefit_core.routing.state import Owner, State
+from routefit_core.routing.state import Owner
 from routefit_core.wire.digests import digests_of
-from routefit_core.wire.requests import read_request
-from routefit_core.wire.settings import read_settings
+from routefit_core.wire.prompts import read_request
 
 
 def counted(tokens):
@@ -28,26 +39,26 @@ def play(turn, answer, known=None, ledger=Ledger(), sessions=()):  # noqa: B008
     return run_on(begin(turn, ledger), answer, known, sessions)
 
 
-def play_in_a_framework(turn, answer, known=None, ledger=Ledger(), owner=Owner.FRAMEWORK):  # noqa: B008
+def play_in_a_framework(turn, answer, known=None, ledger=Ledger()):  # noqa: B008
     """The same, where a framework offers the chain's routes one at a time."""
-    prompt, (first, *rest), actions = prompt_of(turn.request), turn.chain, []
-    state = begin(evolve(turn, chain=(first,), owner=owner), ledger)
+    (first, *rest), actions = turn.chain, []
+    state = begin(evolve(turn, chain=(first,), owner=Owner.FRAMEWORK, is_open=bool(rest)), ledger)
     while True:
         state, more = run_on(state, answer, known)
         actions += more
         if isinstance(state.action, Done) and is_successful(state.action.result):
             return state, actions
         if rest:
-            state = offer(state, rest.pop(0), prompt)
-        elif owner is Owner.FRAMEWORK and isinstance((state := out_of_routes(state)).action, Paused):
-            state = offer(state, state.action.wanted, prompt)
+            state = offer(state, rest.pop(0), turn.request, is_open=bool(rest))
+        elif isinstance((state := out_of_routes(state)).action, Paused):
+            state = offer(state, state.action.wanted, turn.request)
         else:
             return state, actions
 
 
 def run_on(state, answer, known=None, sessions=()):
     actions = []
-    while isinstance(action := state.action, LookUp | Read | Send):
+    while isinstance(action := state.action, LookUp | Read | Send | Summarise):
         actions.append(action)
         if isinstance(action, LookUp):
             event = (known or {}).get(action.route, Missing.CAPACITY)
@@ -62,7 +73,7 @@ def run_on(state, answer, known=None, sessions=()):
                 if isinstance(reply, Exception)
                 else Answered(reply)
             )
-        state = (step if isinstance(state, State) else step_compacting)(state, event)
+        state = step(state, event)
     return state, actions
 
 
@@ -79,5 +90,5 @@ def prompt_of(request):
 
 
 def draft_of(request, lengths=()):
-    prompt, settings = prompt_of(request), read_settings(request)
-    return Draft(prompt, settings, digests_of(prompt, settings, lengths))
+    prompt = prompt_of(request)
+    return Draft(prompt, digests_of(prompt, lengths))

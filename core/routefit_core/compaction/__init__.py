@@ -1,1 +1,1 @@
-"""When to summarise a conversation, and what to keep. `routing.compacting` carries it out."""
+"""When to summarise a conversation, and the view that a route then gets. `routing.summarising` carries it out."""

@@ -1,90 +1,113 @@
-"""Ask for a summary, and judge the one that comes back. ADR 0023 has the rules."""
+"""The small records that stand beside a history for its older part. ADR 0023 has the rules, and the format."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
+from typing import Annotated, TypeAlias
 
-from attrs import evolve, field, frozen
+import msgspec
+from attrs import field, frozen
+from returns.result import Failure, Result, Success
 
-from routefit_core.compaction.keeping import Split
-from routefit_core.wire.frames import framed_summary
-from routefit_core.wire.prompts import Entry, Prompt, Speaker, editor_of
-from routefit_core.wire.replies import Answer, Stop
-from routefit_core.wire.sizes import utf8_bytes
+from routefit_core.errors import BadInput, quoted
+from routefit_core.routes import Route
+from routefit_core.wire.digests import history_digests
+from routefit_core.wire.prompts import Prompt
 
-LEAST_PIECE_BYTES = 512
-_PASSAGE_CHARS = 256
-# Some templates put the opening tag in the prompt. The closing one then has a line of its own.
-_REASONING = re.compile(r"\A(?:\s*<think>.*?</think>|.*?^</think>$)", re.DOTALL | re.MULTILINE)
+VERSION = 1
+MAX_SUMMARIES_BYTES = 1 << 24
+_Position = Annotated[int, msgspec.Meta(ge=0)]
 
-
-def summary_request(prompt: Prompt, split: Split, instruction: str) -> Prompt:
-    """The same system text, tools and messages, and one instruction. The route's cache holds nearly all of it."""
-    editor = editor_of(prompt)
-    asking = editor.new_message(Speaker.USER, instruction)
-    return Prompt(editor.for_summary(with_tools=True), (*prompt.messages[: split.shown], asking))
-
-
-def usable_summary(answer: Answer, replaced_bytes: int | None) -> str | None:
-    """The summary's text, unless it is empty, cut off, blocked, a tool call, or no smaller than what it replaces."""
-    if answer.said is None or answer.said.calls or answer.stop not in (Stop.FINISHED, None):
-        return None
-    text = _REASONING.sub("", "".join(answer.said.texts)).strip()
-    is_smaller = replaced_bytes is None or utf8_bytes(framed_summary(text)) < replaced_bytes
-    return text if text and is_smaller else None
+Gap: TypeAlias = tuple[_Position, _Position]
+"""A range of characters, in the history's transcript, that no summariser has seen."""
 
 
 @frozen
-class Fold:
-    """A history that no route takes whole, summarised piece by piece. `done` of its `passages` are in `summary`."""
+class Summary:
+    """It stands for the first `length` messages after the head, and was written to fit one route.
 
-    passages: tuple[str, ...] = field(repr=False)
-    piece_bytes: int
-    done: int = 0
-    summary: str = field(default="", repr=False)
+    Its writer may also have seen the answer that follows those, so the `digest` is of `digest_length` messages.
+    `parts` is its text in the history's order, with a `Gap` wherever some is missing. Positions count from the head.
+    `quoted` has the user's words that a view keeps, the dearest first: a message, and which of its quotes.
+    `standing` has the system messages and the provider's own compaction items that a view keeps.
+    """
 
-    @property
-    def piece_end(self) -> int:
-        end, left_bytes = self.done + 1, self.piece_bytes - utf8_bytes(self.passages[self.done])
-        while end < len(self.passages) and (left_bytes := left_bytes - utf8_bytes(self.passages[end])) >= 0:
-            end += 1
-        return end
-
-    @property
-    def is_last_piece(self) -> bool:
-        return self.piece_end == len(self.passages)
+    route_key: str
+    length: _Position
+    digest_length: _Position
+    digest: str
+    parts: tuple[str | Gap, ...] = field(repr=False)
+    quoted: tuple[tuple[_Position, _Position], ...] = field(default=(), repr=False)
+    standing: tuple[_Position, ...] = field(default=(), repr=False)
 
     @property
-    def piece(self) -> str:
-        return "".join(self.passages[self.done : self.piece_end])
+    def text(self) -> str:
+        return "\n\n".join(part for part in self.parts if isinstance(part, str))
 
-    def request(self, prompt: Prompt, instruction: str) -> Prompt:
-        so_far = f"<summary-so-far>\n{self.summary}\n</summary-so-far>\n\n" if self.summary else ""
-        editor = editor_of(prompt)
-        asking = editor.new_message(Speaker.USER, f"{so_far}<transcript>{self.piece}\n</transcript>\n\n{instruction}")
-        return Prompt(editor.for_summary(with_tools=False), (asking,))
-
-    def after(self, summary: str) -> "Fold":
-        return evolve(self, done=self.piece_end, summary=summary)
-
-    def smaller(self, most_bytes: int | None) -> "Fold | None":
-        half = min(self.piece_bytes, utf8_bytes(self.piece)) // 2
-        return evolve(self, piece_bytes=min(half, most_bytes or half)) if half >= LEAST_PIECE_BYTES else None
+    @property
+    def is_complete(self) -> bool:
+        return all(isinstance(part, str) for part in self.parts)
 
 
-def fold_of(prompt: Prompt, split: Split, piece_bytes: int) -> Fold:
-    passages = tuple(passage for at in split.dropped for passage in _passages(prompt.entries[at]))
-    return Fold(passages, max(piece_bytes, LEAST_PIECE_BYTES))
+@frozen
+class Summaries:
+    """One conversation's latest summaries, oldest first. Unlike a ledger, it holds text.
+
+    >>> Summaries.from_json(Summaries().to_json()).unwrap() == Summaries()
+    True
+    """
+
+    written: tuple[Summary, ...] = ()
+
+    def adding(self, new: Iterable[Summary]) -> "Summaries":
+        """Each route keeps its newest summary, and its two newest complete ones, since an edit may void the first."""
+        written = self.written
+        for summary in new:
+            own = [one for one in written if one.route_key == summary.route_key and one.is_complete and one != summary]
+            others = [one for one in written if one.route_key != summary.route_key]
+            written = (*others, *own[-1 if summary.is_complete else -2 :], summary)
+        return Summaries(written)
+
+    def since(self, earlier: "Summaries") -> tuple[Summary, ...]:
+        return tuple(one for one in self.written if one not in earlier.written)
+
+    def merged(self, before: "Summaries", after: "Summaries") -> "Summaries":
+        """Take over what a turn changed from `before` to `after`, although other turns may have added to these."""
+        return after if self is before else self.adding(after.since(before))
+
+    def of(self, history: Prompt) -> list[Summary]:
+        """Those that still stand for the start of this history."""
+        digests = history_digests(history, (one.digest_length for one in self.written)) if self.written else {}
+        return [one for one in self.written if digests.get(one.digest_length) == one.digest]
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(_Stored(VERSION, self.written)).decode()
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Result[Summaries, BadInput]":
+        if not isinstance(text, str | bytes) or len(text) > MAX_SUMMARIES_BYTES:
+            return Failure(BadInput("stored summaries are JSON text of at most 16 MiB"))
+        try:
+            stored = msgspec.json.decode(text, type=_Stored)
+        except (ValueError, RecursionError) as error:
+            return Failure(BadInput(f"the summaries are damaged: {quoted(str(error))}"))
+        if stored.version != VERSION:
+            return Failure(BadInput(f"the summaries have format version {stored.version}, and not {VERSION}"))
+        if not all(map(_is_sound, stored.summaries)):
+            return Failure(BadInput("the summaries are damaged: one does not agree with its own length"))
+        return Success(Summaries(stored.summaries))
 
 
-def _passages(entry: Entry) -> Iterator[str]:
-    """A message as text, in lengths that any piece can hold."""
-    calls, media = (f"[calls {call}]" for call in entry.calls), ["[an image or a file]"] * entry.has_media
-    text = f"\n\n{entry.speaker.value}: " + "\n".join([*entry.results, *entry.texts, *calls, *media])
-    text = text.replace("</transcript>", "</ transcript>")
-    start = 0
-    while start < len(text):
-        end = start + _PASSAGE_CHARS
-        space = text.rfind(" ", start + _PASSAGE_CHARS // 2, end) if end < len(text) else -1
-        end = space if space >= 0 else end
-        yield text[start:end]
-        start = end
+class _Stored(msgspec.Struct):
+    version: int
+    summaries: tuple[Summary, ...]
+
+
+def _is_sound(summary: Summary) -> bool:
+    kept = (*summary.standing, *dict(summary.quoted))
+    return bool(summary.parts) and max(kept, default=0) < summary.length <= summary.digest_length
+
+
+def summary_for(route: Route, chain: Sequence[Route], valid: Iterable[Summary]) -> Summary | None:
+    """A complete summary applies to its own route and to those after it. The one that reaches furthest is used."""
+    ranks = {one.key: rank for rank, one in enumerate(chain[: chain.index(route) + 1])}
+    usable = [one for one in valid if one.is_complete and one.route_key in ranks]
+    return max(reversed(usable), key=lambda one: (one.length, ranks[one.route_key]), default=None)

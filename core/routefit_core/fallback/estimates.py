@@ -8,8 +8,8 @@ import re
 
 from attrs import frozen
 
-from routefit_core.capacity import Capacity, Missing, Source
-from routefit_core.fallback.evidence import Counted, Evidence, LearnedLimit, advisory_capacity, is_fresh
+from routefit_core.capacity import Source
+from routefit_core.fallback.evidence import Counted, Evidence, LearnedLimit, Window, is_fresh
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.policy import RoutingPolicy
 from routefit_core.fallback.spoilage import Baseline
@@ -57,21 +57,18 @@ def scale_of(route: Route, evidence: Evidence | None) -> int | None:
 
 def estimate_of(draft: Draft, baseline: Baseline | None, scale: int) -> Estimate:
     added = baseline.added if baseline else draft.prompt.entries
-    texts = [entry.text for entry in added] + ([] if baseline else [settings_text(draft.settings)])
+    texts = [entry.text for entry in added] + ([] if baseline else [settings_text(draft.prompt.settings)])
     units = sum(len(_UNIT.findall(text)) for text in texts) + _MESSAGE_UNITS * len(added)
     is_plain_text = not any(entry.has_media or entry.has_reasoning for entry in added)
     return Estimate(baseline.tokens if baseline else 0, units, scale, is_plain_text)
 
 
-def cutting_limit(
-    lookup: Capacity | Missing, limit: LearnedLimit | None, now: int, policy: RoutingPolicy
-) -> int | None:
+def cutting_limit(window: Window, limit: LearnedLimit | None, now: int, policy: RoutingPolicy) -> int | None:
     """Where the route would cut. The most that it lately served is rounded up to a power of two, as windows are."""
-    recent = limit if limit and is_fresh(limit.taken_at, now, policy.evidence_seconds) else None
-    capacity = advisory_capacity(lookup, recent, now, policy)
-    if capacity and capacity.source is Source.OBSERVED:
-        return _power_of_two(capacity.limit_tokens)
-    return capacity.limit_tokens if capacity and capacity.may_skip else None
+    is_recent = limit is not None and is_fresh(limit.taken_at, now, policy.evidence_seconds)
+    if is_recent and window.likely and window.likely.source is Source.OBSERVED:
+        return _power_of_two(window.likely.limit_tokens)
+    return window.trusted_tokens
 
 
 def is_doubtful(tokens: int, estimate: Estimate, limit_tokens: int | None, earlier: Evidence | None) -> bool:

@@ -88,8 +88,54 @@ class LearnedLimit:
     reported_tokens: int | None = None
 
 
-def reported_tokens(lookup: Capacity | Missing) -> int | None:
-    return lookup.limit_tokens if isinstance(lookup, Capacity) and lookup.may_skip else None
+@frozen
+class Habits:
+    """What a route has shown of itself that is about neither one request nor its window.
+
+    `summary_failed_at` is the number of messages that the conversation had when the route last failed to summarise it,
+    and `summary_failures` how many times in a row it has.
+    """
+
+    route_key: str
+    taken_at: int = 0
+    summary_failed_at: int = 0
+    summary_failures: int = 0
+    output_cap_tokens: int | None = None
+
+
+@frozen
+class Window:
+    """All that is known now of one route's window.
+
+    `lookup` is what the services say. `current` adds a limit that a refusal stated, and is what judges the route and
+    sizes its references. `likely` says when to summarise. That bars no route, so weaker and older knowledge counts.
+    """
+
+    lookup: Capacity | Missing
+    current: Capacity | Missing
+    likely: Capacity | None
+
+    @property
+    def trusted_tokens(self) -> int | None:
+        """The limit, if it is sure enough to put the route off."""
+        return _trusted_tokens(self.current)
+
+    @property
+    def reported_tokens(self) -> int | None:
+        return _trusted_tokens(self.lookup)
+
+
+def window_of(lookup: Capacity | Missing, limit: LearnedLimit | None, now: int, policy: RoutingPolicy) -> Window:
+    reported = lookup if isinstance(lookup, Capacity) else None
+    is_usable = limit and is_fresh(limit.taken_at, now, policy.evidence_seconds * _ADVICE_LIFETIMES)
+    if not limit or not is_usable or has_more_room(lookup, limit.reported_tokens, limit):
+        return Window(lookup, lookup, reported)
+    if limit.is_stated:
+        stated = with_stated_limit(lookup, limit.tokens)
+        return Window(lookup, stated if is_fresh(limit.taken_at, now, policy.evidence_seconds) else lookup, stated)
+    # What was served is a little under the window, so a trusted window that is not far above it is the better number.
+    is_confirmed = reported and reported.may_skip and reported.limit_tokens < 2 * limit.tokens
+    return Window(lookup, lookup, reported if is_confirmed else Capacity(limit.tokens, source=Source.OBSERVED))
 
 
 def has_more_room(lookup: Capacity | Missing, then_reported: int | None, limit: LearnedLimit | None) -> bool:
@@ -101,30 +147,8 @@ def has_more_room(lookup: Capacity | Missing, then_reported: int | None, limit: 
     return earlier_tokens is not None and lookup.limit_tokens > earlier_tokens
 
 
-def capacity_now(
-    lookup: Capacity | Missing, limit: LearnedLimit | None, now: int, policy: RoutingPolicy
-) -> Capacity | Missing:
-    """The capacity that judges a route and sizes its references."""
-    if limit and limit.is_stated and is_fresh(limit.taken_at, now, policy.evidence_seconds):
-        return (
-            lookup if has_more_room(lookup, limit.reported_tokens, limit) else with_stated_limit(lookup, limit.tokens)
-        )
-    return lookup
-
-
-def advisory_capacity(
-    lookup: Capacity | Missing, limit: LearnedLimit | None, now: int, policy: RoutingPolicy
-) -> Capacity | None:
-    """The capacity that says when to compact. Advice bars no route, so weaker and older knowledge counts."""
-    capacity = lookup if isinstance(lookup, Capacity) else None
-    is_usable = limit and is_fresh(limit.taken_at, now, policy.evidence_seconds * _ADVICE_LIFETIMES)
-    if not limit or not is_usable or has_more_room(lookup, limit.reported_tokens, limit):
-        return capacity
-    if limit.is_stated:
-        return with_stated_limit(lookup, limit.tokens)
-    # What was served is a little under the window, so a trusted window that is not far above it is the better number.
-    is_confirmed = capacity and capacity.may_skip and capacity.limit_tokens < 2 * limit.tokens
-    return capacity if is_confirmed else Capacity(limit.tokens, source=Source.OBSERVED)
+def _trusted_tokens(capacity: Capacity | Missing) -> int | None:
+    return capacity.limit_tokens if isinstance(capacity, Capacity) and capacity.may_skip else None
 
 
 def finding_for(evidence: Evidence | None, draft: Draft, now: int, policy: RoutingPolicy) -> Finding | None:
@@ -137,7 +161,7 @@ def finding_for(evidence: Evidence | None, draft: Draft, now: int, policy: Routi
         if not (finding.skips_left and evidence.passed_over and is_recent):
             return None
     if isinstance(finding, Refused) and not finding.prompt_alone:
-        before, asked = finding.output_tokens, draft.settings.output_tokens
+        before, asked = finding.output_tokens, draft.prompt.settings.output_tokens
         # A request that names no output gets the server's default, which can't be compared with a number.
         if asked != before and (asked is None or before is None or asked < before):
             return None

@@ -5,7 +5,8 @@ from itertools import islice
 from attrs import field, frozen
 
 from routefit_core.wire.digests import Digests, message_digests, shows_whole_prompt, version_1_digest
-from routefit_core.wire.prompts import Prompt, Settings, Speaker
+from routefit_core.wire.messages import Speaker, read_entry
+from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.sizes import Size, size_of, utf8_bytes
 
 
@@ -39,13 +40,12 @@ class Draft:
     """The request that one route is about to get. Without `digests`, it neither uses nor leaves evidence."""
 
     prompt: Prompt
-    settings: Settings
     digests: Digests | None = field(repr=False)
 
     @property
     def is_whole(self) -> bool:
         """Whether the model should get all of this request, and no more."""
-        return self.digests is not None or shows_whole_prompt(self.prompt, self.settings)
+        return self.digests is not None or shows_whole_prompt(self.prompt)
 
     def fingerprint(self, sketch: Sketch | None) -> Fingerprint | None:
         length = len(self.prompt.messages)
@@ -60,16 +60,16 @@ class Draft:
     def sketch(self) -> Sketch | None:
         if self.digests is None:
             return None
-        newest = list(islice(message_digests(self.prompt, self.settings), 2))
+        newest = list(islice(message_digests(self.prompt), 2))
         is_first_message = len(self.prompt.messages) - self.prompt.head_length < 2
-        return Sketch(newest[0 if is_first_message else 1], size_of(self.prompt, self.settings))
+        return Sketch(newest[0 if is_first_message else 1], size_of(self.prompt))
 
     def extends(self, earlier: Fingerprint) -> bool:
         """The proof: this request equals the earlier one, or only adds messages to it."""
         if self.digests is None or earlier.length > len(self.prompt.messages):
             return False
         if earlier.is_version_1:
-            return version_1_digest(self.prompt, self.settings, earlier.length) == earlier.digest
+            return version_1_digest(self.prompt, earlier.length) == earlier.digest
         return self.digests.exact(earlier.length) == earlier.digest
 
     def nearly_extends(self, earlier: Fingerprint) -> bool:
@@ -82,12 +82,12 @@ class Draft:
         """It still has the earlier request's last settled message, and is no smaller but for `spare_bytes`."""
         if self.digests is None or earlier.sketch is None:
             return False
-        before, now = earlier.sketch.size, size_of(self.prompt, self.settings)
+        before, now = earlier.sketch.size, size_of(self.prompt)
         return (
             now.text_bytes + spare_bytes >= before.text_bytes
             and now.non_ascii_bytes + spare_bytes >= before.non_ascii_bytes
             and now.opaque_messages >= before.opaque_messages
-            and earlier.sketch.anchor in message_digests(self.prompt, self.settings)
+            and earlier.sketch.anchor in message_digests(self.prompt)
         )
 
     def may_have_shrunk(self, earlier: Fingerprint) -> bool:
@@ -95,7 +95,7 @@ class Draft:
         return any(entry.speaker is Speaker.USER for entry in added)
 
     def _turn_may_shrink(self) -> bool:
-        for entry in map(self.prompt.dialect.entry, reversed(self.prompt.messages)):
+        for entry in map(read_entry, reversed(self.prompt.messages)):
             if entry.speaker is Speaker.ASSISTANT and (entry.has_reasoning or any(entry.texts)):
                 return True
             if entry.opens_turn:

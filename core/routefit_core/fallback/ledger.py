@@ -1,18 +1,18 @@
 """One conversation's evidence. ADR 0014 has the rules, and `stored_ledger` the format."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from attrs import evolve, frozen
 from returns.result import Result
 
 from routefit_core.errors import BadInput
-from routefit_core.fallback.evidence import Evidence, LearnedLimit
+from routefit_core.fallback.evidence import Evidence, Habits, LearnedLimit
 from routefit_core.fallback.stored_ledger import read_ledger, write_ledger
 from routefit_core.references.citing import Rendering
 from routefit_core.routes import Route
 
-Note = TypeVar("Note", Evidence, LearnedLimit)
+Note = TypeVar("Note", Evidence, LearnedLimit, Habits)
 
 
 @frozen
@@ -25,9 +25,10 @@ class Ledger:
 
     evidence: tuple[Evidence, ...] = ()
     limits: tuple[LearnedLimit, ...] = ()
-    summary_failed_at: int | None = None
-    """The number of messages that the conversation had when a summary of it last failed."""
+    habits: tuple[Habits, ...] = ()
     renderings: tuple[Rendering, ...] = ()
+    view: tuple[str, int] | None = None
+    """The digest of the view that last answered, and the number of messages that the history had when it first did."""
 
     def get(self, route: Route) -> Evidence | None:
         return _find(self.evidence, route.key)
@@ -35,24 +36,35 @@ class Ledger:
     def limit(self, route: Route) -> LearnedLimit | None:
         return _find(self.limits, route.key)
 
+    def habits_of(self, route: Route) -> Habits:
+        return _find(self.habits, route.key) or Habits(route.key)
+
     def with_evidence(self, route: Route, new: Evidence | None) -> "Ledger":
-        return Ledger(_replaced(self.evidence, route.key, new), self.limits, self.summary_failed_at, self.renderings)
+        return Ledger(_replaced(self.evidence, route.key, new), self.limits, self.habits, self.renderings, self.view)
 
     def with_limit(self, route: Route, new: LearnedLimit | None) -> "Ledger":
         return self if new is self.limit(route) else evolve(self, limits=_replaced(self.limits, route.key, new))
+
+    def with_habits(self, route: Route, now: int, **changes: Any) -> "Ledger":
+        old = self.habits_of(route)
+        if (new := evolve(old, **changes)) == old:
+            return self
+        return evolve(self, habits=_replaced(self.habits, route.key, evolve(new, taken_at=now)))
 
     def merged(self, before: "Ledger", after: "Ledger") -> "Ledger":
         """Take over what a turn changed from `before` to `after`, although other turns may have changed this ledger."""
         if self is before:
             return after
-        evidence = _merged(self.evidence, before.evidence, after.evidence)
-        limits = _merged(self.limits, before.limits, after.limits)
-        renderings = self.renderings if after.renderings is before.renderings else after.renderings
-        failed_at = (self if after.summary_failed_at == before.summary_failed_at else after).summary_failed_at
-        return Ledger(evidence, limits, failed_at, renderings)
+        return Ledger(
+            _merged(self.evidence, before.evidence, after.evidence),
+            _merged(self.limits, before.limits, after.limits),
+            _merged(self.habits, before.habits, after.habits),
+            (self if after.renderings is before.renderings else after).renderings,
+            (self if after.view == before.view else after).view,
+        )
 
     def to_json(self) -> str:
-        return write_ledger(self.evidence, self.limits, self.summary_failed_at, self.renderings)
+        return write_ledger(self.evidence, self.limits, self.habits, self.renderings, self.view)
 
     @staticmethod
     def from_json(text: str | bytes) -> "Result[Ledger, BadInput]":
@@ -82,5 +94,5 @@ def _merged(current: tuple[Note, ...], before: Sequence[Note], after: Sequence[N
     return current
 
 
-def _recency(note: Evidence | LearnedLimit) -> tuple[int, int]:
+def _recency(note: Evidence | LearnedLimit | Habits) -> tuple[int, int]:
     return note.taken_at, note.fingerprint.length if isinstance(note, Evidence) else 0

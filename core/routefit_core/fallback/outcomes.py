@@ -1,7 +1,7 @@
 """What a routed request comes to."""
 
 from enum import StrEnum
-from typing import Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from attrs import field, frozen
 
@@ -11,8 +11,8 @@ from routefit_core.fallback.verdicts import Verdict
 from routefit_core.references.block import References
 from routefit_core.remedies import Advises, Remedy
 from routefit_core.routes import Reading, Route
+from routefit_core.wire.prompts import Request
 from routefit_core.wire.refusals import Refusal
-from routefit_core.wire.requests import Request
 from routefit_core.wire.wordings import RefusalKind
 
 ResponseT = TypeVar("ResponseT", covariant=True)
@@ -24,12 +24,14 @@ class Spoilt(StrEnum):
     CUT = "cut"
     DOUBTFUL = "doubtful"
     EMPTY = "empty"
+    NO_SUMMARY = "no_summary"
 
 
 _WORDS: dict[RefusalKind | Spoilt, str] = {
     Spoilt.CUT: "answered from a cut prompt",
     Spoilt.DOUBTFUL: "may have answered from a cut prompt",
     Spoilt.EMPTY: "gave an empty answer from a full window",
+    Spoilt.NO_SUMMARY: "wrote something that is no summary",
     RefusalKind.CONTEXT_OVERFLOW: "refused as too long",
     RefusalKind.RATE_LIMIT: "rate limited",
     RefusalKind.OUTPUT_LIMIT: "refused the requested output size",
@@ -40,10 +42,7 @@ _WORDS: dict[RefusalKind | Spoilt, str] = {
 
 @frozen
 class Failed(Advises):
-    """A route was called and did not serve. `error` is the exception, or the response that held the error.
-
-    A `spoilt` answer counts as an overflow.
-    """
+    """A route was called and did not serve. `error` is the exception, or the response that held the error."""
 
     route: Route
     refusal: Refusal
@@ -133,21 +132,30 @@ class SummaryCall:
 
 @frozen
 class Compaction:
-    """What a turn did to shorten its history.
+    """What a step did to give its route a shorter view.
 
-    `messages` is how many a summary replaced, which is none if every summary was rejected. `result_bytes` is the size
-    that oversized tool results were cut to, if any were.
+    `messages` is how many a new summary stands for. `failures` has each summary call that gave none. `is_partial` says
+    that no summariser has seen part of what the view leaves out. `result_bytes` is the size that tool results were cut
+    to, if any were.
     """
 
     messages: int = 0
     calls: tuple[SummaryCall, ...] = ()
     result_bytes: int | None = None
+    failures: tuple[Failed, ...] = ()
+    is_partial: bool = False
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether a summary was wanted, and none came of it, or only part of one."""
+        return self.is_partial or (bool(self.failures) and not self.messages)
 
     def __str__(self) -> str:
         routes = ", ".join(dict.fromkeys(str(call.route) for call in self.calls))
         notes = [
-            self.calls
-            and (f"{self.messages:,} messages summarised on {routes}" if self.messages else "a summary failed"),
+            self.messages and f"{self.messages:,} messages summarised" + f" on {routes}" * bool(routes),
+            self.failures and not self.messages and f"a summary failed ({self.failures[-1]})",
+            self.is_partial and "some messages left out with no summary",
             self.result_bytes and f"tool results cut to {self.result_bytes:,} bytes",
         ]
         return ", ".join(str(note) for note in notes if note)
@@ -155,7 +163,7 @@ class Compaction:
 
 @frozen
 class Served(Generic[ResponseT]):
-    """An answer. `request` is what was sent, references included: continue the conversation from it."""
+    """An answer. `request` is what was sent. `history` is all the messages, with any cited text: go on from those."""
 
     route: Route
     response: ResponseT = field(repr=False)
@@ -170,6 +178,7 @@ class Served(Generic[ResponseT]):
     lowered_output_tokens: int | None = None
     summary_due: bool = False
     compaction: Compaction | None = None
+    history: list[Any] = field(factory=list, repr=False)
 
     def __str__(self) -> str:
         notes = [
@@ -177,7 +186,7 @@ class Served(Generic[ResponseT]):
             self.references and f"references fitted to {self.references.max_bytes:,} bytes each",
             self.compaction,
             self.lowered_output_tokens and f"output lowered to {self.lowered_output_tokens:,} tokens",
-            self.truncated and "the server seems to have cut the prompt",
+            self.truncated and "the model may not have seen the whole conversation",
             self.rollover_due and "rollover is due",
         ]
         return f"{self.route}: served, {', '.join(str(note) for note in notes if note)}"

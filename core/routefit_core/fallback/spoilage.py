@@ -5,7 +5,7 @@ from attrs import frozen
 from routefit_core.capacity import Capacity, Missing
 from routefit_core.fallback.evidence import Counted, Cut, Evidence, is_about
 from routefit_core.fallback.fingerprints import Draft
-from routefit_core.wire.prompts import Entry
+from routefit_core.wire.messages import Entry
 from routefit_core.wire.replies import Answer, Stop
 from routefit_core.wire.sizes import floor_tokens, system_entries, text_bytes, utf8_bytes
 
@@ -39,13 +39,13 @@ def baseline_for(evidence: Evidence | None, draft: Draft) -> Baseline | None:
         return Baseline(tokens, prompt.entries_from(earlier.length))
     if draft.nearly_extends(earlier):
         removed_bytes = earlier.last_bytes - utf8_bytes(prompt.entry(earlier.length - 1).text)
-        return Baseline(tokens - max(0, removed_bytes), prompt.entries_from(earlier.length))
+        return Baseline(max(0, tokens - max(0, removed_bytes)), prompt.entries_from(earlier.length))
     return Baseline(tokens, ()) if isinstance(finding, Cut) and is_about(evidence, draft) else None
 
 
 def from_nothing(draft: Draft) -> Baseline:
     """With no count to build on, the whole request counts as added."""
-    return Baseline(0, (*system_entries(draft.settings), *draft.prompt.entries))
+    return Baseline(0, (*system_entries(draft.prompt.settings), *draft.prompt.entries))
 
 
 def judge_count(

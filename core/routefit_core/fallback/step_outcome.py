@@ -22,6 +22,7 @@ class Outcome:
     rollover_due: bool
     summary_due: bool
     summarised_messages: int
+    summary_failed: bool = False
 
 
 def outcome_fields(served: Served[object]) -> dict[str, Any]:
@@ -36,6 +37,7 @@ def outcome_fields(served: Served[object]) -> dict[str, Any]:
         "rollover_due": served.rollover_due,
         "summary_due": served.summary_due,
         "summarised_messages": served.compaction.messages if served.compaction else 0,
+        "summary_failed": bool(served.compaction and served.compaction.has_failed),
     }
 
 

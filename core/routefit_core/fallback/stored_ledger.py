@@ -1,4 +1,4 @@
-"""The ledger's JSON. It writes format version 2, and reads versions 1 and 2. ADR 0014 has both."""
+"""The ledger's JSON. It writes format version 3, and reads versions 1 to 3. ADR 0014 has them."""
 
 from collections.abc import Sequence
 from typing import Annotated, TypeAlias
@@ -9,16 +9,18 @@ from returns.result import Failure, Result, Success
 
 from routefit_core.checks import MAX_COUNT
 from routefit_core.errors import BadInput, quoted
-from routefit_core.fallback.evidence import Counted, Cut, Evidence, Finding, LearnedLimit, Refused, Rejected
+from routefit_core.fallback.evidence import Counted, Cut, Evidence, Finding, Habits, LearnedLimit, Refused, Rejected
 from routefit_core.fallback.fingerprints import Fingerprint, Sketch
 from routefit_core.references.citing import Rendering
 from routefit_core.routes import Route
 from routefit_core.wire.sizes import Size
 
-VERSION = 2
+VERSION = 3
 MAX_LEDGER_BYTES = 1 << 20
 
-Parts: TypeAlias = tuple[tuple[Evidence, ...], tuple[LearnedLimit, ...], int | None, tuple[Rendering, ...]]
+Parts: TypeAlias = tuple[
+    tuple[Evidence, ...], tuple[LearnedLimit, ...], tuple[Habits, ...], tuple[Rendering, ...], tuple[str, int] | None
+]
 _Count = Annotated[int, msgspec.Meta(gt=0, le=MAX_COUNT)]
 _Amount = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
 _Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
@@ -43,12 +45,24 @@ class _Row(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     doubtful: bool = False
 
 
-class _Version2(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+class _HabitsRow(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    route_key: _Digest
+    taken_at: int
+    summary_failed_at: _Amount = 0
+    summary_failures: _Amount = 0
+    output_cap_tokens: _Count | None = None
+
+
+class _Stored(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """Versions 2 and 3. Only version 2 has `summary_failed_at`, and only version 3 has `habits` and `view`."""
+
     version: int
     evidence: list[_Row]
     limits: tuple[tuple[_Digest, _Count, int, bool, _Count | None], ...] = ()
     summary_failed_at: _Count | None = None
     cited: tuple[tuple[_Digest, _Amount, int | None, _Count], ...] = ()
+    habits: tuple[_HabitsRow, ...] = ()
+    view: tuple[_Digest, _Amount] | None = None
 
 
 class _Version1Row(msgspec.Struct, forbid_unknown_fields=True):
@@ -73,15 +87,17 @@ class _AnyVersion(msgspec.Struct):
 def write_ledger(
     evidence: Sequence[Evidence],
     limits: Sequence[LearnedLimit],
-    summary_failed_at: int | None,
+    habits: Sequence[Habits],
     renderings: Sequence[Rendering],
+    view: tuple[str, int] | None,
 ) -> str:
-    stored = _Version2(
+    stored = _Stored(
         VERSION,
         list(map(_row, evidence)),
         tuple(map(astuple, limits)),
-        summary_failed_at,
-        tuple(map(astuple, renderings)),
+        cited=tuple(map(astuple, renderings)),
+        habits=tuple(_HabitsRow(*astuple(one)) for one in habits),
+        view=view,
     )
     return msgspec.json.encode(stored).decode()
 
@@ -93,8 +109,8 @@ def read_ledger(text: str | bytes) -> Result[Parts, BadInput]:
         version = msgspec.json.decode(text, type=_AnyVersion).version
         if version == 1:
             stored = _migrated(msgspec.json.decode(text, type=_Version1))
-        elif version == VERSION:
-            stored = msgspec.json.decode(text, type=_Version2)
+        elif version in (2, 3):
+            stored = msgspec.json.decode(text, type=_Stored)
         else:
             readable = f"this routefit reads versions 1 to {VERSION}"
             return Failure(BadInput(f"the ledger has format version {quoted(version)}, and {readable}"))
@@ -102,12 +118,15 @@ def read_ledger(text: str | bytes) -> Result[Parts, BadInput]:
             raise BadInput("a route is listed twice")
         limits = tuple(LearnedLimit(*one) for one in stored.limits)
         renderings = tuple(Rendering(*one) for one in stored.cited)
-        return Success((tuple(map(_evidence, stored.evidence)), limits, stored.summary_failed_at, renderings))
+        habits = tuple(Habits(*msgspec.structs.astuple(one)) for one in stored.habits)
+        if stored.summary_failed_at:  # Version 2 does not say whose summary it was.
+            habits = tuple(Habits(row.route, row.at, stored.summary_failed_at, 1) for row in stored.evidence)
+        return Success((tuple(map(_evidence, stored.evidence)), limits, habits, renderings, stored.view))
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         return Failure(BadInput(f"the ledger is damaged: {quoted(str(error))}"))
 
 
-def _migrated(old: _Version1) -> _Version2:
+def _migrated(old: _Version1) -> _Stored:
     rows = [
         _Row(
             Route(*row.route).key,
@@ -123,7 +142,7 @@ def _migrated(old: _Version1) -> _Version2:
         for row in old.evidence
     ]
     limits = tuple((Route(*row.route).key, *row.limit, True, None) for row in old.evidence if row.limit)
-    return _Version2(VERSION, rows, limits)
+    return _Stored(VERSION, rows, limits)
 
 
 def _row(evidence: Evidence) -> _Row:

@@ -10,7 +10,8 @@ from routefit_core.errors import BadInput
 from routefit_core.references.budget import BudgetPolicy
 from routefit_core.references.mentions import Mention, as_cited, find_mentions, select_sources
 from routefit_core.wire.frames import ids_in_blocks
-from routefit_core.wire.prompts import Entry, Prompt, Speaker
+from routefit_core.wire.messages import Entry, Speaker
+from routefit_core.wire.prompts import Prompt
 
 
 @frozen
@@ -58,7 +59,7 @@ def entering_positions(prompt: Prompt) -> list[int]:
 def newest_position(prompt: Prompt, *, is_from_the_user: bool) -> list[int]:
     """The last entering message alone. After a tool call it may be the tool's, unless the host knows better."""
     entering = entering_positions(prompt)[:1]
-    return entering if is_from_the_user else [at for at in entering if at not in set(_after_a_tool_call(prompt))]
+    return entering if is_from_the_user else [at for at in entering if at not in set(after_a_tool_call(prompt))]
 
 
 def find_citations(prompt: Prompt, new: Collection[int], renderings: Sequence[Rendering] = ()) -> list[Citation]:
@@ -116,7 +117,7 @@ def _mentioned(prompt: Prompt, new: Collection[int], renderings: Sequence[Render
         for at, entry in enumerate(prompt.entries)
         if _is_typed(entry) and (mentions := [one for text in entry.texts for one in find_mentions(text)])
     }
-    doubtful = set(found).intersection(_after_a_tool_call(prompt)).difference(new)
+    doubtful = set(found).intersection(after_a_tool_call(prompt)).difference(new)
     sure = {at: mentions for at, mentions in found.items() if at not in doubtful}
     explained = {one.session_id for mentions in sure.values() for one in mentions}
     if any(entry.speaker is Speaker.USER and not _is_typed(entry) for entry in prompt.entries):
@@ -129,7 +130,8 @@ def _mentioned(prompt: Prompt, new: Collection[int], renderings: Sequence[Render
     return sure
 
 
-def _after_a_tool_call(prompt: Prompt) -> Iterator[int]:
+def after_a_tool_call(prompt: Prompt) -> Iterator[int]:
+    """The positions between a tool call and the next answer, where a message in the user's role may be a tool's."""
     is_after = False
     for at, entry in enumerate(prompt.entries):
         if entry.speaker is Speaker.ASSISTANT:

@@ -6,8 +6,8 @@ taken out again and rendered.
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, Protocol, cast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
 
 from attrs import evolve, frozen
 from returns.result import Result
@@ -21,18 +21,15 @@ from routefit_core.references.fitting import Snapshot
 from routefit_core.references.mentions import find_mentions
 from routefit_core.references.placing import Placed, mentions_of, remembered, render_citations
 from routefit_core.sessions.session import Message, Session
+from routefit_core.wire.editing import with_changed_speech
 from routefit_core.wire.frames import BLOCK_WARNING, STAGE_CLOSING, STAGE_MARK, STAGE_OPENING, stages_in, without_blocks
-from routefit_core.wire.prompts import Dialect, Prompt, Speaker
+from routefit_core.wire.messages import Speaker
+from routefit_core.wire.prompts import Prompt
 
 LARGEST_WINDOW = Capacity(2**21)
 """What is staged is fitted to this, since it is not yet known which model will get it."""
 _FIELD = re.compile(rf"\s?{STAGE_MARK}(\w+)([^{STAGE_MARK}]*){STAGE_MARK}\s?")
 _ROLES: dict[str, Literal["user", "assistant"]] = {"user": "user", "assistant": "assistant"}
-
-
-class Stage(Dialect, Protocol):
-    def with_texts(self, message: Any, change: Callable[[str], str]) -> Any:
-        """Copy a user's message, with each text changed. A part whose text becomes empty is left out."""
 
 
 @frozen
@@ -74,7 +71,7 @@ def unstaged(prompt: Prompt) -> Unstaged:
     for at, entry in enumerate(prompt.entries):
         if entry.speaker is Speaker.USER and (stages := [stage for text in entry.texts for stage in stages_in(text)]):
             excerpts.update((one.session.id, one) for stage in stages for one in _excerpts(stage))
-            messages[at] = cast("Stage", prompt.dialect).with_texts(messages[at], _without_stages)
+            messages[at] = with_changed_speech(messages[at], _without_stages)
     is_same = all(new is old for new, old in zip(messages, prompt.messages, strict=True))
     return Unstaged(prompt if is_same else evolve(prompt, messages=tuple(messages)), excerpts)
 

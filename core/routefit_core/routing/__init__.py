@@ -2,9 +2,10 @@
 
 `begin` gives the first state. A driver performs `state.action`, passes what happened to `step`, and stops at `Done`.
 
-    LookUp(route)        -> a Capacity, Missing or LookupFailed
-    Read(mentions)       -> Loaded
-    Send(route, request) -> Answered or Raised
+    LookUp: route             -> a Capacity, Missing or LookupFailed
+    Read: mentions            -> Loaded
+    Send: route, request      -> Answered or Raised
+    Summarise: route, request -> Answered or Raised
 """
 
 from routefit_core.routing.actions import (
@@ -20,11 +21,13 @@ from routefit_core.routing.actions import (
     Read,
     Replied,
     Send,
+    State,
+    Summarise,
 )
-from routefit_core.routing.state import State, Turn
+from routefit_core.routing.state import Turn
 from routefit_core.routing.transitions import begin, step
 
 __all__ = [
     "Action", "Answered", "Done", "Event", "Loaded", "LookUp", "Paused", "Propagate", "Raised", "Read", "Replied",
-    "Send", "State", "Turn", "begin", "step",
+    "Send", "State", "Summarise", "Turn", "begin", "step",
 ]  # fmt: skip

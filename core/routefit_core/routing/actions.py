@@ -7,14 +7,18 @@ from attrs import field, frozen
 from returns.result import Result
 
 from routefit_core.capacity import Lookup
+from routefit_core.compaction.asking import Piece
+from routefit_core.compaction.summaries import Summaries
 from routefit_core.errors import BadInput
-from routefit_core.fallback.outcomes import NoRoute, Served
+from routefit_core.fallback.ledger import Ledger
+from routefit_core.fallback.outcomes import Attempt, NoRoute, Served
 from routefit_core.fallback.verdicts import Verdict
 from routefit_core.references.block import References
 from routefit_core.references.mentions import Mention
 from routefit_core.routes import Route
+from routefit_core.routing.state import Call, Progress, Shaped, Turn
 from routefit_core.sessions.session import Session
-from routefit_core.wire.prompts import Prompt
+from routefit_core.wire.prompts import Prompt, Request
 from routefit_core.wire.replies import Reply
 
 
@@ -33,15 +37,44 @@ class Read:
 
 
 @frozen
-class Send:
-    """Call a route. `request` has the form of the turn's own, and `verdict` says why this route is tried."""
+class Calling:
+    """An action that calls a route. Send `request`, or build a framework's own request from `prompt`."""
 
-    route: Route
-    request: Any = field(repr=False)
-    references: References | None
+    call: Call = field(repr=False)
+
+    @property
+    def route(self) -> Route:
+        return self.call.route
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.call.prompt
+
+    @property
+    def request(self) -> dict[str, Any]:
+        return self.prompt.request
+
+
+@frozen
+class Send(Calling):
+    """Ask a route for the turn's answer. `verdict` says why it is tried."""
+
     verdict: Verdict
-    is_summary: bool = False
-    """The call is for a summary, which is never streamed or shown to the user."""
+    shaped: Shaped = field(repr=False)
+
+    @property
+    def references(self) -> References | None:
+        return self.shaped.placed[-1].references if self.shaped.placed else None
+
+
+@frozen
+class Summarise(Calling):
+    """Ask a route for a summary of its cached view, or of a `piece` of transcript. The user never sees the answer.
+
+    If the turn is a stream, stream this too, and report the list of all its events.
+    """
+
+    piece: Piece | None
 
 
 @frozen
@@ -93,8 +126,38 @@ class Replied:
     reply: Reply
     response: object = field(repr=False)
     committed: bool = False
-    received: Prompt | None = None
+    received: Request | None = field(default=None, repr=False)
 
 
-Action: TypeAlias = LookUp | Read | Send | Done | Propagate | Paused
+Action: TypeAlias = LookUp | Read | Send | Summarise | Done | Propagate | Paused
 Event: TypeAlias = Lookup | Loaded | Answered | Raised | Replied
+
+
+@frozen
+class State:
+    """Keep the last state's `ledger` and `summaries` for the conversation's next turn."""
+
+    turn: Turn
+    progress: Progress
+    action: Action
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.progress.ledger
+
+    @property
+    def summaries(self) -> Summaries:
+        return self.progress.summaries
+
+    @property
+    def attempts(self) -> tuple[Attempt, ...]:
+        return self.progress.attempts
+
+    @property
+    def served(self) -> Served[object] | None:
+        """The answer, if the turn ended with one."""
+        return self.action.result.value_or(None) if isinstance(self.action, Done) else None
+
+    @property
+    def failure(self) -> NoRoute | BadInput | None:
+        return self.action.result.swap().value_or(None) if isinstance(self.action, Done) else None

@@ -4,40 +4,39 @@ from collections.abc import Iterable, Mapping
 
 from attrs import evolve
 
-from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, Source
+from routefit_core.capacity import Lookup, LookupFailed, Missing, Source
+from routefit_core.errors import BadInput
 from routefit_core.fallback.estimates import scale_of
-from routefit_core.fallback.evidence import advisory_capacity, capacity_now
+from routefit_core.fallback.evidence import Window, window_of
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.policy import RoutingPolicy
 from routefit_core.references.budget import BudgetPolicy
 from routefit_core.references.placing import Placed
 from routefit_core.references.staging import staged, unstaged
 from routefit_core.routes import Route
-from routefit_core.routing.actions import Paused
-from routefit_core.routing.state import Round, State, Try
+from routefit_core.routing.actions import Paused, State
+from routefit_core.routing.state import Round, Try
 from routefit_core.routing.transitions import next_try
-from routefit_core.wire.prompts import Prompt
+from routefit_core.wire.prompts import Prompt, Request
 
 
-def offer(state: State, route: Route, prompt: Prompt) -> State:
+def offer(state: State, route: Route, request: Request, *, is_open: bool = False) -> State:
     """The framework is about to call this route, with the request as it has prepared it for that route."""
-    if state.problem:
+    if isinstance(state.failure, BadInput):
         return state
-    turn, progress = state.turn, state.progress
-    if route not in turn.chain:
-        turn = evolve(turn, chain=(*turn.chain, route))
-    if state.action == Paused(route):
-        wanted, *others = progress.queue
-        current = evolve(wanted, prompt=evolve(prompt, output_tokens=wanted.prompt.output_tokens))
-    else:  # The framework has its own reason, such as a compaction, so earlier plans for this route are void.
-        others = [one for one in progress.queue if one.route != route]
-        current = Try(route, prompt, Round.ADJUSTED if progress.all_offered else Round.FIRST)
-    return next_try(turn, evolve(progress, queue=(current, *others)))
+    progress, chain = state.progress, tuple(dict.fromkeys((*state.turn.chain, route)))
+    turn = evolve(state.turn, chain=chain, requests={**state.turn.requests, route: request}, is_open=is_open)
+    queue = progress.queue
+    if state.action != Paused(route):  # The framework has its own reason, so earlier plans for this route are void.
+        current = Try(route, Round.ADJUSTED if progress.all_offered else Round.FIRST)
+        queue = (current, *(one for one in queue if one.route != route))
+    histories = {other: history for other, history in progress.histories.items() if other != route}
+    return next_try(turn, evolve(progress, queue=queue, histories=histories))
 
 
 def out_of_routes(state: State) -> State:
     """The framework is about to fail the turn. Have it offer a route that was put off, if one is left."""
-    if state.problem:
+    if isinstance(state.failure, BadInput):
         return state
     progress = evolve(state.progress, all_offered=True)
     if progress.queue:
@@ -45,10 +44,15 @@ def out_of_routes(state: State) -> State:
     return next_try(state.turn, progress)
 
 
-def window_to_share(lookups: Mapping[Route, Lookup], ledger: Ledger, now: int, policy: RoutingPolicy) -> int | None:
-    """The smallest of these routes' windows that a framework does not have from a catalog of its own."""
-    known = [advisory_capacity(_or_missing(one), ledger.limit(route), now, policy) for route, one in lookups.items()]
-    return min((one.limit_tokens for one in known if one and one.source is not Source.CATALOG), default=None)
+def windows_of(lookups: Mapping[Route, Lookup], ledger: Ledger, now: int, policy: RoutingPolicy) -> list[Window]:
+    known = {route: Missing.CAPACITY if isinstance(one, LookupFailed) else one for route, one in lookups.items()}
+    return [window_of(lookup, ledger.limit(route), now, policy) for route, lookup in known.items()]
+
+
+def window_to_share(windows: Iterable[Window]) -> int | None:
+    """The smallest of these windows that a framework does not have from a catalog of its own."""
+    known = [one.likely for one in windows if one.likely and one.likely.source is not Source.CATALOG]
+    return min((one.limit_tokens for one in known), default=None)
 
 
 def may_cut(routes: Iterable[Route], ledger: Ledger) -> bool:
@@ -56,21 +60,11 @@ def may_cut(routes: Iterable[Route], ledger: Ledger) -> bool:
 
 
 def staged_for(
-    prompt: Prompt,
-    lookups: Mapping[Route, Lookup],
-    ledger: Ledger,
-    now: int,
-    budget: BudgetPolicy,
-    policy: RoutingPolicy,
+    prompt: Prompt, windows: Iterable[Window], ledger: Ledger, budget: BudgetPolicy
 ) -> tuple[Prompt, tuple[Placed, ...]]:
     """Shrink staged text to the most that any of these routes gets, so that a framework measures a true size."""
     guarded, largest = unstaged(prompt), tuple[Placed, ...]()
-    for route, lookup in lookups.items():
-        capacity = capacity_now(_or_missing(lookup), ledger.limit(route), now, policy)
-        placed = guarded.rendered(capacity, budget, ledger.renderings).value_or(())
+    for window in windows:
+        placed = guarded.rendered(window.current, budget, ledger.renderings).value_or(())
         largest = max(largest, placed, key=lambda blocks: sum(len(one.references.block) for one in blocks))
     return (staged(guarded.prompt, largest) if largest else prompt), largest
-
-
-def _or_missing(lookup: Lookup) -> Capacity | Missing:
-    return Missing.CAPACITY if isinstance(lookup, LookupFailed) else lookup

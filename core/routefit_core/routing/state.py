@@ -6,12 +6,14 @@ from enum import Enum, IntEnum, auto
 from attrs import field, frozen
 
 from routefit_core.capacity import Capacity, Missing
-from routefit_core.compaction.policy import CompactionPolicy
-from routefit_core.errors import BadInput
+from routefit_core.compaction.summaries import Summaries, Summary
+from routefit_core.compaction.timing import CompactionPolicy
+from routefit_core.compaction.views import View
 from routefit_core.fallback.estimates import Estimate
+from routefit_core.fallback.evidence import Window, window_of
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.outcomes import Attempt, Served
+from routefit_core.fallback.outcomes import Attempt, Compaction, Served
 from routefit_core.fallback.policy import DEFAULT_ROUTING, RoutingPolicy
 from routefit_core.fallback.spoilage import Baseline
 from routefit_core.references.budget import DEFAULT_BUDGET, BudgetPolicy
@@ -19,10 +21,9 @@ from routefit_core.references.citing import Citation
 from routefit_core.references.excerpts import Excerpt
 from routefit_core.references.mentions import Mention
 from routefit_core.references.placing import Placed
+from routefit_core.references.staging import Unstaged
 from routefit_core.routes import Route
-from routefit_core.routing.actions import Action, Done
-from routefit_core.wire.prompts import Prompt
-from routefit_core.wire.requests import Request
+from routefit_core.wire.prompts import Prompt, Request
 
 
 class Owner(Enum):
@@ -31,8 +32,6 @@ class Owner(Enum):
     ROUTEFIT = auto()
     FRAMEWORK = auto()
     """It offers one route at a time, and says when it has run out."""
-    SILENT_FRAMEWORK = auto()
-    """It offers one route at a time, and never says whether another follows."""
 
 
 class Mentions(Enum):
@@ -47,10 +46,14 @@ class Mentions(Enum):
 
 @frozen
 class Turn:
-    """One request and the rules for routing it. `now` is seconds since the epoch."""
+    """One request and the rules for routing it. `now` is seconds since the epoch.
+
+    A framework prepares the request anew for each model, so a route may have its own in `requests`. `is_open` says that
+    the host may fall back to routes that are not in `chain`.
+    """
 
     chain: tuple[Route, ...]
-    request: Request | Prompt = field(repr=False)
+    request: Request = field(repr=False)
     now: int
     cited: tuple[Mention | str, ...] = ()
     own_id: str | None = None
@@ -62,6 +65,8 @@ class Turn:
     compaction: CompactionPolicy | None = None
     mentions: Mentions = Mentions.TEXT
     is_stream: bool = False
+    requests: Mapping[Route, Request] = field(factory=dict, repr=False)
+    is_open: bool = False
 
 
 class Round(IntEnum):
@@ -72,7 +77,20 @@ class Round(IntEnum):
     FAILING = auto()
     REFUSED = auto()
     ADJUSTED = auto()
+    SUMMARISED = auto()
     CUTTING = auto()
+    SHORTENED = auto()
+
+
+@frozen
+class Shortening:
+    """A try on a view whose summary stands for `length` messages.
+
+    With `most_bytes` the view may lose things: its summary may have gaps, and its tool results are cut to that size.
+    """
+
+    length: int
+    most_bytes: int | None = None
 
 
 @frozen
@@ -80,20 +98,77 @@ class Try:
     """A place in the queue. After the first round a route is asked whatever its evidence says."""
 
     route: Route
-    prompt: Prompt
     round: Round = Round.FIRST
+    output_tokens: int | None = None
     reference_bytes: int | None = None
+    shortening: Shortening | None = None
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Among views that lose things, the one that keeps most goes first."""
+        return self.round, -(self.shortening.most_bytes or 0) if self.shortening else 0
+
+
+@frozen
+class Shaped:
+    """The whole history with its cited text, the blocks of that text, and the view of it all that one route gets."""
+
+    history: Prompt
+    placed: tuple[Placed, ...]
+    view: View
 
 
 @frozen
 class Call:
     """What was known when a route was called."""
 
-    lookup: Capacity | Missing
+    route: Route
+    window: Window
     draft: Draft
     baseline: Baseline | None
-    placed: tuple[Placed, ...] = ()
-    estimate: Estimate | None = None
+    estimate: Estimate | None
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.draft.prompt
+
+
+class Output(Enum):
+    """The limit that a summary request puts on its answer."""
+
+    USUAL = auto()
+    LARGER = auto()
+    """An answer was cut off."""
+    NONE = auto()
+    """The sender does not know the setting."""
+
+
+@frozen
+class Writing:
+    """A summary for `route`, as it stands. The first of `writers` is asked next: for all of it, or else by pieces."""
+
+    route: Route
+    summary: Summary
+    writers: tuple[Route, ...]
+    by_pieces: bool = False
+    output: Output = Output.USUAL
+
+
+@frozen
+class Compacting:
+    """What a turn has done about summaries.
+
+    `asked` has each route and length that one was sought for. `too_many_bytes` is the least that each route has failed
+    to take, and `failed_writers` are not asked for another summary. `before` is what the turn began with.
+    """
+
+    before: Summaries
+    writing: Writing | None = None
+    report: Compaction = field(factory=Compaction)
+    calls: int = 0
+    asked: frozenset[tuple[Route, int]] = frozenset()
+    too_many_bytes: Mapping[Route, int] = field(factory=dict)
+    failed_writers: frozenset[Route] = frozenset()
 
 
 @frozen
@@ -104,39 +179,20 @@ class Progress:
     """
 
     ledger: Ledger
-    attempts: tuple[Attempt, ...] = ()
+    summaries: Summaries
+    compacting: Compacting
+    histories: Mapping[Route, Unstaged] = field(factory=dict)
     queue: tuple[Try, ...] = ()
     citations: tuple[Citation, ...] = ()
+    lookups: Mapping[Route, Capacity | Missing] = field(factory=dict)
+    attempts: tuple[Attempt, ...] = ()
     excerpts: Mapping[str, Excerpt] | None = None
     cut: Served[object] | None = None
     all_offered: bool = False
     bug: Exception | None = field(default=None, repr=False)
 
+    def history(self, route: Route) -> Prompt:
+        return self.histories[route].prompt
 
-@frozen
-class State:
-    """`pending` is what the next step needs: the call that was sent, or the lookup that waits for sessions."""
-
-    turn: Turn
-    progress: Progress
-    action: Action
-    pending: Call | Capacity | Missing | None = None
-
-    @property
-    def ledger(self) -> Ledger:
-        return self.progress.ledger
-
-    @property
-    def attempts(self) -> tuple[Attempt, ...]:
-        return self.progress.attempts
-
-    @property
-    def served(self) -> Served[object] | None:
-        """The answer, if the turn ended with one."""
-        return self.action.result.value_or(None) if isinstance(self.action, Done) else None
-
-    @property
-    def problem(self) -> BadInput | None:
-        """What was wrong with the turn's input, if it ended on that."""
-        failure = self.action.result.swap().value_or(None) if isinstance(self.action, Done) else None
-        return failure if isinstance(failure, BadInput) else None
+    def window(self, turn: Turn, route: Route) -> Window:
+        return window_of(self.lookups.get(route, Missing.CAPACITY), self.ledger.limit(route), turn.now, turn.policy)

@@ -1,16 +1,22 @@
-"""The step function itself: which action follows which event."""
+"""The step function itself: which action follows which event. ADR 0015 has the rules.
+
+next try -> LookUp -> Read, once -> consider -> Send -> accept, or fall back -> next try
+                                     |    ^
+                                     Summarise, as often as a summary needs
+"""
 
 from operator import attrgetter
+from typing import assert_never
 
 from attrs import evolve
 from returns.result import Failure, Result, Success
 
-from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, checked
+from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, checked, with_asked_window
 from routefit_core.checks import is_count
+from routefit_core.compaction.summaries import Summaries
 from routefit_core.errors import BadInput, quoted
-from routefit_core.fallback.evidence import capacity_now
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.outcomes import Attempt, Failed, NoRoute
+from routefit_core.fallback.outcomes import Attempt, Failed, MessageTooLong
 from routefit_core.fallback.verdicts import Reason, Verdict
 from routefit_core.references.placing import excerpts_of, mentions_of
 from routefit_core.routes import Route
@@ -26,64 +32,81 @@ from routefit_core.routing.actions import (
     Read,
     Replied,
     Send,
+    State,
+    Summarise,
 )
-from routefit_core.routing.assessing import Accept, Retry, assess
-from routefit_core.routing.judging import LATER_ROUNDS, judge_route, prepare_call
-from routefit_core.routing.learning import after_a_skip
-from routefit_core.routing.shaping import citations_to_read, needs_window, shape
-from routefit_core.routing.state import Call, Owner, Progress, Round, State, Try, Turn
-from routefit_core.wire.prompts import Prompt
-from routefit_core.wire.replies import UNEXPLAINED, Bug, read_exception, read_response
-from routefit_core.wire.requests import read_request
+from routefit_core.routing.after_call import Accept, FallBack, after_a_skip, assess
+from routefit_core.routing.before_call import (
+    LATER_ROUNDS,
+    citations_to_read,
+    judge_route,
+    needs_window,
+    prepare_call,
+    read_history,
+    shape,
+)
+from routefit_core.routing.retries import failure_of, next_view, plan_retry
+from routefit_core.routing.state import Compacting, Mentions, Owner, Progress, Round, Shaped, Try, Turn, Writing
+from routefit_core.routing.summarising import after_summary_call, early_summary, next_summary_call, start_summary
+from routefit_core.wire.replies import UNEXPLAINED, Bug, read_exception, read_response, read_whole_stream
+from routefit_core.wire.sizes import size_of
+
+_NO_SUMMARIES = Summaries()
 
 
-def begin(turn: Turn, ledger: Ledger) -> State:
+def begin(turn: Turn, ledger: Ledger, summaries: Summaries = _NO_SUMMARIES) -> State:
     """Check a turn and start on its chain."""
-
-    def start(prompt: Prompt) -> Result[State, BadInput]:
-        if problem := _problem(turn):
-            return Failure(problem)
-        queue = tuple([Try(route, prompt) for route in turn.chain])
-        return citations_to_read(turn, prompt, ledger).map(
-            lambda cited: next_try(turn, Progress(ledger, (), queue, cited))
-        )
-
-    started = start(turn.request) if isinstance(turn.request, Prompt) else read_request(turn.request).bind(start)
-    return started.value_or(None) or State(turn, Progress(ledger), Done(Failure(started.failure())))
+    if turn.compaction and turn.summary_tokens is not None:  # The host's own summary is sent as it is.
+        turn = evolve(turn, compaction=None)
+    started = _start(turn, ledger, summaries)
+    if isinstance(started, Failure):
+        return State(turn, Progress(ledger, summaries, Compacting(summaries)), Done(Failure(started.failure())))
+    return next_try(turn, started.unwrap())
 
 
 def step(state: State, event: Event) -> State:
     """Take what came of `state.action`, and give the next state."""
-    turn, progress, action, pending = state.turn, state.progress, state.action, state.pending
+    turn, progress, action, writing = state.turn, state.progress, state.action, state.progress.compacting.writing
     if isinstance(action, LookUp) and isinstance(event, (Capacity, Missing, LookupFailed)):
-        return _looked_up(turn, progress, checked(event, action.route))
-    if isinstance(pending, Call) and isinstance(action, Send) and isinstance(event, (Answered, Raised, Replied)):
-        return _replied(turn, progress, action, pending, as_replied(event))
-    if isinstance(pending, (Capacity, Missing)) and isinstance(event, Loaded):
+        return _looked_up(turn, progress, action.route, checked(event, action.route))
+    if isinstance(action, Send) and isinstance(event, (Answered, Raised, Replied)):
+        return _replied(turn, progress, action, _as_replied(event))
+    if isinstance(action, Summarise) and writing and isinstance(event, (Answered, Raised, Replied)):
+        if isinstance(event, Answered) and isinstance(event.response, list):
+            event = Replied(read_whole_stream(event.response), event.response)
+        return _consider(turn, after_summary_call(turn, progress, writing, action, _as_replied(event)))
+    if isinstance(action, Read) and isinstance(event, Loaded):
         excerpts = excerpts_of(progress.citations, event.sessions, progress.ledger.renderings)
         if isinstance(excerpts, Failure):
             return State(turn, progress, Done(excerpts))
-        return _consider(turn, evolve(progress, excerpts=excerpts.unwrap()), pending)
+        return _consider(turn, evolve(progress, excerpts=excerpts.unwrap()))
     raise TypeError(f"{type(event).__name__} is no answer to {type(action).__name__}")
 
 
-def as_replied(event: Answered | Raised | Replied) -> Replied:
-    if isinstance(event, Answered):
-        return Replied(read_response(event.response), event.response, event.committed)
-    return Replied(read_exception(event.error), event.error) if isinstance(event, Raised) else event
-
-
 def next_try(turn: Turn, progress: Progress) -> State:
-    if progress.queue:
-        route = progress.queue[0].route
-        if turn.pin is None or turn.pin == route:
-            return State(turn, progress, LookUp(route))
+    if not progress.queue:
+        return _end(turn, progress)
+    route = progress.queue[0].route
+    if turn.pin is not None and turn.pin != route:
         return _move_on(turn, progress, Verdict(route, Reason.NOT_PINNED))
-    if (cut := progress.cut) is None:
-        failure = Propagate(progress.bug) if progress.bug else Done(Failure(NoRoute(progress.attempts)))
-        return State(turn, progress, failure)
-    others = tuple(one for one in progress.attempts if not (isinstance(one, Failed) and one.error is cut.response))
-    return State(turn, progress, Done(Success(evolve(cut, attempts=others))))
+    if route not in progress.histories:
+        history = read_history(turn, turn.requests[route])
+        if isinstance(history, Failure):
+            return State(turn, progress, Done(Failure(history.failure())))
+        progress = evolve(progress, histories={**progress.histories, route: history.unwrap()})
+    return State(turn, progress, LookUp(route))
+
+
+def _start(turn: Turn, ledger: Ledger, summaries: Summaries) -> Result[Progress, BadInput]:
+    read = read_history(turn, turn.request)
+    if problem := read.failure() if isinstance(read, Failure) else _problem(turn):
+        return Failure(problem)
+    history = read.unwrap()
+    histories = {route: history for route in turn.chain if route not in turn.requests}
+    progress = Progress(ledger, summaries, Compacting(summaries), histories, tuple(map(Try, turn.chain)))
+    if turn.mentions is not Mentions.READ and not turn.cited:
+        return Success(progress)
+    return citations_to_read(turn, progress, history.prompt).map(lambda cited: evolve(progress, citations=cited))
 
 
 def _problem(turn: Turn) -> BadInput | None:
@@ -99,88 +122,132 @@ def _problem(turn: Turn) -> BadInput | None:
     return None
 
 
-def _looked_up(turn: Turn, progress: Progress, lookup: Lookup) -> State:
+def _looked_up(turn: Turn, progress: Progress, route: Route, lookup: Lookup) -> State:
     if isinstance(lookup, LookupFailed):
-        if needs_window(turn, progress):
+        if route == progress.queue[0].route and needs_window(turn, progress, route):
             return _move_on(turn, progress, lookup)
         lookup = Missing.CAPACITY
+    if route in progress.histories and (asked_tokens := progress.history(route).settings.window_tokens):
+        lookup = with_asked_window(lookup, asked_tokens)
+    progress = evolve(progress, lookups={**progress.lookups, route: lookup})
     if progress.citations and progress.excerpts is None:
-        return State(turn, progress, Read(mentions_of(progress.citations)), lookup)
-    return _consider(turn, progress, lookup)
+        return State(turn, progress, Read(mentions_of(progress.citations)))
+    return _consider(turn, progress)
 
 
-def _consider(turn: Turn, progress: Progress, lookup: Capacity | Missing) -> State:
-    """Shape the request for the try in hand, and judge its route."""
-    current, ledger = progress.queue[0], progress.ledger
-    route = current.route
-    shaped = shape(turn, progress, capacity_now(lookup, ledger.limit(route), turn.now, turn.policy))
+def _consider(turn: Turn, progress: Progress) -> State:
+    """Get the summary that the try in hand needs, and shape its request."""
+    current, compacting = progress.queue[0], progress.compacting
+    if compacting.writing:
+        return _write(turn, progress, compacting.writing)
+    if current.shortening and (current.route, current.shortening.length) not in compacting.asked:
+        return _consider(turn, start_summary(turn, progress, current.route, current.shortening.length))
+    shaped = shape(turn, progress, current)
     if isinstance(shaped, Failure):
         if not turn.budget.needs_capacity:
             return State(turn, progress, Done(Failure(shaped.failure())))
-        return _move_on(turn, progress, Verdict(route, Reason.NO_REFERENCE_ROOM))
-    prompt, placed = shaped.unwrap()
-    call = prepare_call(ledger, route, lookup, prompt, placed)
-    verdict = judge_route(turn, ledger, route, call)
+        return _move_on(turn, progress, Verdict(current.route, Reason.NO_REFERENCE_ROOM))
+    is_no_shorter = current.round in (Round.SUMMARISED, Round.SHORTENED) and (
+        size_of(shaped.unwrap().view.prompt).weight_bytes >= compacting.too_many_bytes[current.route]
+    )
+    if current.shortening and is_no_shorter:
+        again = next_view(turn, progress, current, current.shortening)
+        if again and again.round is current.round:
+            return _consider(turn, evolve(progress, queue=(again, *progress.queue[1:])))
+        return _move_on(turn, progress, None, again)
+    return _judge(turn, progress, shaped.unwrap())
+
+
+def _judge(turn: Turn, progress: Progress, shaped: Shaped) -> State:
+    """Send the request, unless its route is better asked later, or a summary goes first."""
+    current, prompt = progress.queue[0], shaped.view.prompt
+    route = current.route
+    call = prepare_call(
+        turn, progress, route, prompt.with_output(tokens) if (tokens := current.output_tokens) else prompt
+    )
+    verdict = judge_route(turn, progress.ledger, call)
     if later := LATER_ROUNDS.get(verdict.reason):
         if current.round is Round.FIRST and _another_goes_first(turn, progress, later):
-            progress = evolve(progress, ledger=after_a_skip(ledger, route))
-            return _move_on(
-                turn, progress, verdict, evolve(current, round=later), _a_later_route_served_before(progress)
-            )
+            progress = evolve(progress, ledger=after_a_skip(progress.ledger, route))
+            return _move_on(turn, progress, verdict, evolve(current, round=later))
         verdict = evolve(verdict, reason=Reason.LAST_RESORT)
     elif verdict.skip:
         return _move_on(turn, progress, verdict)
-    references = placed[-1].references if placed else None
-    return State(turn, progress, Send(route, prompt.dialect.request(prompt, route), references, verdict), call)
+    sent = Send(call, verdict, shaped)
+    if turn.compaction and not progress.compacting.asked and (early := early_summary(turn, progress, sent)):
+        return State(turn, progress, early) if isinstance(early, LookUp) else _consider(turn, early)
+    return State(turn, progress, sent)
+
+
+def _write(turn: Turn, progress: Progress, writing: Writing) -> State:
+    """Go on with a summary. Once it is complete, a route that it wins back is asked first again."""
+    progress, action = next_summary_call(turn, progress, writing)
+    if action:
+        return State(turn, progress, action)
+    if writing.summary.is_complete and writing.route != progress.queue[0].route and turn.owner is Owner.ROUTEFIT:
+        others = tuple(one for one in progress.queue if one.route != writing.route)
+        progress = evolve(progress, queue=(Try(writing.route), *others))
+    return _consider(turn, progress)
 
 
 def _another_goes_first(turn: Turn, progress: Progress, later: Round) -> bool:
-    if turn.owner is Owner.ROUTEFIT:
-        return turn.pin is None and any(other.round <= later for other in progress.queue[1:])
-    return turn.owner is Owner.FRAMEWORK or _a_later_route_served_before(progress)
+    if turn.owner is Owner.FRAMEWORK:
+        return True
+    return turn.pin is None and any(other.round <= later for other in progress.queue[1:])
 
 
-def _a_later_route_served_before(progress: Progress) -> bool:
-    """Under a framework that hides its chain, this is the only sign that a skip won't lose the turn."""
-    evidence = progress.ledger.get(progress.queue[0].route)
-    return progress.queue[0].round is Round.FIRST and evidence is not None and evidence.passed_over
-
-
-def _move_on(
-    turn: Turn, progress: Progress, attempt: Attempt, again: Try | None = None, followed: bool = False
-) -> State:
+def _move_on(turn: Turn, progress: Progress, attempt: Attempt | None, again: Try | None = None) -> State:
     """Finish with the try in hand. A route that may serve after all waits in the queue, in its round."""
     queue = progress.queue[1:]
     if again:
-        queue = tuple(sorted((*queue, again), key=attrgetter("round")))
-    progress = evolve(progress, queue=queue, attempts=(*progress.attempts, attempt))
-    if turn.owner is Owner.FRAMEWORK or (turn.owner is Owner.SILENT_FRAMEWORK and followed):
-        return State(turn, progress, Paused())
-    return next_try(turn, progress)
+        queue = tuple(sorted((*queue, again), key=attrgetter("rank")))
+    progress = evolve(progress, queue=queue, attempts=(*progress.attempts, attempt) if attempt else progress.attempts)
+    return State(turn, progress, Paused()) if turn.owner is Owner.FRAMEWORK else next_try(turn, progress)
 
 
-def _replied(turn: Turn, progress: Progress, sent: Send, call: Call, event: Replied) -> State:
+def _as_replied(event: Answered | Raised | Replied) -> Replied:
+    if isinstance(event, Answered):
+        return Replied(read_response(event.response), event.response, event.committed)
+    return Replied(read_exception(event.error), event.error) if isinstance(event, Raised) else event
+
+
+def _replied(turn: Turn, progress: Progress, sent: Send, event: Replied) -> State:
     if isinstance(event.reply, Bug):
         return _after_a_bug(turn, progress, event.reply.error, event.committed)
-    assessed = assess(turn, progress, sent, call, event, event.reply)
-    if isinstance(assessed, Accept):
-        progress = evolve(progress, ledger=assessed.ledger, queue=progress.queue[1:])
-        return State(turn, progress, Done(Success(assessed.served)))
-    fall_back, again = (assessed.fall_back, assessed.adjusted) if isinstance(assessed, Retry) else (assessed, None)
-    if event.committed:  # The prompt was taken, so the error is no evidence about it.
-        return next_try(turn, evolve(progress, queue=(), cut=None, attempts=(*progress.attempts, fall_back.failed)))
-    # Of two cut answers the later route's is kept, unless that route was asked last for having cut before.
-    is_better = fall_back.cut and (progress.cut is None or progress.queue[0].round is not Round.CUTTING)
-    assessed_progress = evolve(progress, ledger=fall_back.ledger, cut=fall_back.cut if is_better else progress.cut)
-    return _move_on(turn, assessed_progress, fall_back.failed, again, _a_later_route_served_before(progress))
+    match assessed := assess(turn, progress, sent, event, event.reply):
+        case Accept(ledger, served):
+            return State(turn, evolve(progress, ledger=ledger, queue=progress.queue[1:]), Done(Success(served)))
+        case FallBack(_, failed, _) if event.committed:  # The prompt was taken, so the error is no evidence about it.
+            return _end(turn, evolve(progress, queue=(), cut=None, attempts=(*progress.attempts, failed)))
+        case FallBack(ledger, failed, cut):
+            # Of two cut answers the later route's is kept, unless that route was asked last for having cut before.
+            is_better = cut and (progress.cut is None or progress.queue[0].round is not Round.CUTTING)
+            progress = evolve(progress, ledger=ledger, cut=cut if is_better else progress.cut)
+            progress, again = plan_retry(turn, progress, sent, failed)
+            return _move_on(turn, progress, failed, again)
+        case _:
+            assert_never(assessed)
 
 
 def _after_a_bug(turn: Turn, progress: Progress, error: Exception, committed: bool) -> State:
     """Without routefit the chain would have stopped at an earlier route that serves, so ask those that were put off."""
     route = progress.queue[0].route
     earlier = turn.chain[: turn.chain.index(route)]
-    waiting = tuple(one for one in progress.queue[1:] if one.route in earlier and one.round is not Round.ADJUSTED)
+    waiting = tuple(one for one in progress.queue[1:] if one.route in earlier and one.round in LATER_ROUNDS.values())
     if committed or not (waiting or progress.cut) or turn.owner is not Owner.ROUTEFIT:
         return State(turn, evolve(progress, queue=progress.queue[1:]), Propagate(error))
     attempts = (*progress.attempts, Failed(route, UNEXPLAINED, error))
     return next_try(turn, evolve(progress, queue=waiting, attempts=attempts, bug=error))
+
+
+def _end(turn: Turn, progress: Progress) -> State:
+    """The queue is empty. An answer in hand is never traded for a failure."""
+    if cut := progress.cut:
+        others = tuple(one for one in progress.attempts if not (isinstance(one, Failed) and one.error is cut.response))
+        return State(turn, progress, Done(Success(evolve(cut, attempts=others))))
+    if progress.bug:
+        return State(turn, progress, Propagate(progress.bug))
+    failure = failure_of(turn, progress)
+    if isinstance(failure, MessageTooLong) or not any(one.needs_compaction for one in progress.attempts):
+        progress = evolve(progress, summaries=progress.compacting.before)  # The history's length was not the cause.
+    return State(turn, progress, Done(Failure(failure)))

@@ -6,7 +6,13 @@ from typing import Any, Literal, TypeAlias
 
 from routefit_core.errors import BadInput, quoted
 from routefit_core.sessions.session import Message
-from routefit_core.wire.frames import SUMMARY_OPENING, SUMMARY_RECEIPT, unframed_summary, without_blocks
+from routefit_core.wire.frames import (
+    SUMMARY_OPENING,
+    SUMMARY_RECEIPT,
+    unframed_summary,
+    without_blocks,
+    without_reasoning,
+)
 from routefit_core.wire.shapes import dig, entries, fields, text_of
 
 Role: TypeAlias = Literal["user", "assistant"]
@@ -21,9 +27,10 @@ def spoken(role: Role, texts: Iterable[str], *, checkpoint: bool = False) -> lis
     text = "\n".join(filter(None, map(without_blocks, texts) if role == "user" else texts))
     if "<" in text:
         if role == "user" and text.startswith(SUMMARY_OPENING):
-            text, checkpoint = unframed_summary(text), True
-        if role == "assistant" and "</think>" in text and text.lstrip().startswith("<think>"):
-            text = text.partition("</think>")[2].lstrip()
+            summary, quotes = unframed_summary(text)
+            return [*(Message(role, one.text) for one in quotes), Message(role, summary, checkpoint=True)]
+        if role == "assistant":
+            text = without_reasoning(text)
     return [Message(role, text, checkpoint)] if text and not text.isspace() and text != SUMMARY_RECEIPT else []
 
 

@@ -9,7 +9,8 @@ import msgspec
 import xxhash
 from attrs import field, frozen
 
-from routefit_core.wire.prompts import Prompt, Settings
+from routefit_core.wire.prompts import Prompt
+from routefit_core.wire.settings import Settings
 from routefit_core.wire.shapes import fields
 
 _STATEFUL_TYPES = ("compaction", "item_reference")
@@ -46,45 +47,54 @@ class Digests:
         return None if body is None else xxhash.xxh3_64_hexdigest(self.head.translate(_ZEROED), body)
 
 
-def digests_of(prompt: Prompt, settings: Settings, lengths: Iterable[int] = ()) -> Digests | None:
+def digests_of(prompt: Prompt, lengths: Iterable[int] = ()) -> Digests | None:
     """Digest the whole request, and its prefixes of these lengths, in one pass. Every call reads every byte anew.
 
     There is no result when the request does not show the whole prompt, or holds a value that can't be read.
     """
-    total, start = len(prompt.messages), prompt.head_length
+    total, start, settings = len(prompt.messages), prompt.head_length, prompt.settings
     if not total or not settings.leaves_evidence:
         return None
     ends = {end for length in (total, *lengths) for end in (length - 1, length) if start <= end <= total}
     try:
-        forms = prompt.dialect.stable_forms(prompt.messages)
-        head = _encode([_settings(settings), *_messages(forms[:start])])
-        return Digests(head, _running_digests(b"", forms, start, ends))
+        head = _encode([_settings(settings), *_messages(prompt.messages[:start])])
+        return Digests(head, _running_digests(b"", prompt.messages, start, ends))
     except _UNREADABLE:
         return None
 
 
-def shows_whole_prompt(prompt: Prompt, settings: Settings) -> bool:
+def history_digests(prompt: Prompt, lengths: Iterable[int]) -> dict[int, str]:
+    """The digest of each of these numbers of messages after the head, whatever the settings and the system text."""
+    body = prompt.messages[prompt.head_length :]
+    ends = {length for length in lengths if length <= len(body)}
+    try:
+        digests = _running_digests(b"", body, 0, ends)
+    except _UNREADABLE:
+        digests = _running_digests(b"", [entry.text for entry in prompt.entries[prompt.head_length :]], 0, ends)
+    return {length: f"{digest:016x}" for length, digest in digests.items()}
+
+
+def shows_whole_prompt(prompt: Prompt) -> bool:
     """Say whether the model gets just what the request holds, with nothing added or dropped at the host's wish."""
     try:
-        _messages(prompt.dialect.stable_forms(prompt.messages))
+        _messages(prompt.messages)
     except _OutOfSight:
         return False
     except _UNREADABLE:
         pass  # A value that we can't read is still sent.
-    return settings.leaves_evidence
+    return prompt.settings.leaves_evidence
 
 
-def version_1_digest(prompt: Prompt, settings: Settings, length: int) -> str:
+def version_1_digest(prompt: Prompt, length: int) -> str:
     """The digest that a version 1 ledger holds, which runs over the settings and then all messages."""
-    forms = prompt.dialect.stable_forms(prompt.messages[:length])
-    return f"{_running_digests(_encode(_settings(settings)), forms, 0, [length])[length]:016x}"
+    return f"{_running_digests(_encode(_settings(prompt.settings)), prompt.messages, 0, [length])[length]:016x}"
 
 
-def message_digests(prompt: Prompt, settings: Settings) -> Iterator[str]:
+def message_digests(prompt: Prompt) -> Iterator[str]:
     """Each message's own digest, newest first. It also covers the settings that can change the window."""
-    room = {key: value for key, value in settings.prompting.items() if key in _ROOM_SETTINGS}
+    room = {key: value for key, value in prompt.settings.prompting.items() if key in _ROOM_SETTINGS}
     for message in reversed(prompt.messages):
-        yield xxhash.xxh3_64_hexdigest(_encode([room, *_messages(prompt.dialect.stable_forms([message]))]))
+        yield xxhash.xxh3_64_hexdigest(_encode([room, *_messages([message])]))
 
 
 def settings_text(settings: Settings) -> str:

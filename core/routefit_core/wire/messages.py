@@ -1,23 +1,83 @@
-"""Read and change one message of OpenAI's, Anthropic's, Gemini's, Bedrock's or Ollama's API."""
+"""Read one message of OpenAI's, Anthropic's, Gemini's, Bedrock's or Ollama's API."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from enum import Enum
 from typing import Any
 
-from routefit_core.wire.prompts import Entry, Speaker
+from attrs import evolve, field, frozen
+
+from routefit_core.wire.frames import SUMMARY_OPENING
 from routefit_core.wire.shapes import entries, fields, text_of
 
-_SPEAKERS = {
-    "system": Speaker.SYSTEM, "developer": Speaker.SYSTEM, "user": Speaker.USER, "assistant": Speaker.ASSISTANT,
-    "model": Speaker.ASSISTANT, "tool": Speaker.TOOL, "function": Speaker.TOOL, "ipython": Speaker.TOOL,
+
+class Speaker(Enum):
+    SYSTEM = "system"
+    USER = "user"
+    ASSISTANT = "assistant"
+    TOOL = "tool"
+
+
+SPEAKERS = {
+    "system": Speaker.SYSTEM, "developer": Speaker.SYSTEM, "user": Speaker.USER, "human": Speaker.USER,
+    "assistant": Speaker.ASSISTANT, "model": Speaker.ASSISTANT, "ai": Speaker.ASSISTANT, "tool": Speaker.TOOL,
+    "function": Speaker.TOOL, "ipython": Speaker.TOOL,
 }  # fmt: skip
-_RESULT_PARTS = ("toolResult", "functionResponse", "function_response")
+RESULT_PARTS = ("toolResult", "functionResponse", "function_response")
+RESULT_FIELDS = ("content", "output", "text", "response", "result", "json", *RESULT_PARTS)
+"""The fields that lead from a tool result to its text. No other is followed, so image bytes never count as text."""
+RESULT_DEPTH = 8
 _CALL_PARTS = ("toolUse", "functionCall", "function_call")
+_SERVER_CALL_TYPES = ("server_tool_use", "mcp_tool_use", "server_tool_call")
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "reasoningContent", "thinking", "thought")
 _INLINE_MEDIA = ("inline_data", "inlineData", "file_data", "fileData")
-# The fields that lead from a tool result to its text. No other is followed, so image bytes never count as text.
-_RESULT_TEXT = ("content", "output", "text", "response", "result", "json", *_RESULT_PARTS)
-_RESULT_DEPTH = 8
+
+
+@frozen
+class Entry:
+    """The facts about one message.
+
+    `texts` is what the speaker says, part by part. `results` has the text of each tool result, and `calls` describes
+    each tool call. Some APIs send results in the user's role: the speaker is then `USER` only if there is more.
+    `has_media` covers every part that is none of those, images included.
+    `is_typed` is false for a message in the user's role that no person wrote, such as a summary.
+    `server_calls` is its calls of the server's own tools, less its results of those.
+    `has_compaction` says that it holds the provider's own compaction item.
+    """
+
+    speaker: Speaker
+    texts: tuple[str, ...] = field(default=(), repr=False)
+    results: tuple[str, ...] = field(default=(), repr=False)
+    calls: tuple[str, ...] = field(default=(), repr=False)
+    has_image: bool = False
+    has_media: bool = False
+    has_reasoning: bool = False
+    is_typed: bool = True
+    server_calls: int = 0
+    has_compaction: bool = False
+
+    @property
+    def is_summary(self) -> bool:
+        """Whether this starts with a summary that routefit wrote."""
+        return self.speaker is Speaker.USER and bool(self.texts) and self.texts[0].startswith(SUMMARY_OPENING)
+
+    @property
+    def opens_turn(self) -> bool:
+        """Whether this is in the user's role, and carries no tool's result."""
+        return self.speaker is Speaker.USER and not self.results
+
+    @property
+    def text(self) -> str:
+        """All the text that the message holds."""
+        return "".join(self.texts + self.results + self.calls)
+
+    @property
+    def transcript(self) -> str:
+        """The message as a model can read it out of its place, in a summary request or a search."""
+        media = ["[an image or a file]"] * self.has_media
+        return "\n".join([*self.results, *self.texts, *(f"[calls {call}]" for call in self.calls), *media])
 
 
 def read_entry(message: object) -> Entry:
@@ -25,39 +85,36 @@ def read_entry(message: object) -> Entry:
     if isinstance(message, str):
         return Entry(Speaker.USER, (message,))
     record = fields(message)
-    speaker = _speaker(record)
+    speaker = speaker_in(record)
     content = record.get("content")
-    if type(content) is str and len(record) == 2 and speaker is not Speaker.TOOL:
-        return Entry(speaker, (content,))
     if speaker is Speaker.TOOL:
-        parts = [*entries(content), *entries(record.get("output"))]
-        has_image = any(map(_is_image, parts))
+        has_image = any(map(_is_image, [*entries(content), *entries(record.get("output"))]))
         return Entry(speaker, results=("\n".join(_result_texts(record)),), has_image=has_image, has_media=has_image)
+    if len(record) == 2 and "role" in record and content:
+        return Entry(speaker, (content,)) if type(content) is str else read_parts(speaker, entries(content))
     calls = [*entries(record.get("tool_calls")), *filter(None, [record.get("function_call")])]
     if text_of(record.get("type")).endswith("_call"):
         calls.append(record)
-    is_message = "role" in record or "parts" in record
-    said = read_parts(speaker, _parts(record) if is_message else ())
-    return Entry(
-        said.speaker,
-        said.texts,
-        said.results,
-        (*said.calls, *map(describe_call, calls)),
+    said = read_parts(speaker, parts_of(record) if "role" in record or "parts" in record else ())
+    return evolve(
+        said,
+        calls=(*said.calls, *map(_describe_call, calls)),
         has_image=said.has_image or bool(record.get("images")),
         has_media=said.has_media or any(map(record.get, ("images", "audio"))),
         has_reasoning=said.has_reasoning or _is_reasoning(record),
         is_typed=not record.get("checkpoint"),
+        has_compaction=said.has_compaction or is_compaction(record),
     )
 
 
 def read_parts(speaker: Speaker, parts: Sequence[object]) -> Entry:
     """Read a message's content: strings and content blocks."""
-    texts, results, calls, has_image, has_media, has_reasoning = [], [], [], False, False, False
+    texts, results, calls, others, has_image, has_reasoning = [], [], [], [], False, False
     for part in parts:
         record = fields(part)
         if isinstance(part, str):
             texts.append(part)
-        elif _is_result(record):
+        elif is_result(record):
             results.append("\n".join(_result_texts(record)))
             has_image = has_image or any(map(_is_image, entries(record.get("content"))))
         elif _is_reasoning(record):
@@ -65,91 +122,63 @@ def read_parts(speaker: Speaker, parts: Sequence[object]) -> Entry:
         elif isinstance(record.get("text"), str):
             texts.append(record["text"])
         elif record.get("type") == "tool_use" or any(map(record.get, _CALL_PARTS)):
-            calls.append(describe_call(record))
-        else:
-            has_image, has_media = has_image or _is_image(record), True
-    if results and len(results) == len(parts):
+            calls.append(_describe_call(record))
+        elif "cachePoint" not in record:
+            others.append(text_of(record.get("type")))
+            has_image = has_image or _is_image(record)
+    if results and not (texts or calls or others or has_reasoning):
         speaker = Speaker.TOOL
-    return Entry(speaker, tuple(texts), tuple(results), tuple(calls), has_image, has_media or has_image, has_reasoning)
+    server_calls = sum((kind in _SERVER_CALL_TYPES) - kind.endswith("_tool_result") for kind in others)
+    return Entry(
+        speaker,
+        tuple(texts),
+        tuple(results),
+        tuple(calls),
+        has_image,
+        has_media=has_image or bool(others),
+        has_reasoning=has_reasoning,
+        server_calls=server_calls,
+        has_compaction="compaction" in others,
+    )
 
 
-def speaker_of(role: str) -> Speaker:
-    return _SPEAKERS.get(role, Speaker.ASSISTANT)
-
-
-def describe_call(call: object) -> str:
-    """A tool call as `name(arguments)`."""
-    record = fields(call)
-    record = next((fields(record[name]) for name in ("function", "custom", *_CALL_PARTS) if record.get(name)), record)
-    arguments = next((record[name] for name in ("arguments", "input", "args") if record.get(name)), "")
-    return f"{text_of(record.get('name') or record.get('type'))}({arguments})"
-
-
-def message_with_prefix(message: Any, text: str, text_type: str) -> Any:
-    if isinstance(message, str):
-        return content_with_prefix(message, text)
-    record = {name: value for name, value in fields(message).items() if value is not None}
-    name = "parts" if record.get("parts") else "content"
-    return record | {name: content_with_prefix(record.get(name) or "", text, text_type)}
-
-
-def content_with_prefix(content: str | Sequence[Any], text: str, text_type: str = "text") -> str | list[Any]:
-    """Put text before what the user said, in the form of its neighbour. Tool results must stay first."""
-    if not isinstance(content, list | tuple):
-        return f"{text}\n\n{content}"
-    at = next(at for at, part in enumerate(content) if not _is_result(fields(part)))
-    typed = {"type": text_type} if fields(content[at]).get("type") else {}
-    return [*content[:at], text if isinstance(content[at], str) else typed | {"text": text}, *content[at:]]
-
-
-def message_like(example: object, speaker: Speaker, text: str, *, has_parts: bool) -> dict[str, Any]:
-    """A new message, in the form that a request's other messages have."""
-    record, is_user = fields(example), speaker is Speaker.USER
-    if has_parts:
-        return {"role": "user" if is_user else "model", "parts": [{"text": text}]}
-    first = next(iter(entries(record.get("content"))), None)
-    is_bedrock = bool(fields(first)) and "type" not in fields(first)
-    typed = {"type": "message"} if record.get("type") == "message" else {}
-    return {**typed, "role": speaker.value, "content": [{"text": text}] if is_bedrock else text}
-
-
-def message_with_results(message: object, change: Callable[[str], str]) -> Any:
-    record = fields(message)
-    if _speaker(record) is Speaker.TOOL:
-        return changed_texts(message, change)
-    name = "parts" if record.get("parts") else "content"
-    parts = [changed_texts(part, change) if _is_result(fields(part)) else part for part in entries(record[name])]
-    return {**{key: value for key, value in record.items() if value is not None}, name: parts}
-
-
-def changed_texts(value: Any, change: Callable[[str], str], depth: int = _RESULT_DEPTH) -> Any:
-    """Copy a tool result, with each text that `_result_texts` finds changed."""
-    if isinstance(value, str):
-        return change(value)
-    if depth and entries(value):
-        return [changed_texts(inner, change, depth - 1) for inner in value]
-    record = {name: inner for name, inner in fields(value).items() if inner is not None}
-    if not depth or record.keys().isdisjoint(_RESULT_TEXT):
-        return value
-    return record | {name: changed_texts(record[name], change, depth - 1) for name in _RESULT_TEXT if name in record}
-
-
-def _speaker(record: Mapping[str, Any]) -> Speaker:
+def speaker_in(record: Mapping[str, Any]) -> Speaker:
     if (role := record.get("role")) and isinstance(role, str):
-        return speaker_of(role)
+        return SPEAKERS.get(role, Speaker.ASSISTANT)
     if "parts" in record:  # Gemini's default
         return Speaker.USER
     # The Responses API's tool calls, their outputs and its reasoning have a type and no role.
     return Speaker.TOOL if text_of(record.get("type")).endswith(("_output", "_response")) else Speaker.ASSISTANT
 
 
-def _parts(record: Mapping[str, Any]) -> Sequence[Any]:
+def parts_of(record: Mapping[str, Any]) -> Sequence[Any]:
     content = record.get("content") or record.get("parts")
     return [content] if isinstance(content, str) else entries(content)
 
 
-def _is_result(part: Mapping[str, Any]) -> bool:
-    return part.get("type") == "tool_result" or any(map(part.get, _RESULT_PARTS))
+def is_result(part: Mapping[str, Any]) -> bool:
+    return part.get("type") == "tool_result" or any(map(part.get, RESULT_PARTS))
+
+
+def is_compaction(part: object) -> bool:
+    return fields(part).get("type") == "compaction"
+
+
+def data_text(data: object) -> str:
+    """What a tool gave as Gemini's `response` or Bedrock's `json`, which can be any JSON."""
+    if len(record := fields(data)) == 1 and isinstance(only := next(iter(record.values())), str):
+        return only
+    with suppress(ValueError, RecursionError):
+        return json.dumps(data, ensure_ascii=False, skipkeys=True, default=str)
+    return ""
+
+
+def _describe_call(call: object) -> str:
+    """A tool call as `name(arguments)`."""
+    record = fields(call)
+    record = next((fields(record[name]) for name in ("function", "custom", *_CALL_PARTS) if record.get(name)), record)
+    arguments = next((record[name] for name in ("arguments", "input", "args") if record.get(name)), "")
+    return f"{text_of(record.get('name') or record.get('type'))}({arguments})"
 
 
 def _is_reasoning(part: Mapping[str, Any]) -> bool:
@@ -167,9 +196,13 @@ def _is_image(part: object) -> bool:
     )
 
 
-def _result_texts(value: object, depth: int = _RESULT_DEPTH) -> Iterator[str]:
+def _result_texts(value: object, depth: int = RESULT_DEPTH) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif depth:
-        for inner in entries(value) or filter(None, map(fields(value).get, _RESULT_TEXT)):
+        for inner in entries(value):
             yield from _result_texts(inner, depth - 1)
+        record = fields(value)
+        for name in filter(record.get, RESULT_FIELDS):
+            is_data = name in ("response", "json")
+            yield from [data_text(record[name])] if is_data else _result_texts(record[name], depth - 1)

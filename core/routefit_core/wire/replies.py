@@ -5,10 +5,9 @@ from enum import Enum, auto
 from functools import reduce
 from typing import Any, TypeAlias
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
-from routefit_core.wire.messages import read_entry, read_parts
-from routefit_core.wire.prompts import Entry, Speaker
+from routefit_core.wire.messages import Entry, Speaker, read_entry, read_parts
 from routefit_core.wire.refusals import Refusal, read_error, refusal_in
 from routefit_core.wire.shapes import dig, entries, fields, text_of
 from routefit_core.wire.usage import NO_USAGE, UsageTally
@@ -19,23 +18,23 @@ class Stop(Enum):
     """Why an answer ended. `LENGTH` can mean the output limit or the window."""
 
     FINISHED = auto()
-    BLOCKED = auto()
-    """A filter ended it, or the model declined."""
+    OTHER = auto()
+    """Any reason that is not known to be good: a filter, a refusal, a pause or an error."""
     LENGTH = auto()
     WINDOW_FULL = auto()
 
 
-_BLOCKS = ("content_filter", "content_filtered", "refusal", "safety", "recitation", "guardrail_intervened")
+_GOOD_ENDS = ("stop", "end_turn", "completed", "complete", "stop_sequence", "eos", "eos_token", "end")
 _STOPS = {
-    **dict.fromkeys(_BLOCKS, Stop.BLOCKED),
+    **dict.fromkeys(_GOOD_ENDS, Stop.FINISHED),
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens"), Stop.LENGTH),
     **dict.fromkeys(("model_context_window_exceeded", "model_length", "context_length_exceeded"), Stop.WINDOW_FULL),
 }
 _STOP_FIELDS = frozenset({"finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason"})
+_OPENING_EVENTS = ("response.created", "response.queued", "response.in_progress")
 _QUIET_EVENTS = frozenset({
-    "message_start", "ping", "keepalive", "content_block_stop", "message_delta", "message_stop", "response.created",
-    "response.queued", "response.in_progress", "response.output_item.added", "response.content_part.added",
-    "response.content_part.done",
+    "message_start", "ping", "keepalive", "content_block_stop", "message_delta", "message_stop", *_OPENING_EVENTS,
+    "response.output_item.added", "response.content_part.added", "response.content_part.done",
 })  # fmt: skip
 _RESPONSE_FIELDS = ("usage", "usageMetadata", "choices", "candidates", "content", "output", "done", "type", "object")
 JUNK = Refusal(RefusalKind.OTHER, 200)
@@ -81,6 +80,27 @@ def read_response(response: object) -> Answer | Refusal:
     return Answer(usage.prompt_tokens, usage.output_tokens, stop_in(record), said, shows_ollama(record))
 
 
+def read_whole_stream(events: Sequence[object]) -> Answer | Refusal:
+    """Read a stream with all that it said. One that gives no reason for its end may have broken off."""
+    reply = read_response(list(events))
+    if isinstance(reply, Refusal):
+        return reply
+    records = list(map(fields, events))
+    stop = next(filter(None, map(stop_in, reversed(records))), Stop.OTHER)
+    return evolve(reply, stop=stop, said=joined(list(map(_said_in_event, records))))
+
+
+def _said_in_event(event: Mapping[str, Any]) -> Entry:
+    if choices := entries(event.get("choices")):
+        return read_entry({**fields(dig(choices[0], "delta")), "role": "assistant"})
+    if event.get("type") == "response.output_text.delta":
+        return Entry(Speaker.ASSISTANT, (text_of(event.get("delta")),))
+    if event.get("type") == "response.output_item.done":
+        return Entry(Speaker.ASSISTANT, calls=read_entry(event.get("item")).calls)
+    part = event.get("content_block") or event.get("delta") or dig(event, "contentBlockDelta", "delta")
+    return _said(event) or read_parts(Speaker.ASSISTANT, [part] if fields(part) else [])
+
+
 def read_exception(error: Exception) -> Refusal | Bug:
     return read_error(error) or Bug(error)
 
@@ -111,9 +131,9 @@ def stop_in(record: Mapping[str, Any]) -> Stop | None:
     holder = fields(next(iter(entries(inner)), inner)) if inner else record
     reasons = [holder[name] for name in _STOP_FIELDS.intersection(holder) if holder[name]]
     whole = fields(record.get("response")) or record
-    if whole.get("status") in ("completed", "incomplete"):
-        reasons.append(dig(whole, "incomplete_details", "reason") or "completed")
-    stops = [_STOPS.get(text_of(reason).lower(), Stop.FINISHED) for reason in reasons]
+    if whole.get("status") in ("completed", "incomplete") or whole.get("object") == "response":
+        reasons.append(dig(whole, "incomplete_details", "reason") or whole.get("status") or "completed")
+    stops = [_STOPS.get(text_of(reason).lower(), Stop.OTHER) for reason in reasons]
     return max(stops, key=lambda stop: stop.value, default=None)
 
 
@@ -136,7 +156,9 @@ class StreamSoFar:
             return StreamSoFar(True, refusal, None, usage, self.is_from_ollama)
         record = fields(event)
         has_content = not (refusal or _is_quiet(record))
-        return StreamSoFar(has_content, refusal, stop_in(record) or self.stop, usage, shows_ollama(record))
+        is_opening = record.get("type") in _OPENING_EVENTS
+        stop = self.stop if is_opening else stop_in(record) or self.stop
+        return StreamSoFar(has_content, refusal, stop, usage, shows_ollama(record))
 
     def reply(self) -> Answer | Refusal:
         if self.refusal or not (self.has_content or self.stop):

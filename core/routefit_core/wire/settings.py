@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from attrs import field, frozen
+
 from routefit_core.checks import is_count
-from routefit_core.wire.prompts import Settings
 from routefit_core.wire.shapes import dig, entries, fields
 
 OUTPUT_KEYS = frozenset({
     "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict",
     "maxOutputTokens", "maxTokens",
 })  # fmt: skip
-_OUTPUT_HOLDERS = frozenset({"config", "generation_config", "generationConfig", "inferenceConfig", "options"})
+OUTPUT_HOLDERS = frozenset({"config", "generation_config", "generationConfig", "inferenceConfig", "options"})
 # Besides the messages, these settings put text in the prompt or change the room for it.
 _PROMPTING = frozenset({
     "system", "instructions", "system_instruction", "systemInstruction", "tools", "functions", "tool_choice",
@@ -25,16 +26,36 @@ _STATEFUL = frozenset({
     "cached_content", "cachedContent", "truncation", "truncate", "truncate_prompt_tokens", "transforms", "plugins",
     "conversation_id", "web_search_options", "search_parameters", "enable_search",
 })  # fmt: skip
-_RELEVANT = _PROMPTING | _STATEFUL | OUTPUT_KEYS | _OUTPUT_HOLDERS | {"extra_headers"}
+_RELEVANT = _PROMPTING | _STATEFUL | OUTPUT_KEYS | OUTPUT_HOLDERS | {"extra_headers", "additional_model_request_fields"}
 _COMMON_WORDS = ("prompt", "context", "config", "options", "text", "format", "tools")
-_FORCING = frozenset({
-    "response_format", "output_format", "format", "function_call", "stop", "stop_sequences", "n", "stream",
-    "stream_options", "prediction", "audio", "modalities", "structured_outputs", "guided_json", "guided_choice",
-    "guided_regex", "guided_grammar", "grammar", "json_schema", "response_schema", "response_json_schema",
-    "response_mime_type", "responseSchema", "responseMimeType", "stopSequences", "toolChoice", "tool_config",
-})  # fmt: skip
-_TOOL_SETTINGS = frozenset({"tools", "functions", "tool_choice", "parallel_tool_calls", "toolConfig", "mcp_servers"})
-_SETTING_HOLDERS = _OUTPUT_HOLDERS | {"text", "output_config", "extra_body", "toolConfig"}
+_THINKING_BUDGETS = (
+    ("thinking", "budget_tokens"),
+    ("reasoning", "max_tokens"),
+    ("extra_body", "thinking", "budget_tokens"),
+    ("config", "thinking_config", "thinking_budget"),
+    ("generationConfig", "thinkingConfig", "thinkingBudget"),
+    ("additionalModelRequestFields", "thinking", "budget_tokens"),
+    ("additional_model_request_fields", "thinking", "budget_tokens"),
+)
+
+
+@frozen
+class Settings:
+    """What a request asks for besides its messages.
+
+    `prompting` holds the settings that put text in the prompt or change the room for it, such as tools.
+    `leaves_evidence` is false when no count can be tied to the request, as when the server holds part of the prompt.
+    `thinking_tokens` is a budget that is paid out of the output, which must be larger.
+    `window_tokens` is the window that the request itself asks Ollama for.
+    """
+
+    prompting: Mapping[str, Any] = field(factory=dict, repr=False)
+    output_tokens: int | None = None
+    leaves_evidence: bool = True
+    thinking_tokens: int = field(default=0, repr=False)
+    window_tokens: int | None = field(default=None, repr=False)
+
+
 _NONE_SET = Settings()
 
 
@@ -49,10 +70,14 @@ def read_settings(request: Mapping[str, Any]) -> Settings:
     prompting = {key: request[key] for key in _PROMPTING.intersection(request) if request[key]}
     if beta := dig(request.get("extra_headers"), "anthropic-beta"):  # It can widen the window.
         prompting["beta"] = beta
-    holders = [request, *(fields(request[name]) for name in _OUTPUT_HOLDERS.intersection(request))]
+    holders = [request, *(fields(request[name]) for name in OUTPUT_HOLDERS.intersection(request))]
     asked = [holder[key] for holder in holders for key in OUTPUT_KEYS.intersection(holder)]
     amounts = [tokens for tokens in asked if is_count(tokens) or tokens == 0]  # None at all only warms a cache.
-    return Settings(prompting, min(amounts, default=None), not _is_stateful(request))
+    budgets = [tokens for path in _THINKING_BUDGETS if path[0] in request and is_count(tokens := dig(request, *path))]
+    window_tokens = next(filter(is_count, (dig(request, "options", "num_ctx"), request.get("num_ctx"))), None)
+    return Settings(
+        prompting, min(amounts, default=None), not _is_stateful(request), max(budgets, default=0), window_tokens
+    )
 
 
 def with_output(request: Mapping[str, Any], tokens: int) -> dict[str, Any]:
@@ -65,23 +90,9 @@ def with_output(request: Mapping[str, Any], tokens: int) -> dict[str, Any]:
     def changes(holder: Mapping[str, Any]) -> dict[str, Any]:
         return {key: tokens for key in OUTPUT_KEYS.intersection(holder) if is_count(holder[key])}
 
-    holders = {name: fields(request[name]) for name in _OUTPUT_HOLDERS.intersection(request)}
+    holders = {name: fields(request[name]) for name in OUTPUT_HOLDERS.intersection(request)}
     inner = {name: {**holder, **changes(holder)} for name, holder in holders.items() if changes(holder)}
     return {**request, **changes(request), **inner}
-
-
-def for_plain_text(request: Mapping[str, Any], *, with_tools: bool) -> dict[str, Any]:
-    """Copy a request without what would force a tool call or a schema on its answer, or end it early."""
-    dropped = _FORCING if with_tools else _FORCING | _TOOL_SETTINGS
-    choice = request.get("tool_choice")
-    if choice not in ("auto", "none") and dig(choice, "type") not in ("auto", "none"):
-        dropped |= {"tool_choice"}
-    kept = {name: value for name, value in request.items() if name not in dropped}
-    for name in _SETTING_HOLDERS.intersection(kept):
-        inner = {key: value for key, value in fields(kept[name]).items() if value is not None}
-        if (plain := for_plain_text(inner, with_tools=with_tools)) != inner:
-            kept[name] = plain
-    return kept
 
 
 def under_api_names(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from attrs import frozen
 
 from routefit_core.wire.digests import settings_text
-from routefit_core.wire.messages import read_parts
-from routefit_core.wire.prompts import Entry, Prompt, Settings, Speaker
+from routefit_core.wire.frames import without_reasoning
+from routefit_core.wire.messages import Entry, Speaker, read_parts
+from routefit_core.wire.prompts import Prompt
+from routefit_core.wire.settings import Settings
 from routefit_core.wire.shapes import entries
 
 _HAN = "\u3400-\u9fff"
@@ -27,6 +29,11 @@ class Size:
     non_ascii_bytes: int
     opaque_messages: int
 
+    @property
+    def weight_bytes(self) -> int:
+        """One number to compare two prompts by. An image or a model's reasoning is taken to weigh a kilobyte."""
+        return self.text_bytes + 1_024 * self.opaque_messages
+
 
 def utf8_bytes(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
@@ -36,8 +43,8 @@ def text_bytes(said: Sequence[Entry]) -> int:
     return sum([utf8_bytes(entry.text) for entry in said])
 
 
-def size_of(prompt: Prompt, settings: Settings) -> Size:
-    texts = [settings_text(settings), *(entry.text for entry in prompt.entries)]
+def size_of(prompt: Prompt) -> Size:
+    texts = [settings_text(prompt.settings), *(entry.text for entry in prompt.entries)]
     return Size(
         sum(map(utf8_bytes, texts)),
         sum(utf8_bytes(text) - len(text.encode("ascii", "ignore")) for text in texts if not text.isascii()),
@@ -62,7 +69,7 @@ def floor_tokens(said: Sequence[Entry]) -> int:
         texts = entry.texts + entry.results
         if entry.speaker is Speaker.ASSISTANT:
             # Templates drop reasoning, and some drop what was said beside a tool call.
-            texts = tuple(text.rpartition("</think>")[2] for text in texts) if user_speaks_next else ()
+            texts = tuple(without_reasoning(text) for text in texts) if user_speaks_next else ()
         elif entry.speaker is not Speaker.SYSTEM:
             user_speaks_next = not entry.results
         pieces += sum(len(_PIECE.findall(text)) for text in texts)

@@ -13,7 +13,7 @@ from langgraph.types import Command
 
 from routefit.langchain.history import edits, ledger_in, with_metadata
 from routefit.langchain.stages import Stages
-from routefit.langchain.translation import history_prompt
+from routefit.langchain.translation import history_prompt, messages_of
 from routefit.runtime.adapting import Adapter
 from routefit.runtime.citing import run_session_tool
 from routefit.runtime.effects import Program, arun, run
@@ -41,10 +41,9 @@ class CitingHooks(AgentMiddleware[Any, Any, Any]):
     def _stage(self, messages: list[Any], runtime: Runtime[Any]) -> Program[dict[str, Any] | None]:
         thread_id = getattr(getattr(runtime, "execution_info", None), "thread_id", None)
         history, stored = history_prompt(messages), ledger_in(messages)
-        ledger = self._stages.with_withheld(stored, history)
+        ledger = self._stages.with_withheld(stored, messages)
         prompt = yield from self._adapter.stage(history, ledger, thread_id, runtime, is_typed=True)
-        self._stages.note_staged(prompt)
-        staged = list(prompt.messages)
+        self._stages.note_staged(staged := messages_of(prompt, messages))
         if ledger != stored:
             staged[-1] = with_metadata(staged[-1], metadata_of(ledger))
         changed = edits(messages, staged)

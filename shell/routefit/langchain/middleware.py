@@ -15,16 +15,12 @@ from langchain_core.tools import BaseTool
 from routefit.langchain.citing import CitingHooks, session_tool
 from routefit.langchain.stages import Stages
 from routefit.langchain.step import FallbackOn, LangChainStep
-from routefit.langchain.translation import history_prompt
 from routefit.runtime.adapting import Adapter, AdapterOptions
 from routefit.runtime.effects import Program, arun, run
-from routefit.services.options import RouterOptions
 from routefit_core import BadInput
 
-_STEP_KEY = "routefit_step"
 
-
-class MiddlewareOptions(AdapterOptions, RouterOptions, total=False):
+class MiddlewareOptions(AdapterOptions, total=False):
     """The router's options, and a session source."""
 
 
@@ -50,14 +46,14 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
         super().__init__()
         if not all(isinstance(model, str | Runnable) for model in fallbacks):
             raise BadInput("each fallback must be a chat model or its name, as an argument of its own")
-        self._adapter = Adapter(options, MiddlewareOptions)
+        self._adapter = Adapter(options)
         self._fallbacks = [init_chat_model(model) if isinstance(model, str) else model for model in fallbacks]
         self._fallback_on = fallback_on
         self._stages = Stages()
 
     @property
     def session_tool(self) -> BaseTool:
-        """A tool that searches the sessions which the user has cited. List it in the agent's `tools`."""
+        """A tool that searches this conversation, and the sessions that its user cited. List it in `tools`."""
         return session_tool(self._adapter)
 
     def wrap_model_call(
@@ -73,15 +69,12 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
     def _route(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]
     ) -> Program[ModelResponse[Any] | ExtendedModelResponse[Any]]:
-        # A failed step waits for an outer fallback's next model in the node's copy of the state, which is not stored.
-        state: Any = request.state
-        step: LangChainStep = state.pop(_STEP_KEY, None) or LangChainStep(self._adapter, request, self._fallback_on)
+        step = LangChainStep(self._adapter, request, self._fallback_on)
         try:
-            return (yield from step.route(request, self._fallbacks, handler))
+            return (yield from step.route(self._fallbacks, handler))
         except BaseException:
-            state[_STEP_KEY] = step
             if step.reached_a_model and self._adapter.sessions_for:
-                self._stages.note_reached(history_prompt(state["messages"]))
+                self._stages.note_reached(request.state["messages"])
             raise
 
 

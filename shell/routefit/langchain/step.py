@@ -6,65 +6,71 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from langchain.agents.middleware import ExtendedModelResponse, ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp
-from langgraph.graph import add_messages
 from langgraph.types import Command
 
 from routefit.langchain.errors import RouteSkipped, error_for
-from routefit.langchain.history import compaction_update, edits, ledger_in, with_metadata
-from routefit.langchain.translation import LangChainDialect, history_prompt, read_answer, route_of
+from routefit.langchain.history import edits, with_metadata
+from routefit.langchain.translation import (
+    forms_of,
+    history_prompt,
+    messages_of,
+    plain_request,
+    read_answer,
+    request_for,
+    route_of,
+)
 from routefit.langchain.watcher import CallWatcher
 from routefit.runtime.adapting import Adapter, ModelStep
-from routefit.runtime.driver import Driver
 from routefit.runtime.effects import Program
-from routefit.runtime.metadata import metadata_of
-from routefit_core import MessageTooLong, Route, Served
+from routefit_core import BadInput, MessageTooLong, Request, Route, Served
 from routefit_core.references.staging import with_served_blocks
-from routefit_core.routing import Done, Replied, Send
-from routefit_core.routing.phases import Compacting
+from routefit_core.routing import Replied, Send, State, Summarise
 from routefit_core.routing.state import Owner
-from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, read_failure
 from routefit_core.wire.shapes import dig
 
 FallbackOn: TypeAlias = tuple[type[Exception], ...] | Callable[[Exception], bool]
 Handler: TypeAlias = Callable[[ModelRequest[Any]], Any]
+_SUMMARY_SOURCE = "summarization"
 
 
 class LangChainStep(ModelStep):
     def __init__(self, adapter: Adapter, request: ModelRequest[Any], fallback_on: FallbackOn) -> None:
-        super().__init__(adapter, ledger_in(request.state.get("messages") or request.messages))
+        super().__init__(adapter, [one.response_metadata for one in request.state.get("messages") or request.messages])
+        self._request = request
+        self._models: dict[Route, Any] = {}
         self._fallback_on = fallback_on
         self._saw_another_model = False
         self.reached_a_model = False
         self.is_stream = _has_stream_reader()
 
     def route(
-        self, request: ModelRequest[Any], fallbacks: Sequence[Any], handler: Handler
+        self, fallbacks: Sequence[Any], handler: Handler
     ) -> Program[ModelResponse[Any] | ExtendedModelResponse[Any]]:
-        models = {self._enrol(model): model for model in (request.model, *fallbacks)}
-        prompt = Prompt(LangChainDialect(request, models), tuple(request.messages))
-        if fallbacks or self.adapter.setup.compaction:
-            driver = self.begin(list(models), prompt, Owner.ROUTEFIT)
-        else:
-            driver = self.offer(next(iter(models)), prompt, Owner.SILENT_FRAMEWORK)
+        request, forms = self._request, forms_of(self._request.messages)
+        self._models = {self._enrol(model): model for model in (request.model, *fallbacks)}
+        requests = {route: plain_request(request, model, forms) for route, model in self._models.items()}
+        # With no fallback of its own, it may be listed after the framework's.
+        driver = self.begin(requests, Owner.ROUTEFIT, is_open=not (fallbacks or self.adapter.setup.compaction))
         yield from driver.drive(partial(self._call, handler))
         if driver.served is None:
-            raise _failure(driver, list(models))
-        return self._stored(request, driver.served)
+            raise _failure(driver.state)
+        return self._stored(driver.served)
 
     def _enrol(self, model: Any) -> Route:
         return self.enrol(model, route_of(model), lambda: dig(getattr(model, "profile", None), "max_input_tokens"))
 
-    def _call(self, handler: Handler, sent: Send) -> Program[Replied]:
-        request: ModelRequest[Any] = sent.request
-        with CallWatcher() as watcher, _unstreamed() if sent.is_summary else nullcontext():
+    def _call(self, handler: Handler, sent: Send | Summarise) -> Program[Replied]:
+        request = request_for(sent, self._request, self._models[sent.route])
+        source = _SUMMARY_SOURCE if isinstance(sent, Summarise) else None
+        with CallWatcher(source) as watcher, _as_a_summary() if source else nullcontext():
             try:
                 outcome = yield handler(request)
             except Exception as error:
@@ -82,7 +88,7 @@ class LangChainStep(ModelStep):
             return Replied(UNEXPLAINED if isinstance(outcome, Exception) else Answer(), outcome)
         is_sum = watcher.counts_streamed > 1  # The framework adds up the counts of a stream's chunks.
         reply = read_failure(outcome) if isinstance(outcome, Exception) else read_answer(outcome, is_sum)
-        return Replied(reply, outcome, received=_received(request, sent.route, watcher))
+        return Replied(reply, outcome, received=_received(request, watcher))
 
     def _falls_back(self, error: Exception) -> bool:
         if isinstance(error, GraphBubbleUp):
@@ -90,23 +96,17 @@ class LangChainStep(ModelStep):
         rule = self._fallback_on
         return isinstance(error, rule) if isinstance(rule, tuple | type) else rule(error)
 
-    def _stored(
-        self, request: ModelRequest[Any], served: Served[Any]
-    ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
-        """Put the ledger on the answer, and the summary and the served blocks in the stored history."""
-        metadata = metadata_of(self.ledger, None if self._saw_another_model else served)
-        result = [with_metadata(one, metadata) if isinstance(one, AIMessage) else one for one in served.response.result]
+    def _stored(self, served: Served[Any]) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
+        """Put the ledger and any new summary on the answer, and the served blocks in the stored history."""
+        metadata = self.metadata(None if self._saw_another_model else served)
+        first = next((one for one in served.response.result if isinstance(one, AIMessage)), None)
+        result = [with_metadata(one, metadata) if one is first else one for one in served.response.result]
         response = ModelResponse(result, served.response.structured_response)
-        history: list[Any] = request.state["messages"]
-        update = []
-        if served.compaction and self.driver and isinstance(compacted := self.driver.state, Compacting):
-            update = compaction_update(history, request.messages, compacted.prompt.messages)
-            history = cast("list[Any]", add_messages(list(history), list(update)))
-        if self.adapter.sessions_for:
-            blocks = self.blocks.get(served.route, ())
-            update += edits(
-                history, with_served_blocks(history_prompt(history), blocks, self.ledger.renderings).messages
-            )
+        if not self.adapter.sessions_for:
+            return response
+        history, blocks = self._request.state["messages"], self.blocks.get(served.route, ())
+        cited = with_served_blocks(history_prompt(history), blocks, self.ledger.renderings)
+        update = edits(history, messages_of(cited, history))
         return ExtendedModelResponse(response, Command(update={"messages": update})) if update else response
 
 
@@ -117,17 +117,21 @@ def _has_stream_reader() -> bool:
 
 
 @contextmanager
-def _unstreamed() -> Iterator[None]:
-    """Keep a model call out of the user's stream."""
+def _as_a_summary() -> Iterator[None]:
+    """Mark a model call as LangChain marks its own summaries, which also keeps it out of the user's stream."""
     config = var_child_runnable_config.get() or {}
-    token = var_child_runnable_config.set({**config, "tags": [*config.get("tags", ()), TAG_NOSTREAM]})
+    tags, metadata = (
+        [*config.get("tags", ()), TAG_NOSTREAM],
+        {**config.get("metadata", {}), "lc_source": _SUMMARY_SOURCE},
+    )
+    token = var_child_runnable_config.set({**config, "tags": tags, "metadata": metadata})
     try:
         yield
     finally:
         var_child_runnable_config.reset(token)
 
 
-def _received(request: ModelRequest[Any], route: Route, watcher: CallWatcher) -> Prompt | None:
+def _received(request: ModelRequest[Any], watcher: CallWatcher) -> Request | None:
     """The request that the model got, if a later middleware changed it."""
     if not watcher.started:
         return None
@@ -137,13 +141,14 @@ def _received(request: ModelRequest[Any], route: Route, watcher: CallWatcher) ->
     if has_same_tools and messages == [*filter(None, [request.system_message]), *request.messages]:
         return None
     changed = request.override(system_message=system, tools=request.tools if tools is None else tools)
-    return Prompt(LangChainDialect(changed, {route: request.model}), tuple(messages[1:] if system else messages))
+    return plain_request(changed, request.model, forms_of(messages[1:] if system else messages))
 
 
-def _failure(driver: Driver, chain: Sequence[Route]) -> Exception:
+def _failure(state: State) -> Exception:
     """As the framework's own fallback does, raise what came of the chain's last model."""
-    attempts = driver.routing.attempts[::-1]
-    action = driver.state.action
-    if isinstance(action, Done) and isinstance(failure := action.result.failure(), MessageTooLong):
-        return RouteSkipped(failure.headline)
-    return driver.routing.problem or error_for(next((one for one in attempts if one.route == chain[-1]), attempts[0]))
+    if isinstance(state.failure, MessageTooLong):
+        return RouteSkipped(state.failure.headline)
+    if isinstance(state.failure, BadInput):
+        return state.failure
+    attempts = state.attempts[::-1]
+    return error_for(next((one for one in attempts if one.route == state.turn.chain[-1]), attempts[0]))

@@ -1,22 +1,26 @@
 """LangChain's models, requests and responses in the core's terms."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from attrs import evolve, frozen
 from langchain.agents.middleware import ModelFallbackMiddleware, ModelRequest, ModelResponse
+from langchain.agents.structured_output import AutoStrategy, OutputToolBinding, ToolStrategy
 from langchain.chat_models import init_chat_model
-from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import BaseTool
+from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from routefit_core import Route
+from routefit_core import Request, Route
 from routefit_core.checks import is_count
+from routefit_core.routes import UNNAMED
+from routefit_core.routing import Send, Summarise
 from routefit_core.wire.frames import FROM_A_TOOL
-from routefit_core.wire.messages import changed_texts, content_with_prefix, describe_call, read_parts, speaker_of
-from routefit_core.wire.prompts import Dialect, Entry, Prompt, Settings, Speaker
+from routefit_core.wire.messages import read_entry
+from routefit_core.wire.prompts import Prompt, read_request
 from routefit_core.wire.replies import Answer, shows_ollama, stop_in
-from routefit_core.wire.settings import OUTPUT_KEYS, for_plain_text, read_settings, under_api_names
+from routefit_core.wire.settings import OUTPUT_KEYS, under_api_names, with_output
 from routefit_core.wire.shapes import dig, entries, fields
+from routefit_core.wire.summary_rules import plain_settings, runs_by_itself
 from routefit_core.wire.usage import ran_on_server
 
 _ROLES = {"human": "user", "ai": "assistant", "HumanMessageChunk": "user", "AIMessageChunk": "assistant"}
@@ -31,14 +35,12 @@ _ENDPOINTS = (
     "endpoint",
 )
 
-UNNAMED = "unnamed"
-
 
 def route_of(model: Any) -> Route:
     """The route that `RouteFitMiddleware` knows a chat model by. Use it as the key when declaring a capacity."""
     model = init_chat_model(model) if isinstance(model, str) else model
     own = settings_of(model)
-    provider = type(vars(model).get("bound", model)).__module__.partition(".")[0].removeprefix("langchain_")
+    provider = type(_innermost(model)).__module__.partition(".")[0].removeprefix("langchain_")
     name = next(iter(names_in(own)), UNNAMED)
     stated = next((own[key] for key in _ENDPOINTS if own.get(key)), None)
     return Route(provider, name, getattr(own.get("root_client"), "base_url", stated))
@@ -59,70 +61,94 @@ def names_in(own: dict[str, Any]) -> list[str]:
     return [name for key in _NAMES if isinstance(name := own.get(key), str) and name]
 
 
-class MessagesDialect:
-    """How to read and edit LangChain's messages."""
-
-    def entry(self, message: Any) -> Entry:
-        return read_message(message)
-
-    def with_prefix(self, message: Any, text: str) -> Any:
-        return message.model_copy(update={"content": content_with_prefix(message.content, text)})
-
-    def with_texts(self, message: Any, change: Callable[[str], str]) -> Any:
-        content = changed_texts(message.content, change)
-        if isinstance(content, list):
-            content = [part for part in content if part != "" and dig(part, "text") != ""]
-        return message.model_copy(update={"content": content})
-
-    with_results = with_texts
+def forms_of(messages: Sequence[Any]) -> list[dict[str, Any]]:
+    """LangChain's messages as plain data, which is all that the core reads."""
+    return [_form(message.__dict__) for message in messages]
 
 
 def history_prompt(messages: Sequence[Any]) -> Prompt:
-    """Stored messages, which are read and edited but never sent."""
-    return Prompt(cast("Dialect", MessagesDialect()), tuple(messages))
+    return read_request({"messages": forms_of(messages)}).unwrap()
 
 
-@frozen
-class LangChainDialect(MessagesDialect):
-    """The dialect of one step's request. `models` are those that may get it."""
+def messages_of(prompt: Prompt, given: Sequence[Any]) -> list[Any]:
+    """Turn a prompt that the core made from the `given` messages back into LangChain's. Most stay the same objects."""
+    forms = prompt.given["messages"]
+    return [
+        HumanMessage(form["content"]) if at is None else given[at] if form is forms[at] else _edited(given[at], form)
+        for at, form in prompt.lines
+    ]
 
-    given: ModelRequest[Any]
-    models: Mapping[Route, Any]
 
-    def stable_forms(self, messages: Sequence[Any]) -> Sequence[Any]:
-        return [_stable_form(message.__dict__) for message in messages]
+def plain_request(request: ModelRequest[Any], model: Any, forms: Sequence[dict[str, Any]]) -> Request:
+    """The request that this model would get, under the names that the APIs use."""
+    own = settings_of(model)
+    return {
+        **under_api_names({**own, **(own.get("model_kwargs") or {}), **request.model_settings}),
+        "config": None,  # On a chat model, this is its HTTP client's.
+        "system": request.system_message and request.system_message.content,
+        "tools": [_tool(tool) if isinstance(tool, BaseTool) else tool for tool in request.tools],
+        "tool_choice": request.tool_choice,
+        "response_format": getattr(request.response_format, "schema", None),
+        "messages": forms,
+    }
 
-    def settings_for(self, route: Route) -> Settings:
-        request, own = self.given, settings_of(self.models[route])
-        settings = read_settings({
-            **under_api_names({**own, **(own.get("model_kwargs") or {}), **request.model_settings}),
-            "config": None,  # On a chat model, this is its HTTP client's.
-            "system": request.system_message and request.system_message.content,
-            "tools": [_tool(tool) if isinstance(tool, BaseTool) else tool for tool in request.tools],
-            "tool_choice": request.tool_choice,
-            "response_format": getattr(request.response_format, "schema", None),
-        })  # fmt: skip
-        # Nothing tells one unnamed model from another.
-        return evolve(settings, leaves_evidence=False) if route.model == UNNAMED else settings
 
-    def new_message(self, speaker: Speaker, text: str) -> Any:
-        return HumanMessage(text) if speaker is Speaker.USER else AIMessage(text)
+def request_for(sent: Send | Summarise, given: ModelRequest[Any], model: Any) -> ModelRequest[Any]:
+    """Build LangChain's request from the core's."""
+    request = given.override(messages=messages_of(sent.prompt, given.messages))
+    if model is not given.model:
+        request = _for_fallback(request, model)
+    if isinstance(sent, Summarise):
+        request = _for_summary(request, is_piece=sent.piece is not None)
+    return _with_output(request, tokens) if (tokens := sent.prompt.output_tokens) else request
 
-    def for_summary(self, *, with_tools: bool) -> "LangChainDialect":
-        settings = for_plain_text(self.given.model_settings, with_tools=with_tools)
-        tools = self.given.tools if with_tools else []
-        return evolve(
-            self,
-            given=self.given.override(tools=tools, tool_choice=None, response_format=None, model_settings=settings),
-        )
 
-    def request(self, prompt: Prompt, route: Route) -> ModelRequest[Any]:
-        request, model = self.given.override(messages=list(prompt.messages)), self.models[route]
-        if prompt.output_tokens:
-            own = settings_of(model) | request.model_settings
-            lowered = {key: prompt.output_tokens for key in OUTPUT_KEYS if is_count(own.get(key))}
-            request = request.override(model_settings=request.model_settings | lowered)
-        return request if model is request.model else _for_fallback(request, model)
+def _with_output(request: ModelRequest[Any], tokens: int) -> ModelRequest[Any]:
+    """A model's field is not always a keyword of its calls, so each limit is changed where it was set."""
+    call_settings = with_output({**getattr(request.model, "kwargs", {}), **request.model_settings}, tokens)
+    own = vars(_innermost(request.model))
+    fields_to_set = sorted(OUTPUT_KEYS.intersection(own), key=lambda name: (not own[name], name))[:1]
+    if OUTPUT_KEYS.intersection(call_settings):
+        fields_to_set = []
+    model = _with_fields(request.model, dict.fromkeys(fields_to_set, tokens))
+    return request.override(model=model, model_settings=call_settings)
+
+
+def _for_summary(request: ModelRequest[Any], *, is_piece: bool) -> ModelRequest[Any]:
+    """Keep the same tools, for the cache, but force no call and offer none that the server would run."""
+    own = vars(_innermost(request.model))
+    plain = plain_settings(own, is_piece=False)
+    unset: dict[str, Any] = {name: None for name in own.keys() - plain.keys() - {"n"} if own[name]}
+    if own.get("model_kwargs"):
+        unset["model_kwargs"] = plain_settings(own["model_kwargs"], is_piece=is_piece)
+    tools = [tool for tool in request.tools if isinstance(tool, BaseTool) or not runs_by_itself(tool)]
+    return request.override(
+        model=_with_fields(request.model, unset),
+        system_message=None if is_piece else request.system_message,
+        tools=[] if is_piece else [*tools, *_output_tools(request)],
+        tool_choice=request.tool_choice if request.tool_choice in ("auto", "none") and not is_piece else None,
+        response_format=None,
+        model_settings=plain_settings(request.model_settings, is_piece=is_piece),
+    )
+
+
+def _output_tools(request: ModelRequest[Any]) -> list[dict[str, Any]]:
+    """The tools that the agent adds for a structured answer, unless the provider takes the schema itself."""
+    strategy = request.response_format
+    if isinstance(strategy, AutoStrategy) and not dig(getattr(request.model, "profile", None), "structured_output"):
+        strategy = ToolStrategy(strategy.schema)
+    specs = strategy.schema_specs if isinstance(strategy, ToolStrategy) else []
+    return [convert_to_openai_tool(OutputToolBinding.from_schema_spec(spec).tool) for spec in specs]
+
+
+def _innermost(model: Any) -> Any:
+    return _innermost(model.bound) if "bound" in vars(model) else model
+
+
+def _with_fields(model: Any, changes: dict[str, Any]) -> Any:
+    if changes and "bound" in vars(model):
+        changes = {"bound": _with_fields(model.bound, changes)}
+    return model.model_copy(update=changes) if changes else model
 
 
 def _for_fallback(request: ModelRequest[Any], model: Any) -> Any:
@@ -139,28 +165,9 @@ def _for_fallback(request: ModelRequest[Any], model: Any) -> Any:
     return ModelFallbackMiddleware(model).wrap_model_call(request, take_the_second)
 
 
-def read_message(message: AnyMessage) -> Entry:
-    role = _ROLES.get(message.type) or getattr(message, "role", message.type)
-    said = read_parts(speaker_of(role), [message.content] if isinstance(message.content, str) else message.content)
-    if said.speaker is Speaker.TOOL:
-        return Entry(
-            Speaker.TOOL,
-            results=("\n".join(said.texts + said.results),),
-            has_image=said.has_image,
-            has_media=said.has_media,
-        )
-    extra = message.additional_kwargs
-    return Entry(
-        said.speaker,
-        said.texts,
-        said.results,
-        tuple(map(describe_call, getattr(message, "tool_calls", ()))),
-        has_image=said.has_image,
-        has_media=said.has_media,
-        has_reasoning=said.has_reasoning or "reasoning_content" in extra or "reasoning" in extra,
-        # Summaries and notices have the user's role, but nobody typed them.
-        is_typed="lc_source" not in extra and FROM_A_TOOL not in extra,
-    )
+def _edited(message: Any, form: Mapping[str, Any]) -> Any:
+    calls = {"tool_calls": form.get("tool_calls", [])} if isinstance(message, AIMessage) else {}
+    return message.model_copy(update={"content": form["content"], **calls})
 
 
 def _tool(tool: BaseTool) -> object:
@@ -173,13 +180,14 @@ def _tool(tool: BaseTool) -> object:
     )
 
 
-def _stable_form(own: dict[str, Any]) -> dict[str, Any]:
+def _form(own: dict[str, Any]) -> dict[str, Any]:
     item = {"role": _ROLES.get(own["type"]) or own.get("role", own["type"]), "content": own["content"]}
     if own.get("tool_calls"):
         item["tool_calls"] = own["tool_calls"]
     if extra := own["additional_kwargs"]:
-        item["reasoning"] = extra.get("reasoning_content")
-        item["checkpoint"] = "lc_source" in extra
+        item["reasoning"] = extra.get("reasoning_content") or extra.get("reasoning")
+        # Summaries and notices have the user's role, but nobody typed them.
+        item["checkpoint"] = "lc_source" in extra or FROM_A_TOOL in extra
     return item
 
 
@@ -193,4 +201,6 @@ def read_answer(response: ModelResponse[Any], is_sum: bool) -> Answer:
     is_sum = is_sum or bool(raw.get("grounding_metadata"))  # Gemini's own tools
     tokens = usage.get("input_tokens")
     prompt_tokens = tokens if is_count(tokens) and not is_sum else None
-    return Answer(prompt_tokens, usage.get("output_tokens"), stop_in(raw), read_message(message), shows_ollama(raw))
+    return Answer(
+        prompt_tokens, usage.get("output_tokens"), stop_in(raw), read_entry(_form(message.__dict__)), shows_ollama(raw)
+    )

@@ -24,7 +24,8 @@ class CallWatcher(BaseCallbackHandler):
 
     run_inline = True
 
-    def __init__(self) -> None:
+    def __init__(self, source: str | None) -> None:
+        self._source = source
         self.started: list[Started] = []
         self.counts_streamed = 0
 
@@ -36,7 +37,7 @@ class CallWatcher(BaseCallbackHandler):
         _watcher.reset(self._token)
 
     def on_chat_model_start(self, serialized: dict[str, Any], messages: Any, **details: Any) -> None:
-        if not dig(details, "metadata", "lc_source"):  # Or it is a middleware's own side call.
+        if dig(details, "metadata", "lc_source") == self._source:  # Or it is a middleware's own side call.
             name, tools = dig(details, "metadata", "ls_model_name"), dig(details, "invocation_params", "tools")
             self.started.append(Started(name, serialized, messages[0], tools))
             self.counts_streamed = 0

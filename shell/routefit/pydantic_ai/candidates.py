@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from copy import copy
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelAPIError
@@ -16,12 +16,13 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
-from routefit.pydantic_ai.errors import error_for
-from routefit.pydantic_ai.translation import PartsDialect, read_answer, request_settings, route_of
+from routefit.pydantic_ai.errors import RouteUnfit, error_for
+from routefit.pydantic_ai.translation import Arguments, arguments_for, plain_request, read_answer, route_of
 from routefit.runtime.driver import Driver, Suspended
 from routefit.runtime.effects import Program, arun
-from routefit_core import Route
-from routefit_core.routing import Replied, Send
+from routefit_core import BadInput, Route
+from routefit_core.fallback.outcomes import explain
+from routefit_core.routing import Replied, Send, Summarise
 from routefit_core.wire.replies import read_failure
 from routefit_core.wire.usage import is_repeated_count
 
@@ -111,12 +112,12 @@ class Candidate(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
-        async def send(messages: list[ModelMessage], settings: ModelSettings | None) -> Replied:
-            response = await self.wrapped.request(messages, settings, model_request_parameters)
+        async def send(arguments: Arguments) -> Replied:
+            response = await self.wrapped.request(*arguments)
             return Replied(read_answer(response), response)
 
         self._step.requests[self.route] = partial(self.request, messages, model_settings, model_request_parameters)
-        driver = await self._offer(messages, model_settings, model_request_parameters, send)
+        driver = await self._offer((messages, model_settings, model_request_parameters), send)
         if driver.served is None:
             raise self._failure(driver)
         return self._step.deliver(driver.served)
@@ -133,12 +134,11 @@ class Candidate(WrapperModel):
         self._step.is_stream = True
         async with AsyncExitStack() as stack:
 
-            async def send(messages: list[ModelMessage], settings: ModelSettings | None) -> Suspended:
-                opening = self.wrapped.request_stream(messages, settings, model_request_parameters, run_context)
-                streams.append(await stack.enter_async_context(opening))
+            async def send(arguments: Arguments) -> Suspended:
+                streams.append(await stack.enter_async_context(self.wrapped.request_stream(*arguments, run_context)))
                 return Suspended()
 
-            driver = await self._offer(messages, model_settings, model_request_parameters, send)
+            driver = await self._offer((messages, model_settings, model_request_parameters), send)
             if not isinstance(sent := driver.state.action, Send):
                 raise self._failure(driver)
             stream, counts = streams[0], _watch_counts(streams[0])
@@ -159,27 +159,38 @@ class Candidate(WrapperModel):
         driver.feed(Replied(answer, response, committed=not answer.is_empty))
         self._step.stamp(stream, driver.served)
 
-    async def _offer(
-        self,
-        messages: list[ModelMessage],
-        settings: ModelSettings | None,
-        parameters: ModelRequestParameters,
-        send: Callable[[list[ModelMessage], ModelSettings | None], Any],
-    ) -> Driver:
-        def call(sent: Send) -> Program[Replied | Suspended]:
+    async def _offer(self, given: Arguments, send: Callable[[Arguments], Any]) -> Driver:
+        def call(sent: Send | Summarise) -> Program[Replied | Suspended]:
             try:
-                event: Replied | Suspended = yield send(*sent.request)
+                if isinstance(sent, Summarise):  # Any model that has been offered may be asked for it.
+                    return cast("Replied", (yield self._step.summarisers[sent.route](sent)))
+                return cast("Replied | Suspended", (yield send(arguments_for(sent, given))))
             except Exception as error:
                 return Replied(read_failure(error), error)
-            return event
 
-        own = request_settings({**(self.wrapped.settings or {}), **(settings or {})}, parameters)
-        driver = self._step.offer_candidate(self.route, PartsDialect(messages, settings, own).prompt())
+        self._step.summarisers[self.route] = partial(self._summarise, given)
+        driver = self._step.offer_candidate(self.route, plain_request(given, self.wrapped))
         await arun(driver.drive(call))
         return driver
 
+    async def _summarise(self, given: Arguments, sent: Summarise) -> Replied:
+        arguments = arguments_for(sent, given)
+        if self._step.is_stream:
+            async with self.wrapped.request_stream(*arguments) as stream:
+                async for _ in stream:
+                    pass
+            response = stream.get()
+        else:
+            response = await self.wrapped.request(*arguments)
+        self._step.usage.incr(response.usage)
+        return Replied(read_answer(response), response)
+
     def _failure(self, driver: Driver) -> Exception:
-        return driver.routing.problem or error_for(driver.state.attempts[-1], self.model_name)
+        if isinstance(driver.state.failure, BadInput):
+            return driver.state.failure
+        if self._step.moves_on_from(self.route) and (attempt := driver.state.attempts[-1]).needs_compaction:
+            return RouteUnfit(self.model_name, explain(attempt))
+        return error_for(driver.state.attempts[-1], self.model_name)
 
 
 def _watch_counts(stream: StreamedResponse) -> list[int]:

@@ -20,7 +20,7 @@ from routefit.pydantic_ai.translation import history_prompt
 from routefit.runtime.adapting import Adapter, AdapterOptions
 from routefit.runtime.citing import run_session_tool
 from routefit.runtime.effects import arun
-from routefit_core import SESSION_TOOL, BadInput
+from routefit_core import SESSION_TOOL
 from routefit_core.references.placing import Placed
 from routefit_core.routing.offers import may_cut, out_of_routes
 
@@ -29,11 +29,11 @@ class RouteFit(AbstractCapability[Any]):
     """Puts off a model on its own evidence, and falls back from a spoilt answer. The framework keeps its chain."""
 
     def __init__(self, **options: Unpack[AdapterOptions]) -> None:
-        if "compact" in options:
-            raise BadInput("RouteFit has no compact option: add pydantic-ai's own compaction, and it gets the window")
         self._adapter = Adapter(options)
         self._step: AgentStep | None = None
         self._has_prompt = self._has_stepped = False
+        self._fallbacks = 0
+        self._compactions: set[str] = set()
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -44,7 +44,7 @@ class RouteFit(AbstractCapability[Any]):
 
     @property
     def session_tool(self) -> Tool[Any]:
-        """A tool that searches the sessions which the user has cited. List it in the agent's `tools`."""
+        """A tool that searches this conversation, and the sessions that its user cited. List it in `tools`."""
 
         async def call(ctx: RunContext[Any], **arguments: Any) -> str:
             source, history = self._adapter.source(ctx), ctx.messages
@@ -55,6 +55,7 @@ class RouteFit(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> Self:
         own = copy(self)
+        own._compactions = set()
         # A run that is resumed without a prompt later takes its last user part for one, even if a tool wrote it.
         own._has_prompt = ctx.prompt is not None
         return own
@@ -68,6 +69,11 @@ class RouteFit(AbstractCapability[Any]):
     ) -> ModelResponse:
         is_first, self._has_stepped = not self._has_stepped, True
         self._step = step = AgentStep(self._adapter, ctx)
+        self._fallbacks = sum(len(one.models) for one in ctx.capabilities.values() if isinstance(one, ModelFallback))
+        if not is_first:  # From its second step on, a compaction takes away the run's own tool results.
+            parts = [part for message in ctx.messages for part in message.parts if part.part_kind == "compaction"]
+            self._compactions.add(str(parts[-1:]))
+            step.has_lost_results = len(self._compactions) > 1
         blocks: tuple[Placed, ...] = ()
         try:
             if is_first and self._adapter.sessions_for:
@@ -90,16 +96,19 @@ class RouteFit(AbstractCapability[Any]):
         knows_a_cutter = any(evidence.scale for evidence in step.ledger.evidence)
         if step.is_staged or step.ledger.limits or self._adapter.setup.services or knows_a_cutter:
             routes = routes_in(with_candidates(model, step))
+            step.chain_length = step.chain_length or len(routes) + self._fallbacks
             window = await arun(step.prepare(request_context, routes))
             # With no other model to go on with, even a summary of part of the history is better than none.
-            has_fallback = len(routes) > 1 or any(isinstance(one, ModelFallback) for one in ctx.capabilities.values())
+            has_fallback = len(routes) > 1 or self._fallbacks
             new_step = partial(AgentStep, self._adapter, ctx) if has_fallback and may_cut(routes, step.ledger) else None
             if (window or new_step) and not ctx.in_durable_context:
                 request_context.model = Windowed(model, window, new_step)
         return request_context
 
     def get_wrapper_model(self, model: Model) -> Model | None:
-        wrapped = self._step and with_candidates(model, self._step)
+        wrapped = with_candidates(model, self._step) if self._step else None
+        if self._step and not self._step.chain_length:
+            self._step.chain_length = len(routes_in(wrapped)) + self._fallbacks
         return Borrowed(wrapped) if wrapped else None
 
     async def on_model_request_error(
@@ -110,7 +119,7 @@ class RouteFit(AbstractCapability[Any]):
         if step is None or step.driver is None or step.wanted:
             raise error
         step.first_error = step.first_error or error
-        step.driver.move_to(out_of_routes(step.driver.routing))
+        step.driver.move_to(out_of_routes(step.driver.state))
         if step.wanted:
             raise RetryModelRequest(step.attempt_models[step.wanted])
         if step.driver.served:
@@ -145,7 +154,7 @@ async def _ask_the_rest(step: AgentStep, ctx: RunContext[Any], context: ModelReq
         return None
     judge = partial(ctx.root_capability.after_model_request, ctx, request_context=context)
     while True:
-        step.driver.move_to(out_of_routes(step.driver.routing))
+        step.driver.move_to(out_of_routes(step.driver.state))
         wanted, cut = step.wanted, step.driver.served
         with suppress(ModelAPIError, FallbackExceptionGroup, RetryModelRequest):
             if wanted:

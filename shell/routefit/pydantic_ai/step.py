@@ -9,18 +9,17 @@ from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext, StreamedResponse
 
-from routefit.pydantic_ai.translation import edited, history_prompt
+from routefit.pydantic_ai.translation import history_prompt, messages_of
 from routefit.runtime.adapting import Adapter, ModelStep
 from routefit.runtime.driver import Driver
 from routefit.runtime.effects import Program
 from routefit.runtime.metadata import LEDGER_KEY, latest_ledger, metadata_of
-from routefit_core import Ledger, Route, Served
+from routefit_core import Ledger, Request, Route, Served
 from routefit_core.references.placing import Placed
 from routefit_core.references.staging import with_served_blocks, withheld
-from routefit_core.routing import Paused
-from routefit_core.routing.offers import staged_for, window_to_share
+from routefit_core.routing import Paused, Replied, Summarise
+from routefit_core.routing.offers import offer, staged_for, window_to_share, windows_of
 from routefit_core.routing.state import Owner
-from routefit_core.wire.prompts import Prompt
 
 
 def ledger_in(messages: Sequence[ModelMessage]) -> Ledger:
@@ -29,7 +28,7 @@ def ledger_in(messages: Sequence[ModelMessage]) -> Ledger:
 
 class AgentStep(ModelStep):
     def __init__(self, adapter: Adapter, ctx: RunContext[Any]) -> None:
-        super().__init__(adapter, ledger_in(ctx.messages))
+        super().__init__(adapter, [message.metadata for message in ctx.messages])
         self._ctx = ctx
         self._replaced: list[tuple[ModelMessage, ModelMessage]] = []
         self.is_staged = False
@@ -37,6 +36,11 @@ class AgentStep(ModelStep):
         self.attempt_model: Model | None = None
         self.attempt_models: dict[Route, Model | None] = {}
         self.requests: dict[Route, Callable[[], Awaitable[ModelResponse]]] = {}
+        self.summarisers: dict[Route, Callable[[Summarise], Awaitable[Replied]]] = {}
+        self.chain_length = 0
+        """The number of models that the agent can fall back through, its first included."""
+        self.has_lost_results = False
+        self.usage = ctx.usage
         self.first_error: Exception | None = None
 
     @property
@@ -45,12 +49,17 @@ class AgentStep(ModelStep):
         action = self.driver and self.driver.state.action
         return action.wanted if isinstance(action, Paused) else None
 
+    def moves_on_from(self, route: Route) -> bool:
+        """Once the framework's compaction has taken the run's own results, a full model gives way to a later one."""
+        is_last = list(self._members).index(route) + 1 >= self.chain_length
+        return self.has_lost_results and not is_last and not (self.driver and self.driver.state.progress.all_offered)
+
     def stage(self, context: ModelRequestContext, *, is_typed: bool) -> Program[None]:
         ctx, history = self._ctx, self._ctx.messages
         before = history_prompt(history)
         prompt = yield from self.adapter.stage(before, self.ledger, ctx.conversation_id, ctx, is_typed=is_typed)
         self.is_staged = prompt is not before
-        changed = {id(old): new for old, new in zip(history, edited(history, prompt), strict=True)}
+        changed = {id(old): new for old, new in zip(history, messages_of(prompt, history), strict=True)}
         context.messages = [changed.get(id(message), message) for message in context.messages]
         history[:] = [changed[id(message)] for message in history]
 
@@ -59,16 +68,21 @@ class AgentStep(ModelStep):
         setup, lookups = self.adapter.setup, {}
         for route in routes:
             lookups[route] = yield from self.look_up(route)
-        now = int(setup.clock())
+        windows = windows_of(lookups, self.ledger, int(setup.clock()), setup.policy)
         if self.is_staged:
             prompt = history_prompt(context.messages)
-            prompt, self.served_blocks = staged_for(prompt, lookups, self.ledger, now, setup.budget, setup.policy)
-            context.messages = edited(context.messages, prompt)
-        return window_to_share(lookups, self.ledger, now, setup.policy)
+            prompt, self.served_blocks = staged_for(prompt, windows, self.ledger, setup.budget)
+            context.messages = messages_of(prompt, context.messages)
+        return window_to_share(one for route, one in zip(routes, windows, strict=True) if not self.moves_on_from(route))
 
-    def offer_candidate(self, route: Route, prompt: Prompt) -> Driver:
+    def offer_candidate(self, route: Route, request: Request) -> Driver:
+        """The framework is about to call this route."""
         self.attempt_models[route] = self.attempt_model
-        return self.offer(route, prompt, Owner.FRAMEWORK)
+        is_open = len(self.attempt_models) < self.chain_length
+        if self.driver is None:
+            return self.begin({route: request}, Owner.FRAMEWORK, is_open=is_open)
+        self.driver.move_to(offer(self.driver.state, route, request, is_open=is_open))
+        return self.driver
 
     def deliver(self, served: Served[ModelResponse]) -> ModelResponse:
         self.served_blocks = self.blocks[served.route]
@@ -76,7 +90,7 @@ class AgentStep(ModelStep):
         return served.response
 
     def stamp(self, answer: ModelResponse | StreamedResponse, served: Served[Any] | None) -> None:
-        answer.metadata = {**(answer.metadata or {}), **metadata_of(self.ledger, served)} or None
+        answer.metadata = {**(answer.metadata or {}), **self.metadata(served)} or None
 
     def settle(self, blocks: tuple[Placed, ...]) -> None:
         """Put these blocks in the run's history, in the place of the staged text or of an earlier attempt's blocks."""
@@ -84,7 +98,7 @@ class AgentStep(ModelStep):
         if self.is_staged:
             staged = {id(new): old for old, new in self._replaced}
             before = [staged.get(id(message), message) for message in history]
-            history[:] = edited(before, with_served_blocks(history_prompt(before), blocks, self.ledger.renderings))
+            history[:] = messages_of(with_served_blocks(history_prompt(before), blocks, self.ledger.renderings), before)
             self._replaced = list(zip(before, history, strict=True))
 
     def withhold(self, answer: ModelResponse) -> None:

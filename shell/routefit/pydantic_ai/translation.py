@@ -1,27 +1,31 @@
 """pydantic-ai's models, requests and responses in the core's terms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import groupby, islice
 from operator import is_
-from typing import Any
+from typing import Any, TypeAlias, cast
 
-from attrs import field, frozen
-from pydantic_ai.messages import CachePoint, ModelMessage, ModelResponse, TextContent, TextPart, UserPromptPart
+from pydantic_ai.messages import CachePoint, ModelMessage, ModelRequest, ModelResponse, TextContent, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.settings import ModelSettings
 
-from routefit_core import Route
-from routefit_core.wire.messages import describe_call
-from routefit_core.wire.prompts import Entry, Prompt, Settings, Speaker
+from routefit_core import Request, Route
+from routefit_core.routing import Send, Summarise
+from routefit_core.wire.messages import read_entry
+from routefit_core.wire.prompts import Prompt, read_request
 from routefit_core.wire.replies import Answer, joined, stop_in
-from routefit_core.wire.settings import read_settings, under_api_names
+from routefit_core.wire.settings import under_api_names
 from routefit_core.wire.shapes import dig, fields
+from routefit_core.wire.summary_rules import plain_settings
 from routefit_core.wire.usage import ran_on_server
+
+Arguments: TypeAlias = tuple[list[ModelMessage], ModelSettings | None, ModelRequestParameters]
+"""What a model's `request` takes."""
 
 _OWN_COUNTS = ("context_input_tokens", "initial_input_tokens")
 _INSTRUCTING = ("system-prompt", "capability", "-delta", "-baseline")
-_NOT_SENT = frozenset({"timestamp", "metadata", "record_id", "origin_run_id", "provider_details"})
+_SERVER_PARTS = {"builtin-tool-call": "server_tool_use", "builtin-tool-return": "server_tool_result"}
 
 
 def route_of(model: Model | str) -> Route:
@@ -30,129 +34,135 @@ def route_of(model: Model | str) -> Route:
     return Route(model.system, model.model_name, model.base_url)
 
 
-@frozen
-class PartsDialect:
-    """The dialect of one request. The framework merges neighbouring messages, so each part counts as a message."""
-
-    given: Sequence[ModelMessage]
-    model_settings: ModelSettings | None = None
-    settings: Settings = field(factory=Settings)
-
-    def prompt(self) -> Prompt:
-        return Prompt(self, tuple([part for message in self.given for part in message.parts]))
-
-    def entry(self, message: Any) -> Entry:
-        return read_part(message)
-
-    def stable_forms(self, messages: Sequence[Any]) -> Sequence[Any]:
-        return [_stable_form(part) for part in messages]
-
-    def settings_for(self, route: Route) -> Settings:
-        return self.settings
-
-    def with_prefix(self, message: Any, text: str) -> Any:
-        said = message.content
-        return replace(message, content=f"{text}\n\n{said}" if isinstance(said, str) else [text, *said])
-
-    def with_texts(self, message: Any, change: Callable[[str], str]) -> Any:
-        said = message.content
-        if isinstance(said, str):
-            return replace(message, content=change(said))
-        changed = (change(item) if isinstance(item, str) else item for item in said)
-        return replace(message, content=[item for item in changed if item != ""])
-
-    def request(self, prompt: Prompt, route: Route) -> tuple[list[ModelMessage], ModelSettings | None]:
-        settings = self.model_settings
-        if prompt.output_tokens:
-            settings = {**(settings or ModelSettings()), "max_tokens": prompt.output_tokens}
-        return self.messages(prompt), settings
-
-    def messages(self, prompt: Prompt) -> list[ModelMessage]:
-        """Put the parts back in their messages. A message whose parts are unchanged stays the same object."""
-        parts, messages = iter(prompt.messages), []
-        message: Any
-        for message in self.given:
-            own = list(islice(parts, len(message.parts)))
-            messages.append(message if all(map(is_, own, message.parts)) else replace(message, parts=own))
-        return messages
-
-
-def edited(messages: Sequence[ModelMessage], prompt: Prompt) -> list[ModelMessage]:
-    """The messages that `history_prompt` read, with the changes that were made to its prompt."""
-    return PartsDialect(messages).messages(prompt)
-
-
 def history_prompt(messages: Sequence[ModelMessage]) -> Prompt:
-    return PartsDialect(messages).prompt()
+    return read_request({"messages": _forms(messages)}).unwrap()
 
 
-def request_settings(settings: dict[str, Any], parameters: ModelRequestParameters) -> Settings:
+def plain_request(arguments: Arguments, model: Model) -> Request:
+    """The request that this model would get, as plain data under the names that the APIs use."""
+    messages, settings, parameters = arguments
     tools = (*parameters.function_tools, *parameters.output_tools)
-    return read_settings({
-        **under_api_names(settings),
+    own = {**(model.settings or {}), **(settings or {})}
+    return {
+        **under_api_names(own),
         "instructions": [part.content for part in parameters.instruction_parts or ()],
         "tools": [(tool.name, tool.description, tool.parameters_json_schema, tool.defer_loading) for tool in tools],
         "mcp_servers": [tool.unique_id for tool in parameters.native_tools],
         "response_format": parameters.output_object and parameters.output_object.json_schema,
-    })  # fmt: skip
+        "messages": _forms(messages),
+    }
 
 
-def read_part(part: Any) -> Entry:
-    kind, content = part.part_kind, getattr(part, "content", None)
-    texts = (content,) if isinstance(content, str) else ()
-    if kind == "user-prompt":
-        items = texts or content or ()
-        said = tuple(
-            one if isinstance(one, str) else one.content for one in items if isinstance(one, str | TextContent)
-        )
-        has_media = not all(isinstance(one, str | TextContent | CachePoint) for one in items)
-        # Capabilities add data in the user's role, and name its origin.
-        is_typed = not any(dig(one, "metadata", "origin") for one in items if isinstance(one, TextContent))
-        return Entry(Speaker.USER, said, has_image=any(map(_is_image, items)), has_media=has_media, is_typed=is_typed)
-    if kind == "compaction":
-        return Entry(Speaker.USER, texts, is_typed=False)
-    if kind.endswith(_INSTRUCTING):
-        return Entry(Speaker.SYSTEM, texts if kind == "system-prompt" else ())
-    if kind.startswith("retry") or (kind.endswith("-return") and not kind.startswith("builtin")):
-        return Entry(Speaker.TOOL, results=texts or (part.model_response_str() if kind == "tool-return" else "",))
-    calls = (describe_call(part),) if kind.endswith("-call") else ()
-    return Entry(
-        Speaker.ASSISTANT,
-        texts if kind == "text" else (),
-        calls=calls,
-        has_media=kind == "file",
-        has_reasoning=kind == "thinking",
+def arguments_for(sent: Send | Summarise, given: Arguments) -> Arguments:
+    """Build pydantic-ai's request from the core's."""
+    messages, settings, parameters = given
+    if isinstance(sent, Summarise):
+        settings, parameters = _for_summary(settings or {}, parameters, is_piece=sent.piece is not None)
+    if sent.prompt.output_tokens:
+        settings = {**(settings or ModelSettings()), "max_tokens": sent.prompt.output_tokens}
+    return messages_of(sent.prompt, messages), settings, parameters
+
+
+def messages_of(prompt: Prompt, given: Sequence[ModelMessage]) -> list[ModelMessage]:
+    """Turn a prompt that the core made from the `given` messages back into messages. Most stay the same objects."""
+    forms, parts = prompt.given["messages"], [part for message in given for part in message.parts]
+    new = (
+        UserPromptPart(_user_content(form))
+        if at is None
+        else parts[at]
+        if form is forms[at]
+        else _edited(parts[at], form)
+        for at, form in prompt.lines
     )
+    if prompt.origins is None:
+        return [_with_parts(message, list(islice(new, len(message.parts)))) for message in given]
+    owners = [number for number, message in enumerate(given) for _ in message.parts]
+    runs = groupby(None if at is None else owners[at] for at in prompt.origins)
+    return [
+        _with_parts(ModelRequest([]) if owner is None else given[owner], list(islice(new, len(list(run)))))
+        for owner, run in runs
+    ]
 
 
-def _is_image(content: Any) -> bool:
-    return getattr(content, "kind", None) == "image-url" or getattr(content, "is_image", False)
+def _for_summary(
+    settings: Mapping[str, Any], parameters: ModelRequestParameters, *, is_piece: bool
+) -> tuple[ModelSettings, ModelRequestParameters]:
+    """Keep the same tools, for the cache, but force no call and offer none that the server would run."""
+    plain = plain_settings(settings, is_piece=is_piece)
+    # A provider's own settings have its name in front, as in `openai_conversation_id`.
+    kept = plain_settings({name.partition("_")[2]: None for name in plain}, is_piece=is_piece)
+    plain = {name: value for name, value in plain.items() if name.partition("_")[2] in kept}
+    if plain.get("tool_choice", "auto") not in ("auto", "none"):
+        plain["tool_choice"] = "none"
+    if is_piece:
+        return cast("ModelSettings", plain), ModelRequestParameters(instruction_parts=[], thinking=parameters.thinking)
+    as_text = replace(parameters, native_tools=[], output_object=None, allow_text_output=True)
+    as_text.output_mode = "tool" if parameters.output_tools else "text"
+    return cast("ModelSettings", plain), as_text
 
 
-def _stable_form(part: Any) -> dict[str, Any]:
-    if type(part) is TextPart:
-        return {"role": "assistant", "content": part.content}
-    if part.part_kind == "compaction" and not part.provider_name:  # A plain summary, and no provider's own state
-        return {"role": "user", "content": part.content}
-    if isinstance(part, UserPromptPart):
-        said = part.content
-        return {
-            "role": "user",
-            "content": said
-            if isinstance(said, str)
-            else [_content(one) for one in said if not isinstance(one, CachePoint)],
-        }
-    sent = {name: value for name, value in vars(part).items() if value is not None and name not in _NOT_SENT}
-    sent["type"] = part.part_kind
-    if part.part_kind.endswith(_INSTRUCTING):
-        sent["role"] = "system"
-    return sent
+def _with_parts(message: Any, parts: list[Any]) -> Any:
+    is_same = len(parts) == len(message.parts) and all(map(is_, parts, message.parts))
+    return message if is_same else replace(message, parts=parts)
 
 
-def _content(content: Any) -> object:
-    if isinstance(content, str) or type(content) is TextContent:
-        return content if isinstance(content, str) else content.content
-    return {"type": "image" if _is_image(content) else content.kind, "source": content}
+def _forms(messages: Sequence[ModelMessage]) -> list[dict[str, Any]]:
+    """The framework merges neighbouring messages, so each part counts as a message."""
+    return [_form(part) for message in messages for part in message.parts]
+
+
+def _form(part: Any) -> dict[str, Any]:
+    kind, content = part.part_kind, getattr(part, "content", None)
+    if kind == "text":
+        return {"role": "assistant", "content": content}
+    if kind == "user-prompt":
+        if isinstance(content, str):
+            return {"role": "user", "content": content}
+        # Capabilities add data in the user's role, and name its origin.
+        is_data = any(isinstance(one, TextContent) and dig(one.metadata, "origin") for one in part.content)
+        return {"role": "user", "content": list(map(_block, part.content))} | ({"checkpoint": True} if is_data else {})
+    if kind == "tool-call":
+        return {"role": "assistant", "tool_calls": [{"name": part.tool_name, "args": part.args}]}
+    if kind == "tool-return":
+        return {"role": "tool", "content": content if isinstance(content, str) else part.model_response_str()}
+    if kind.startswith("retry"):
+        return {"role": "tool", "content": str(content)}
+    if kind.endswith(_INSTRUCTING):
+        return {"role": "system", "content": content if kind == "system-prompt" else ""}
+    if kind == "compaction" and not part.provider_name:  # A plain summary, and no provider's own state
+        return {"role": "user", "content": content, "checkpoint": True}
+    if kind == "thinking":
+        signature = part.signature if part.provider_name in ("anthropic", "bedrock") else None
+        return {"role": "assistant", "content": [{"type": kind, "thinking": content, "signature": signature}]}
+    return {"role": "assistant", "content": [{"type": _SERVER_PARTS.get(kind, kind)}]}
+
+
+def _block(item: Any) -> object:
+    """One item of a user's content. The core passes over an `id` and a `cachePoint`, which bring the item back."""
+    if isinstance(item, TextContent):
+        return {"type": "text", "text": item.content, "id": item}
+    if isinstance(item, str | CachePoint):
+        return item if isinstance(item, str) else {"cachePoint": item}
+    is_image = item.kind == "image-url" or getattr(item, "is_image", False)
+    return {"type": "image" if is_image else item.kind, "source": item}
+
+
+def _user_content(form: Mapping[str, Any]) -> Any:
+    def item(block: Any) -> Any:
+        if isinstance(block, str):
+            return block
+        if "id" in block:
+            return replace(block["id"], content=block["text"])
+        return block.get("source") or block.get("cachePoint") or block["text"]
+
+    return form["content"] if isinstance(form["content"], str) else list(map(item, form["content"]))
+
+
+def _edited(part: Any, form: Mapping[str, Any]) -> Any:
+    if form["role"] == "assistant":  # The core only ever keeps or drops these.
+        return part
+    files = getattr(part, "files", None)
+    return replace(part, content=[form["content"], *files] if files else _user_content(form))
 
 
 def read_answer(response: ModelResponse, is_sum: bool = False) -> Answer:
@@ -165,5 +175,5 @@ def read_answer(response: ModelResponse, is_sum: bool = False) -> Answer:
     stop = stop_in(
         {"finish_reason": response.finish_reason, "stop_reason": dig(response.provider_details, "finish_reason")}
     )
-    said = joined([read_part(part) for part in response.parts])
+    said = joined([read_entry(_form(part)) for part in response.parts])
     return Answer(None if is_sum else usage.input_tokens or None, usage.output_tokens, stop, said)

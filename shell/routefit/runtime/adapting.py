@@ -2,33 +2,32 @@
 
 from __future__ import annotations  # Or each call would evaluate those of its inner functions.
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
 from attrs import evolve, frozen
 
 from routefit.runtime.citing import read_and_log
-from routefit.runtime.driver import Driver, Machine, routing_of
+from routefit.runtime.driver import Driver
 from routefit.runtime.effects import Program
+from routefit.runtime.metadata import SUMMARIES_KEY, latest_ledger, metadata_of, summaries_in
 from routefit.services.capacity import look_up
 from routefit.services.catalogs import built_in_catalog
-from routefit.services.options import RoutingOptions, set_up
+from routefit.services.options import RouterOptions, set_up
 from routefit.services.sources import SessionSource, expect_source
-from routefit_core import BadInput, Capacity, Ledger, Lookup, Route
+from routefit_core import BadInput, Capacity, Ledger, Lookup, Request, Route, Served, Summaries
 from routefit_core.errors import value_of
 from routefit_core.references.citing import checked_citations, find_citations, newest_position
 from routefit_core.references.placing import Placed, excerpts_of, mentions_of, render_citations
 from routefit_core.references.staging import LARGEST_WINDOW, staged, unstaged
-from routefit_core.routing import Send, Turn
-from routefit_core.routing.compacting import begin_turn
-from routefit_core.routing.offers import offer
-from routefit_core.routing.state import Call, Mentions, Owner
+from routefit_core.routing import Send, State, Turn, begin
+from routefit_core.routing.state import Mentions, Owner
 from routefit_core.wire.catalogs import profile_capacity
 from routefit_core.wire.prompts import Prompt
 
 
-class AdapterOptions(RoutingOptions, total=False):
+class AdapterOptions(RouterOptions, total=False):
     sessions: SessionSource | None
     """One session source for all runs."""
     sessions_for: Callable[[Any], SessionSource] | None
@@ -36,8 +35,8 @@ class AdapterOptions(RoutingOptions, total=False):
 
 
 class Adapter:
-    def __init__(self, options: AdapterOptions, allowed: type = AdapterOptions) -> None:
-        self.setup = set_up(options, allowed)
+    def __init__(self, options: AdapterOptions) -> None:
+        self.setup = set_up(options, AdapterOptions)
         sessions, sessions_for = options.get("sessions"), options.get("sessions_for")
         expect_source(sessions)
         if sessions_for is not None and (sessions is not None or not callable(sessions_for)):
@@ -70,8 +69,10 @@ class _Member:
 class ModelStep:
     """One model step of one run: what its candidates share."""
 
-    def __init__(self, adapter: Adapter, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, adapter: Adapter, metadata: Sequence[Mapping[str, Any] | None]) -> None:
+        """`metadata` is that of the history's messages, oldest first."""
+        self.ledger = latest_ledger(reversed(metadata))
+        self._stored_summaries = summaries_in(metadata if adapter.setup.compaction else ())
         self.driver: Driver | None = None
         self.adapter = adapter
         self.is_stream = False
@@ -89,11 +90,11 @@ class ModelStep:
                 break
         return own
 
-    def begin(self, chain: Sequence[Route], prompt: Prompt, owner: Owner) -> Driver:
+    def begin(self, requests: Mapping[Route, Request], owner: Owner, *, is_open: bool) -> Driver:
         setup = self.adapter.setup
         turn = Turn(
-            tuple(chain),
-            prompt,
+            tuple(requests),
+            {},
             int(setup.clock()),
             budget=setup.budget,
             policy=setup.policy,
@@ -101,16 +102,17 @@ class ModelStep:
             compaction=setup.compaction,
             mentions=Mentions.STAGED if self.adapter.sessions_for else Mentions.TEXT,
             is_stream=self.is_stream,
+            requests=requests,
+            is_open=is_open,
         )
-        self.driver = Driver(begin_turn(turn, prompt, self.ledger), self._keep, self.look_up, None)
+        self.driver = Driver(begin(turn, self.ledger, self._stored_summaries), self._keep, self.look_up, None)
         return self.driver
 
-    def offer(self, route: Route, prompt: Prompt, owner: Owner) -> Driver:
-        """The framework is about to call this route."""
-        if self.driver is None:
-            return self.begin([route], prompt, owner)
-        self.driver.move_to(offer(self.driver.routing, route, prompt))
-        return self.driver
+    def metadata(self, served: Served[Any] | None) -> dict[str, Any]:
+        """What to store on the step's answer."""
+        written = self.driver.state.summaries.since(self._stored_summaries) if self.driver else ()
+        new = {SUMMARIES_KEY: Summaries(written).to_json()} if written else {}
+        return metadata_of(self.ledger, served) | new
 
     def look_up(self, route: Route) -> Program[Lookup]:
         """Each route is looked up once a step."""
@@ -123,7 +125,7 @@ class ModelStep:
             self._lookups[route] = yield from look_up((*setup.services, profile, *setup.catalogs), member.route)
         return self._lookups[route]
 
-    def _keep(self, before: Machine, after: Machine) -> None:
-        self.ledger, routing = after.ledger, routing_of(after)
-        if isinstance(after.action, Send) and isinstance(routing.pending, Call):
-            self.blocks[after.action.route] = routing.pending.placed
+    def _keep(self, before: State, after: State) -> None:
+        self.ledger = after.ledger
+        if isinstance(after.action, Send):
+            self.blocks[after.action.route] = after.action.shaped.placed

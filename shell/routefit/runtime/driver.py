@@ -25,10 +25,9 @@ from routefit_core.routing import (
     Replied,
     Send,
     State,
+    Summarise,
     step,
 )
-from routefit_core.routing.compacting import step_compacting
-from routefit_core.routing.phases import Compacting
 
 
 @frozen
@@ -36,18 +35,12 @@ class Suspended:
     """A stream has begun to answer. Its driver waits to be fed how it ended."""
 
 
-Machine: TypeAlias = State | Compacting
-Caller: TypeAlias = Callable[[Send], Program[Answered | Replied | Suspended]]
+Caller: TypeAlias = Callable[[Send | Summarise], Program[Answered | Replied | Suspended]]
 
 
 def _say(level: int, decision: object, fields: dict[str, Any] | None = None) -> None:
     # Only plain values go into the record. Handlers ship a record's arguments too, and `Served` holds the request.
     log.log(level, "%s", str(decision), extra=fields)
-
-
-def routing_of(state: Machine) -> State:
-    """The routing turn in hand."""
-    return state if isinstance(state, State) else state.routing
 
 
 class Driver:
@@ -58,8 +51,8 @@ class Driver:
 
     def __init__(
         self,
-        state: Machine,
-        keep: Callable[[Machine, Machine], None],
+        state: State,
+        keep: Callable[[State, State], None],
         look_up: Callable[[Route], Program[Lookup]],
         sessions: SessionSource | None,
     ) -> None:
@@ -76,9 +69,9 @@ class Driver:
             event: Event | Suspended
             if isinstance(action, LookUp):
                 event = yield from self._look_up(action.route)
-            elif isinstance(action, Send):
+            elif isinstance(action, (Send, Summarise)):
                 if log.isEnabledFor(logging.INFO):
-                    _say(logging.INFO, action.verdict)
+                    _say(logging.INFO, action.verdict if isinstance(action, Send) else f"{action.route}: summarising")
                 try:
                     event = yield from call(action)
                 except Exception as error:
@@ -100,23 +93,24 @@ class Driver:
                 yield STOP_IF_CANCELLED
 
     def feed(self, event: Event) -> None:
-        state = self.state
-        self.move_to(step(state, event) if isinstance(state, State) else step_compacting(state, event))
+        self.move_to(step(self.state, event))
 
-    def move_to(self, state: Machine) -> None:
+    def move_to(self, state: State) -> None:
         before, self.state = self.state, state
         self._keep(before, state)
+        if state.progress.compacting is not before.progress.compacting:
+            failures = state.progress.compacting.report.failures
+            for failed in failures[len(before.progress.compacting.report.failures) :]:
+                _say(logging.INFO, f"no summary from {failed}")
         if log.isEnabledFor(logging.INFO):
             for attempt in state.attempts[self._logged :]:
                 _say(logging.INFO, attempt)
             self._logged = len(state.attempts)
-        if (served := self.served) and log.isEnabledFor(level := logging.WARNING if served.truncated else logging.INFO):
-            _say(level, served, outcome_fields(served))
-
-    @property
-    def routing(self) -> State:
-        return routing_of(self.state)
+        if served := state.served:
+            is_amiss = served.truncated or (served.compaction and served.compaction.has_failed)
+            if log.isEnabledFor(level := logging.WARNING if is_amiss else logging.INFO):
+                _say(level, served, outcome_fields(served))
 
     @property
     def served(self) -> Served[Any] | None:
-        return self.routing.served
+        return self.state.served

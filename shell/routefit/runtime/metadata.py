@@ -1,4 +1,4 @@
-"""What an adapter stores on a framework's answer: the ledger, and the step's outcome."""
+"""What an adapter stores on a framework's answer: the ledger, any new summary, and the step's outcome."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,12 +6,13 @@ from typing import Any
 from returns.result import Failure
 
 from routefit.services.logs import log
-from routefit_core import Ledger, Outcome, Served
+from routefit_core import Ledger, Outcome, Served, Summaries
 from routefit_core.fallback.step_outcome import outcome_fields, read_outcome
 from routefit_core.wire.shapes import dig
 
 LEDGER_KEY = "routefit_ledger"
 OUTCOME_KEY = "routefit_outcome"
+SUMMARIES_KEY = "routefit_summaries"
 _EMPTY = Ledger()
 
 
@@ -35,3 +36,13 @@ def latest_ledger(metadata: Iterable[Mapping[str, Any] | None]) -> Ledger:
         # Without evidence every route is tried, which is better than a conversation that can never go on.
         log.warning("starting a new ledger: %s", str(opened.failure()))
     return opened.value_or(Ledger())
+
+
+def summaries_in(metadata: Iterable[Mapping[str, Any] | None]) -> Summaries:
+    """`metadata` is that of a history's messages, oldest first. Each summary is stored once, where it was written."""
+    summaries = Summaries()
+    for stored in (one[SUMMARIES_KEY] for one in metadata if one and SUMMARIES_KEY in one):
+        if isinstance(opened := Summaries.from_json(stored), Failure):
+            log.warning("passing over a stored summary: %s", str(opened.failure()))
+        summaries = summaries.adding(opened.value_or(Summaries()).written)
+    return summaries

@@ -21,15 +21,12 @@ class BudgetOptions(TypedDict, total=False):
     budget: BudgetPolicy
 
 
-class RoutingOptions(BudgetOptions, total=False):
+class RouterOptions(BudgetOptions, total=False):
     policy: RoutingPolicy
     clock: Callable[[], float]
     """Seconds since the epoch, for the expiry of evidence."""
-
-
-class RouterOptions(RoutingOptions, total=False):
     compact: bool | CompactionPolicy
-    """Summarise a conversation before it outgrows its routes. It spends tokens and shortens history."""
+    """Summarise a conversation before it outgrows its routes. It spends tokens."""
 
 
 @frozen

@@ -1,0 +1,209 @@
+"""What a route is sent in the place of a long history. ADR 0023 has the rules.
+
+A view is the system text, one message with the summary and the user's own earlier words, and the history's tail.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import xxhash
+from attrs import evolve, field, frozen
+
+from routefit_core.compaction.summaries import Summary
+from routefit_core.references.citing import after_a_tool_call
+from routefit_core.references.search import SESSION_TOOL
+from routefit_core.wire.digests import settings_text
+from routefit_core.wire.editing import (
+    only_compaction,
+    user_message,
+    with_changed_results,
+    with_text,
+    without_bound_thinking,
+)
+from routefit_core.wire.frames import Quote, framed_summary, unframed_summary, without_blocks
+from routefit_core.wire.messages import Entry, Speaker, read_entry
+from routefit_core.wire.prompts import Line, Prompt
+from routefit_core.wire.sizes import utf8_bytes
+
+WHOLE = "0" * 16
+"""The digest of the view that is the whole history."""
+_NUDGE_BYTES = 64  # A message as short as "Go on." sets no new task.
+_QUOTE_FRAME_BYTES = 32
+_LEAST_RESULT_BYTES = 192
+_CUT_MARK = "\n[…the middle of this text was cut to fit the context window…]\n"
+_LEFT_OUT = "The conversation up to here is left out."
+_UNSEEN = " Part of it is not in the record either."
+_SEARCH = f" To search all of it, tool results included, call {SESSION_TOOL['name']} with a query and no session_id."
+
+
+@frozen
+class View:
+    """`digest` stays the same for as long as a view only grows at its end.
+
+    `is_lossy` says that something is neither in it nor behind its summary.
+    """
+
+    prompt: Prompt
+    summary: Summary | None = field(default=None, repr=False)
+    digest: str = WHOLE
+    is_lossy: bool = False
+    result_bytes: int | None = None
+
+
+def view_of(history: Prompt, summary: Summary | None, last: tuple[str, int] | None, most_bytes: int | None) -> View:
+    """`last` is the ledger's note of the last view. `most_bytes` bounds the summary's message, and the tool results."""
+    if summary is None and last is None and most_bytes is None:
+        return View(history)
+    head, record = history.head_length, ""
+    start = head + (summary.length if summary else 0)
+    tail: list[Line] = list(enumerate(history.messages[start:], start))
+    is_lossy = summary is not None and not summary.is_complete
+    if summary:
+        record = _record(history, summary, most_bytes)
+        is_lossy = is_lossy or (most_bytes is not None and record != _record(history, summary, None))
+    result_bytes = _fair_share(history.entries_from(start), most_bytes) if most_bytes else None
+    if result_bytes:
+        tail = [(at, _with_shorter_results(message, result_bytes)) for at, message in tail]
+    marks = f"{record}{summary and summary.digest}{result_bytes}".encode(errors="replace")
+    digest = xxhash.xxh3_64_hexdigest(marks) if summary or result_bytes else WHOLE
+    began_at = last[1] if last and last[0] == digest else len(history.messages)
+    tail = [*_without_thinking(tail[: max(0, began_at - start)]), *tail[max(0, began_at - start) :]]
+    lines = [*enumerate(history.messages[:head]), *(_opened(history, summary, record, tail) if summary else tail)]
+    prompt = history.with_lines(lines) if lines else history
+    return View(prompt, summary, digest, is_lossy or result_bytes is not None, result_bytes)
+
+
+def summary_lengths(history: Prompt) -> tuple[int, int]:
+    """How many messages a summary may stand for: those before the model's last answer, or all but the user's newest.
+
+    An answer is never parted from its tool calls and their results, nor from a call of the server's that it ends.
+    """
+    said = history.entries[history.head_length :]
+    if said and said[-1].speaker is Speaker.ASSISTANT:  # A prefill is no answer.
+        said = said[:-1]
+    before_answer, before_newest, open_calls, before = 0, 0, 0, Speaker.SYSTEM
+    for at, entry in enumerate(said):
+        if entry.opens_turn:
+            open_calls, before = 0, Speaker.USER
+        elif entry.speaker is not Speaker.SYSTEM:
+            if entry.speaker is Speaker.ASSISTANT and before is not Speaker.ASSISTANT and open_calls <= 0:
+                before_answer = at
+            before_newest, open_calls, before = at + 1, open_calls + entry.server_calls, entry.speaker
+    return before_answer, before_newest
+
+
+def holds_current_results(history: Prompt, length: int) -> bool:
+    """Say whether this many messages include a tool result from after the user last spoke."""
+    said = history.entries[history.head_length :]
+    opening = max((at for at, entry in enumerate(said) if entry.opens_turn and not said[at - 1].results), default=0)
+    return any(entry.results for entry in said[opening:length])
+
+
+def kept_words(history: Prompt, length: int, room_bytes: int) -> tuple[tuple[int, int], ...]:
+    """Choose the user's words that a view keeps: the current task, the opening request, and then the shortest."""
+    head = history.head_length
+    sizes = {
+        (at, index): utf8_bytes(quote.text) + _QUOTE_FRAME_BYTES
+        for at, entry in enumerate(history.entries[head:])
+        for index, quote in enumerate(_quotes(entry))
+    }
+    after_tools = {at - head for at in after_a_tool_call(history)}
+    tasks = [key for key, size in sizes.items() if size > _NUDGE_BYTES + _QUOTE_FRAME_BYTES]
+    # What follows a tool call may be the tool's, so the task before it stays too.
+    current = [*[key for key in tasks if key[0] not in after_tools][-1:], *tasks[-1:]]
+    # A long task or opening takes only a third of the room, and the rest on top, so it crowds out no short rule.
+    most_bytes = dict.fromkeys(list(sizes)[:1], room_bytes) | dict.fromkeys(current, 3 * room_bytes)
+    kept, left_bytes = [], room_bytes
+    for key in dict.fromkeys([*current, *most_bytes, *sorted(sizes, key=lambda key: (sizes[key], -key[0]))]):
+        is_extra = room_bytes // 2 < sizes[key] <= most_bytes.get(key, 0)
+        if key[0] < length and (is_extra or sizes[key] <= left_bytes):
+            kept.append(key)
+            left_bytes -= room_bytes // 3 if is_extra else sizes[key]
+    return tuple(kept)
+
+
+def standing_messages(history: Prompt, length: int, room_bytes: int) -> tuple[int, ...]:
+    """A provider's compaction items stay, and so do system messages: the newest of each text, while there is room."""
+    kept, seen = [], set()
+    for at, entry in reversed(list(enumerate(history.entries[history.head_length :][:length]))):
+        is_system = entry.speaker is Speaker.SYSTEM
+        if entry.has_compaction or (is_system and (not entry.text or entry.has_media)):
+            kept.append(at)
+        elif is_system and entry.text not in seen and utf8_bytes(entry.text) <= room_bytes:
+            kept.append(at)
+            seen.add(entry.text)
+            room_bytes -= utf8_bytes(entry.text)
+    return tuple(reversed(kept))
+
+
+def shortened(text: str, max_bytes: int) -> str:
+    """A text's head and tail around a mark, if it is longer than `max_bytes`."""
+    if utf8_bytes(text) <= max_bytes:
+        return text
+    data, each = text.encode(errors="replace"), max(1, (max_bytes - utf8_bytes(_CUT_MARK)) // 2)
+    return data[:each].decode(errors="ignore") + _CUT_MARK + data[-each:].decode(errors="ignore")
+
+
+def _quotes(entry: Entry) -> list[Quote]:
+    """The user's words in a message. A host that goes on from a view has them inside its summary's message."""
+    if entry.speaker is not Speaker.USER:
+        return []
+    text = "\n".join(entry.texts)
+    said = unframed_summary(text)[1] if entry.is_summary else [Quote(text)] * entry.is_typed
+    return [evolve(one, text=words) for one in said if (words := without_blocks(one.text)).strip()]
+
+
+def _record(history: Prompt, summary: Summary, most_bytes: int | None) -> str:
+    """The text of the view's one new message."""
+    text = shortened(summary.text, most_bytes) if most_bytes else summary.text
+    quotes, left_bytes = {}, most_bytes
+    for at, index in summary.quoted:
+        position = history.head_length + at
+        entry = history.entry(position)
+        for quote in _quotes(entry)[index : index + 1]:
+            if left_bytes is None or (left_bytes := left_bytes - utf8_bytes(quote.text)) >= 0:
+                is_after_tool = quote.is_after_tool or _follows_a_result(history, position)
+                quotes[at, index] = Quote(quote.text, is_after_tool)
+    can_search = SESSION_TOOL["name"] in settings_text(history.settings)
+    notice = _LEFT_OUT + _UNSEEN * (not summary.is_complete) + _SEARCH * can_search
+    return framed_summary(text, [quotes[key] for key in sorted(quotes)], notice)
+
+
+def _follows_a_result(history: Prompt, position: int) -> bool:
+    for entry in map(history.entry, range(position, -1, -1)):
+        if entry.results or entry.speaker is Speaker.ASSISTANT:
+            return bool(entry.results)
+    return False
+
+
+def _opened(history: Prompt, summary: Summary, record: str, tail: list[Line]) -> list[Line]:
+    """Roles must take turns, a provider's compaction item must come first, and a system message after a user's."""
+    head = history.head_length
+    standing = [(head + at, history.messages[head + at]) for at in summary.standing]
+    compactions = [(at, only_compaction(one)) for at, one in standing if read_entry(one).has_compaction]
+    system = [(at, one) for at, one in standing if not read_entry(one).has_compaction]
+    asking = next((count for count, (_, one) in enumerate(tail) if not read_entry(one).opens_turn), len(tail))
+    opening: list[Line] = [(None, user_message(record, history.messages, history.key))]
+    if asking:
+        opening = [(tail[0][0], with_text(tail[0][1], record, history.key)), *tail[1:asking]]
+    return [*compactions, *opening, *system, *tail[asking:]]
+
+
+def _without_thinking(lines: Sequence[Line]) -> Iterator[Line]:
+    """Thinking that was written under another view is not valid under this one."""
+    return ((at, kept) for at, message in lines if (kept := without_bound_thinking(message)) is not None)
+
+
+def _fair_share(said: Sequence[Entry], most_bytes: int) -> int | None:
+    """The size to cut the longest tool results to, so that all of them take `most_bytes`. `None` if they do now."""
+    sizes = sorted(utf8_bytes(result) for entry in said for result in entry.results)
+    for done, size in enumerate(sizes):
+        if size > (share := max(most_bytes // (len(sizes) - done), _LEAST_RESULT_BYTES)):
+            return share
+        most_bytes -= size
+    return None
+
+
+def _with_shorter_results(message: object, max_bytes: int) -> object:
+    is_long = any(utf8_bytes(result) > max_bytes for result in read_entry(message).results)
+    return with_changed_results(message, partial(shortened, max_bytes=max_bytes)) if is_long else message
