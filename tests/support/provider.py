@@ -9,10 +9,13 @@ import anthropic
 import openai
 
 from routefit_core import Route
+from tests.support.rules import blocks, faults_in, reasoning_comes_back, signature
 
 # A model's window in tokens, and its characters per token.
 MODELS = {"small": (1_000, 4), "medium": (30_000, 4), "large": (500_000, 2)}
 SMALL, MEDIUM, LARGE = (Route("test", name) for name in MODELS)
+# Long enough to pass for the summary of any history, and short enough for that of the least piece.
+SUMMARY = f"<summary>SUMMARY{' of what was said.' * 22}</summary>"
 
 
 def user(text):
@@ -30,12 +33,17 @@ def characters(value):
 
 
 class Provider:
-    """Says "ok", or calls the first tool when the user's last words are "use the tool"."""
+    """Says "ok", writes a summary when asked, or calls the first tool when the user's last words are "use the tool".
+
+    A request that breaks its API's rules gets a 400, and fails the test when the provider is closed.
+    """
 
     def __init__(self, models=MODELS):
         self.models = dict(models)
         self.requests = []
         self.cutting = set()  # Models that drop old messages, as Ollama does.
+        self.demands = {}  # The rules that a model has besides its API's.
+        self.faults = []
         self.arguments = {}  # Those of the next tool call.
         self.pages = {}
         self.gets = []
@@ -78,6 +86,7 @@ class Provider:
     def __exit__(self, *_):
         self._server.shutdown()
         self._server.server_close()
+        assert not self.faults, f"a real provider would have refused: {self.faults}"
 
     def openai(self, kind=openai.OpenAI):
         return kind(base_url=self.url, api_key="unused", max_retries=0)
@@ -97,11 +106,16 @@ class Provider:
     def _answer(self, path, request):
         self.requests.append(request)
         model = request["model"]
-        status, body = self._scripted[model].popleft() if self._scripted[model] else self._serve(path, request)
+        api = "messages" if "/messages" in path else "responses" if "/responses" in path else "chat"
+        if faults := faults_in(api, request, self.demands.get(model, ())):
+            self.faults += faults
+            status, body = 400, _invalid(faults[0])
+        else:
+            status, body = self._scripted[model].popleft() if self._scripted[model] else self._serve(api, request)
         self._calls.append(model if status == 200 else f"{model}:{status}")
         return status, body
 
-    def _serve(self, path, request):
+    def _serve(self, api, request):
         window, width = self.models[request["model"]]
         messages = request.get("messages") or request["input"]
         tokens = characters(messages) // width + 1
@@ -112,10 +126,32 @@ class Provider:
         if tokens <= window < tokens + output and output > 99:
             return 400, {"error": {"message": f"input and output exceed context limit: {tokens} + {output} > {window}"}}
         if tokens > window:
-            message = f"prompt is too long: {tokens} tokens > {window} maximum"
-            return 400, {"type": "error", "error": {"type": "invalid_request_error", "message": message}}
-        api = _messages if "/messages" in path else _responses if "/responses" in path else _chat
-        return 200, api(request | {"arguments": json.dumps(self.arguments)}, tokens)
+            return 400, _invalid(f"prompt is too long: {tokens} tokens > {window} maximum")
+        reasons = reasoning_comes_back in self.demands.get(request["model"], ())
+        answer = {"chat": _chat, "responses": _responses, "messages": _messages}[api]
+        return 200, answer(request | {"arguments": json.dumps(self.arguments), "reasons": reasons}, tokens)
+
+
+def _invalid(message):
+    return {"type": "error", "error": {"type": "invalid_request_error", "message": message}}
+
+
+def _last_words(request):
+    messages = request.get("messages") or request["input"]
+    last = user(messages) if isinstance(messages, str) else messages[-1]
+    return "".join(str(block.get("text") or block.get("content") or "") for block in blocks(last))
+
+
+def asks_for_summary(request):
+    return "ummar" in _last_words(request)[-400:].rpartition("</left-out>")[2]
+
+
+def _text(request):
+    return SUMMARY if asks_for_summary(request) else "ok"
+
+
+def _calls_a_tool(request):
+    return request.get("tools") and _last_words(request).endswith("use the tool")
 
 
 def _event(event):
@@ -129,13 +165,12 @@ def chunk(delta=None, finish=None, **more):
 
 def _chat(request, tokens):
     usage = {"prompt_tokens": tokens, "completion_tokens": 1, "total_tokens": tokens + 1}
-    message, finish = assistant(), "stop"
-    if "ummar" in str(request["messages"][-1]["content"])[-400:]:
-        message = assistant("<summary>SUMMARY</summary>")
-    if request.get("tools") and str(request["messages"][-1]["content"]).endswith("use the tool"):
+    message, finish = assistant(_text(request)), "stop"
+    if _calls_a_tool(request):
         function = {"name": request["tools"][0]["function"]["name"], "arguments": request["arguments"]}
         call = {"index": 0, "id": f"call{len(request['messages'])}", "type": "function", "function": function}
         message, finish = {"role": "assistant", "content": None, "tool_calls": [call]}, "tool_calls"
+    message |= {"reasoning_content": "Hm."} if request["reasons"] else {}
     named = {"id": f"c{tokens}", "model": request["model"]}
     if not request.get("stream"):
         choice = {"index": 0, "finish_reason": finish, "message": message}
@@ -145,13 +180,14 @@ def _chat(request, tokens):
 
 
 def _responses(request, tokens):
-    text = {"type": "output_text", "text": "ok", "annotations": []}
+    text = {"type": "output_text", "text": _text(request), "annotations": []}
     item = {"type": "message", "id": "m", "role": "assistant", "status": "completed", "content": [text]}
     usage = {"input_tokens": tokens, "input_tokens_details": {"cached_tokens": tokens - 1}, "output_tokens": 1}
     response = {"id": "r", "object": "response", "model": request["model"], "output": [item], "usage": usage}
+    response |= {"created_at": 1, "status": "completed"}
     events = [
-        {"type": "response.created", "response": response | {"output": [], "usage": None}},
-        {"type": "response.output_text.delta", "delta": "ok"},
+        {"type": "response.created", "response": response | {"output": [], "usage": None, "status": "in_progress"}},
+        {"type": "response.output_text.delta", "delta": text["text"]},
         {"type": "response.completed", "response": response},
     ]
     return events if request.get("stream") else response
@@ -160,13 +196,30 @@ def _responses(request, tokens):
 def _messages(request, tokens):
     usage = {"input_tokens": 1, "cache_read_input_tokens": tokens - 1, "output_tokens": 1}
     message = {"id": "m", "type": "message", "role": "assistant", "model": request["model"], "usage": usage}
+    content, stop = [{"type": "text", "text": _text(request)}], "end_turn"
+    if _calls_a_tool(request):
+        call = {"type": "tool_use", "id": f"call{len(request['messages'])}", "name": request["tools"][0]["name"]}
+        content, stop = [call | {"input": json.loads(request["arguments"])}], "tool_use"
+    if (request.get("thinking") or {}).get("type") in ("enabled", "adaptive"):
+        content.insert(0, {"type": "thinking", "thinking": "Hm.", "signature": signature(request, request["messages"])})
     if not request.get("stream"):
-        return message | {"content": [{"type": "text", "text": "ok"}], "stop_reason": "end_turn"}
+        return message | {"content": content, "stop_reason": stop}
     return [
         {"type": "message_start", "message": message | {"content": []}},
-        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
-        {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "ok"}},
-        {"type": "content_block_stop", "index": 0},
-        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 1}},
+        *(event | {"index": index} for index, block in enumerate(content) for event in _block_events(block)),
+        {"type": "message_delta", "delta": {"stop_reason": stop}, "usage": {"output_tokens": 1}},
         {"type": "message_stop"},
+    ]
+
+
+def _block_events(block):
+    if block["type"] == "tool_use":
+        empty, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
+    else:
+        empty = dict.fromkeys([name for name in block if name != "type"], "")
+        deltas = [{"type": f"{name}_delta", name: block[name]} for name in empty]
+    return [
+        {"type": "content_block_start", "content_block": block | empty},
+        *({"type": "content_block_delta", "delta": delta} for delta in deltas),
+        {"type": "content_block_stop"},
     ]
