@@ -29,7 +29,7 @@ def routable(value):
     _ = prompt.has_images, floor_tokens(prompt.entries), find_citations(prompt, entering_positions(prompt))
     for at in entering_positions(prompt)[:1]:
         prompt = prompt.with_prefix(at, "BLOCK")
-        assert "BLOCK" in json.dumps(prompt.dialect.request(prompt, None))
+        assert "BLOCK" in json.dumps(prompt.request)
     return prompt.entries
 
 
@@ -45,7 +45,7 @@ PARSERS = {
     catalogs: (catalogs.read_models_dev, Result),
     reading: (lambda value: reading.read_session("s", value).bind(lambda talk: fit_session(talk, 200)), Result),
     stored_ledger: (
-        lambda value: Ledger.from_json(json.dumps({"version": len(str(value)) % 2 + 1, "evidence": value})),
+        lambda value: Ledger.from_json(json.dumps({"version": len(str(value)) % 3 + 1, "evidence": value})),
         Result,
     ),
     messages: (routable, tuple),

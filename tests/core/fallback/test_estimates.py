@@ -6,12 +6,11 @@ from hypothesis import strategies as st
 
 from routefit_core import Capacity, CompactionPolicy, Ledger, Missing, Reason, Route, RoutingPolicy, Source
 from routefit_core.fallback.estimates import Estimate, cutting_limit, estimate_of, is_doubtful, scale_of
-from routefit_core.fallback.evidence import LearnedLimit
+from routefit_core.fallback.evidence import LearnedLimit, window_of
 from routefit_core.fallback.spoilage import Baseline
 from routefit_core.routing import Turn
-from routefit_core.routing.compacting import begin_turn
 from tests.support.provider import assistant, user
-from tests.support.simulation import counted, draft_of, http_error, play, prompt_of, run_on, sends, too_long
+from tests.support.simulation import counted, draft_of, http_error, play, sends, too_long
 
 OLLAMA, PLAIN, LARGE = Route("ollama", "m"), Route("local", "m"), Route("large", "m")
 WINDOW = 2_000
@@ -102,10 +101,13 @@ def test_which_counts_are_doubtful_at_a_limit_or_at_a_power_of_two(tokens, estim
 
 
 def test_an_observed_limit_is_rounded_up_for_an_hour_and_a_catalog_s_is_not_used():
-    observed, policy = LearnedLimit(OLLAMA.key, 1_900, 0, is_stated=False), RoutingPolicy()
-    assert [cutting_limit(Missing.CAPACITY, observed, now, policy) for now in (3_599, 3_600)] == [2_048, None]
+    def cuts_at(lookup, limit, now):
+        return cutting_limit(window_of(lookup, limit, now, RoutingPolicy()), limit, now, RoutingPolicy())
+
+    observed = LearnedLimit(OLLAMA.key, 1_900, 0, is_stated=False)
+    assert [cuts_at(Missing.CAPACITY, observed, now) for now in (3_599, 3_600)] == [2_048, None]
     given = [Capacity(1_900, source=source) for source in (Source.DECLARED, Source.CATALOG)]
-    assert [cutting_limit(one, None, 0, policy) for one in given] == [1_900, None]
+    assert [cuts_at(one, None, 0) for one in given] == [1_900, None]
 
 
 def test_with_no_window_a_count_that_stops_under_a_power_of_two_falls_back_until_a_larger_one_clears_it():
@@ -165,7 +167,6 @@ def test_a_refusal_is_no_count_that_could_clear_a_doubt():
 def test_a_doubt_shortens_no_history_and_outlives_a_later_sender_s_bug():
     request = {"messages": [user("9" * 1_100), assistant(" ok"), user("9" * 1_100)]}
     turn = Turn((OLLAMA, LARGE), request, 0, compaction=CompactionPolicy())
-    start = begin_turn(turn, prompt_of(request), Ledger())
-    state, actions = run_on(start, lambda sent: counted(1_200) if sent.route == OLLAMA else KeyError("a bug"))
-    served = state.routing.served
+    state, actions = play(turn, lambda sent: counted(1_200) if sent.route == OLLAMA else KeyError("a bug"))
+    served = state.served
     assert (len(sends(actions)), served.request, served.truncated, served.summary_due) == (2, request, True, False)

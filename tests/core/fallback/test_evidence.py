@@ -4,10 +4,9 @@ import pytest
 
 from routefit_core import Capacity, Ledger, Reason, Refusal, RefusalKind, Route, Source
 from routefit_core.routing import Replied, Turn
-from routefit_core.routing.state import Owner
 from routefit_core.wire.replies import Answer
 from tests.support.provider import assistant, user
-from tests.support.simulation import counted, http_error, play, play_in_a_framework, prompt_of, sends, too_long
+from tests.support.simulation import counted, http_error, play, sends, too_long
 
 S, L = Route("s", "m"), Route("l", "m")
 SYSTEM = {"role": "system", "content": "It is 09:00."}
@@ -154,22 +153,9 @@ def test_an_answer_with_no_count_still_lifts_a_bar():
     assert (state.action.result.unwrap().verdict.reason, state.progress.ledger) == (Reason.LAST_RESORT, Ledger())
 
 
-def test_under_a_silent_framework_a_route_is_skipped_only_once_another_has_served_after_it():
-    def asked(chain, ledger):
-        turn = Turn(chain, {"messages": FIRST}, 5_000)
-        state, actions = play_in_a_framework(
-            turn, lambda sent: too_long() if sent.route == S else {}, None, ledger, Owner.SILENT_FRAMEWORK
-        )
-        return [sent.route for sent in sends(actions)], state.progress.ledger
-
-    _, alone = asked((S,), Ledger())
-    routes, followed = asked((S, L), alone)
-    assert (routes, asked((S, L), followed)[0]) == ([S, L], [L])
-
-
 def test_a_request_that_is_trimmed_on_its_way_lifts_every_bar_and_sets_none():
     def through(messages, reply):
-        return Replied(reply, None, received=prompt_of({"messages": messages}))
+        return Replied(reply, None, received={"messages": messages})
 
     turn = Turn((S, L), {"messages": FIRST}, 5_000)
     for received, reason in ((FIRST[2:], None), ([*FIRST, user("a reminder")], Reason.REFUSED_BEFORE)):

@@ -3,7 +3,7 @@
 import pytest
 
 from routefit_core import Capacity, Ledger, Missing, Route, RoutingPolicy, Source
-from routefit_core.fallback.evidence import LearnedLimit, advisory_capacity, capacity_now
+from routefit_core.fallback.evidence import LearnedLimit, window_of
 from routefit_core.routing import Turn
 from tests.support.provider import assistant, user
 from tests.support.simulation import counted, http_error, play, too_long
@@ -18,6 +18,14 @@ def server(window):
     return Capacity(window, source=Source.SERVER)
 
 
+def current(lookup, limit, now):
+    return window_of(lookup, limit, now, POLICY).current
+
+
+def likely(lookup, limit, now):
+    return window_of(lookup, limit, now, POLICY).likely
+
+
 def after(reply, messages=FIRST, ledger=Ledger(), lookup=UNKNOWN):  # noqa: B008
     return play(Turn((S,), {"messages": messages}, 7), lambda _: reply, {S: lookup}, ledger)[0].ledger
 
@@ -29,27 +37,27 @@ def limit_after(tokens, added_bytes=2, reply=None, limits=(), **options):
 
 
 def test_a_stated_limit_judges_its_route_for_an_hour_and_an_observed_one_never():
-    assert [capacity_now(UNKNOWN, STATED, now, POLICY) for now in (3_599, 3_600)] == [FROM_REFUSAL, UNKNOWN]
-    assert capacity_now(UNKNOWN, OBSERVED, 0, POLICY) is UNKNOWN
+    assert [current(UNKNOWN, STATED, now) for now in (3_599, 3_600)] == [FROM_REFUSAL, UNKNOWN]
+    assert current(UNKNOWN, OBSERVED, 0) is UNKNOWN
 
 
 @pytest.mark.parametrize(("limit", "capacity"), [(STATED, FROM_REFUSAL), (OBSERVED, FROM_COUNT)])
 def test_both_kinds_of_limit_say_when_to_compact_for_a_day(limit, capacity):
-    assert [advisory_capacity(UNKNOWN, limit, now, POLICY) for now in (86_399, 86_400)] == [capacity, None]
+    assert [likely(UNKNOWN, limit, now) for now in (86_399, 86_400)] == [capacity, None]
 
 
-@pytest.mark.parametrize("rule", [capacity_now, advisory_capacity])
+@pytest.mark.parametrize("rule", [current, likely])
 def test_only_a_trusted_service_that_reports_more_room_ends_a_stated_limit(rule):
-    assert rule(server(1_001), STATED, 0, POLICY) == server(1_001)
-    assert rule(Capacity(9_000), STATED, 0, POLICY) == FROM_REFUSAL
+    assert rule(server(1_001), STATED, 0) == server(1_001)
+    assert rule(Capacity(9_000), STATED, 0) == FROM_REFUSAL
     reported = LearnedLimit(S.key, 1_000, 0, reported_tokens=4_000)
     lookups = (Capacity(4_000), Capacity(4_001), Capacity(4_001, source=Source.CATALOG))
-    assert [rule(lookup, reported, 0, POLICY) for lookup in lookups] == [FROM_REFUSAL, Capacity(4_001), FROM_REFUSAL]
+    assert [rule(lookup, reported, 0) for lookup in lookups] == [FROM_REFUSAL, Capacity(4_001), FROM_REFUSAL]
 
 
 def test_a_trusted_window_under_twice_an_observed_limit_is_the_better_number():
     lookups = (server(1_999), server(2_000), Capacity(1_999, source=Source.CATALOG))
-    assert [advisory_capacity(one, OBSERVED, 0, POLICY) for one in lookups] == [server(1_999), FROM_COUNT, FROM_COUNT]
+    assert [likely(one, OBSERVED, 0) for one in lookups] == [server(1_999), FROM_COUNT, FROM_COUNT]
 
 
 def test_a_limit_is_observed_only_from_1024_tokens_and_two_thirds_of_the_bytes_added():

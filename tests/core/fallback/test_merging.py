@@ -3,7 +3,7 @@
 import pytest
 
 from routefit_core import Ledger
-from routefit_core.fallback.evidence import Counted, Evidence, LearnedLimit
+from routefit_core.fallback.evidence import Counted, Evidence, Habits, LearnedLimit
 from routefit_core.fallback.fingerprints import Fingerprint
 from routefit_core.references.citing import Rendering
 
@@ -43,8 +43,10 @@ def test_a_send_that_cited_nothing_keeps_what_another_cited():
 
 
 def test_a_send_keeps_another_s_note_of_a_failed_summary_unless_it_changed_that_itself():
-    theirs = Ledger(summary_failed_at=7)
-    assert [theirs.merged(Ledger(), ours).summary_failed_at for ours in (noted(5), Ledger(summary_failed_at=9))] == [
-        7,
-        9,
-    ]
+    theirs, later = (Ledger(habits=(Habits("route", 5, length, 1),)) for length in (7, 9))
+    assert [theirs.merged(Ledger(), ours).habits for ours in (noted(5), later)] == [theirs.habits, later.habits]
+
+
+def test_a_send_keeps_another_s_note_of_the_view_unless_it_changed_that_itself():
+    theirs, later = Ledger(view=("a", 7)), Ledger(view=("b", 9))
+    assert [theirs.merged(Ledger(), ours).view for ours in (noted(5), later)] == [theirs.view, later.view]

@@ -109,7 +109,7 @@ def test_a_committed_stream_reports_its_cut():
     state = step(begin(Turn((S, L), {"messages": FIRST}, 0), Ledger()), Missing.CAPACITY)
     served = step(state, Answered([chunk(assistant()), counted(9)], committed=True)).action.result.unwrap()
     assert (served.route, served.truncated) == (S, True)
-    assert str(served).endswith("9 prompt tokens, the server seems to have cut the prompt, rollover is due")
+    assert str(served).endswith("9 prompt tokens, the model may not have seen the whole conversation, rollover is due")
 
 
 @given(st.lists(st.text("ab 中,.\n-", max_size=400), min_size=1, max_size=8), st.integers(0, 9))

@@ -5,18 +5,29 @@ import json
 import pytest
 from attrs import astuple
 
-from routefit_core import Ledger
-from routefit_core.fallback.evidence import Counted, Cut, Evidence, LearnedLimit, Refused, Rejected
+from routefit_core import Ledger, Message, Reason, Route, Session
+from routefit_core.fallback.evidence import Counted, Cut, Evidence, Habits, LearnedLimit, Refused, Rejected
 from routefit_core.fallback.fingerprints import Fingerprint, Sketch
 from routefit_core.references.citing import Rendering
+from routefit_core.routing import Turn
 from routefit_core.wire.sizes import Size
+from tests.support.provider import user
+from tests.support.simulation import play
 
 A, B, C = "a" * 16, "b" * 16, "c" * 16
 ENTRY = {"route": A, "digest": B, "length": 1, "at": 5}
+# As the last code to write version 2 stored it, after a turn that cited a session and fell back.
+VERSION_2 = (
+    '{"version":2,"evidence":[{"route":"4dca0f814fe1b72e","digest":"cd2708e0be87195b","length":1,"at":100,'
+    '"settled":["6139e0cd9f92e58f",5354],"sketch":["95598261522000f2",[5356,0,0]],"refused":[true,null,2000],"passed":true},'
+    '{"route":"793f058e948ef6ea","digest":"cd2708e0be87195b","length":1,"at":100,'
+    '"settled":["6139e0cd9f92e58f",5354],"counted":[3000,0,0]}],'
+    '"limits":[["4dca0f814fe1b72e",1000,100,true,null]],"summary_failed_at":1,"cited":[["e6c632b61e964e1f",1,null,65536]]}'
+)
 
 
 def stored(entry, **more):
-    return {"version": 2, "evidence": [ENTRY | entry], **more}
+    return {"version": 3, "evidence": [ENTRY | entry], **more}
 
 
 def opened(document):
@@ -38,22 +49,41 @@ def test_an_entry_has_one_finding_and_leaves_out_fields_at_their_default(entry, 
     assert astuple(opened(stored(entry)).unwrap().evidence[0].finding) == astuple(finding)
 
 
-def test_every_field_of_version_2_is_read_and_written():
+def test_every_field_of_version_3_is_read_and_written():
     entry = {"cut": 7, "shrinks": True, "settled": [C, 2], "sketch": [A, [3, 4, 6]], "v1": True}
     document = stored(
         entry | {"reported": 8, "passed": True},
         limits=[[A, 9, 10, False, 11]],
-        summary_failed_at=12,
         cited=[[C, 0, None, 13]],
+        habits=[
+            {"route_key": A, "taken_at": 14, "summary_failed_at": 12, "summary_failures": 2, "output_cap_tokens": 15}
+        ],
+        view=[B, 16],
     )
     fingerprint = Fingerprint(B, 1, True, C, 2, Sketch(A, Size(3, 4, 6)), True)
     ledger = Ledger(
         (Evidence(A, fingerprint, Cut(7), 5, 8, True),),
         (LearnedLimit(A, 9, 10, False, 11),),
-        12,
+        (Habits(A, 14, 12, 2, 15),),
         (Rendering(C, 0, None, 13),),
+        (B, 16),
     )
     assert (json.loads(ledger.to_json()), opened(document).unwrap()) == (document, ledger)
+
+
+def test_a_version_2_ledger_opens_whole_and_its_failed_summary_counts_for_each_route():
+    ledger = Ledger.from_json(VERSION_2).unwrap()
+    old, new = json.loads(VERSION_2), json.loads(ledger.to_json())
+    assert [new[name] for name in ("evidence", "limits", "cited")] == [old["evidence"], old["limits"], old["cited"]]
+    assert ledger.habits == tuple(Habits(row["route"], 100, 1, 1) for row in old["evidence"])
+    assert (new["version"], opened(new).unwrap()) == (3, ledger)
+
+
+def test_a_version_2_ledger_still_speaks_of_the_request_that_it_was_written_for():
+    small, large, ledger = Route("s", "m"), Route("l", "m"), Ledger.from_json(VERSION_2).unwrap()
+    turn = Turn((small, large), {"messages": [user("word " * 999)]}, 100, cited=("a",))
+    served = play(turn, lambda _: {}, None, ledger, [Session("a", [Message("user", "hi")])])[0].served
+    assert (served.attempts[0].reason, served.route, served.verdict.tokens) == (Reason.REFUSED_BEFORE, large, 3_000)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +94,8 @@ def test_every_field_of_version_2_is_read_and_written():
         stored({"cut": 7, "length": 0}),
         stored({"cut": 7, "digest": "B" * 16}),
         stored({"counted": [1, -1, 0]}),
+        stored({"cut": 7}, habits=[{"route_key": A, "taken_at": 5, "new": 1}]),
+        stored({"cut": 7}, view=[B, -1]),
         {"version": 1, "evidence": [ENTRY | {"route": ["a", "m", None], "tokens": 1, "new": 1}]},
     ],
 )

@@ -51,7 +51,7 @@ def test_the_host_s_ids_join_the_last_entering_message_that_cites_or_else_the_la
 
 def test_the_host_s_ids_are_new_citations_and_so_can_fail_the_turn():
     for text in (A, "Q"):
-        assert "cites itself" in str(played([user(text)], cited=("z",), own_id="z")[0].problem)
+        assert "cites itself" in str(played([user(text)], cited=("z",), own_id="z")[0].failure)
 
 
 def test_without_a_source_a_mention_is_plain_text():
@@ -62,7 +62,7 @@ def test_without_a_source_a_mention_is_plain_text():
 def test_nothing_is_read_if_no_citation_is_left():
     for messages in ([user("Q")], [user("Q"), CALL, TOOL], [user(A), assistant(), user("Q")]):
         state, actions = played(messages, own_id="a")
-        assert (state.problem, any(isinstance(action, Read) for action in actions)) == (None, False)
+        assert (state.failure, any(isinstance(action, Read) for action in actions)) == (None, False)
 
 
 def test_the_result_gives_the_references_of_the_newest_citation():

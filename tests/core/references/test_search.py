@@ -148,11 +148,7 @@ def test_a_place_or_a_budget_that_is_no_whole_number_is_named(options):
 
 def test_every_argument_that_the_tool_describes_is_read_as_its_type():
     schema = SESSION_TOOL["parameters"]
-    assert (SESSION_TOOL["name"], schema["type"], schema["required"]) == (
-        "read_cited_session",
-        "object",
-        ["session_id"],
-    )
+    assert (SESSION_TOOL["name"], schema["type"], schema["required"]) == ("read_cited_session", "object", [])
     given = {name: {"string": "a", "integer": 7}[one["type"]] for name, one in schema["properties"].items()}
     assert read_arguments(given).unwrap() == ToolQuery("a", "a", 7, 7)
     assert all(one["description"] for one in (SESSION_TOOL, *schema["properties"].values()))

@@ -1,7 +1,7 @@
 """A turn whose cited text has been through an agent's guards (ADR 0025)."""
 
 import pytest
-from attrs import evolve, frozen
+from attrs import evolve
 
 from routefit_core import (
     BudgetPolicy,
@@ -28,13 +28,11 @@ from routefit_core.references.staging import (
     withheld,
 )
 from routefit_core.routing import Read, Turn
-from routefit_core.routing.offers import staged_for
+from routefit_core.routing.offers import staged_for, windows_of
 from routefit_core.routing.state import Mentions
 from routefit_core.wire.frames import BLOCK_WARNING, STAGE_OPENING, framed_summary, ids_in_blocks
-from routefit_core.wire.messages import read_entry
-from routefit_core.wire.prompts import Prompt, Settings
 from tests.support.provider import assistant, user
-from tests.support.simulation import play, sends
+from tests.support.simulation import play, prompt_of, sends
 
 S, L = Route("s", "m"), Route("l", "m")
 A, B = "@[](session:a)", "@[](session:b)"
@@ -42,30 +40,16 @@ TALK = Session("a", [Message("user", f"pin 1234, note {number}. " * 9) for numbe
 POLICY = BudgetPolicy()
 
 
-@frozen
-class Chat:
-    """A dialect whose messages have a role and plain text."""
+def chat(*messages):
+    return prompt_of({"messages": messages})
 
-    entry = staticmethod(read_entry)
 
-    def stable_forms(self, messages):
-        return messages
-
-    def settings_for(self, route):
-        return Settings()
-
-    def with_prefix(self, message, text):
-        return message | {"content": f"{text}\n\n{message['content']}"}
-
-    def with_texts(self, message, change):
-        return message | {"content": change(message["content"])}
-
-    def request(self, prompt, route):
-        return [message["content"] for message in prompt.messages]
+def contents(sent):
+    return [message["content"] for message in sent.request["messages"]]
 
 
 def stage(*messages, session=TALK, policy=POLICY):
-    prompt = Prompt(Chat(), messages)
+    prompt = chat(*messages)
     excerpts = {name: whole(evolve(session, id=name)) for name in "ab"}
     citations = find_citations(prompt, entering_positions(prompt))
     placed = render_citations(citations, excerpts, LARGEST_WINDOW, policy, ()).unwrap()
@@ -79,7 +63,7 @@ def guarded(prompt, old, new):
 
 
 def sent_for(prompt, known=None):
-    _, actions = play(Turn((S, L), prompt, 0, mentions=Mentions.STAGED), lambda _: {}, known)
+    _, actions = play(Turn((S, L), prompt.request, 0, mentions=Mentions.STAGED), lambda _: {}, known)
     assert not any(isinstance(action, Read) for action in actions)
     return sends(actions)[0]
 
@@ -88,8 +72,8 @@ def test_every_session_is_staged_in_the_user_s_newest_message_and_sent_in_the_me
     prompt, placed = stage(user(A), assistant(), user(B), assistant("A prefill"))
     assert [STAGE_OPENING in one["content"] for one in prompt.messages] == [False, False, True, False]
     first, second = (one.references.block for one in placed)
-    assert sent_for(prompt).request == [f"{first}\n\n{A}", "ok", f"{second}\n\n{B}", "A prefill"]
-    assert list(map(ids_in_blocks, sent_for(prompt).request)) == [["a"], [], ["b"], []]
+    assert contents(sent_for(prompt)) == [f"{first}\n\n{A}", "ok", f"{second}\n\n{B}", "A prefill"]
+    assert list(map(ids_in_blocks, contents(sent_for(prompt)))) == [["a"], [], ["b"], []]
 
 
 def test_a_summary_never_carries_staged_text():
@@ -99,17 +83,21 @@ def test_a_summary_never_carries_staged_text():
 
 def test_the_model_gets_what_the_guards_left_fitted_to_its_own_window():
     sent = sent_for(guarded(stage(user(A))[0], "1234", "****"), {S: Capacity(1_000)})
-    assert (sent.references.max_bytes, "1234" in sent.request[0], "pin ****" in sent.request[0]) == (2_400, False, True)
+    assert (sent.references.max_bytes, "1234" in contents(sent)[0], "pin ****" in contents(sent)[0]) == (
+        2_400,
+        False,
+        True,
+    )
 
 
 def test_a_new_staged_citation_waits_on_the_route_s_window():
     known = {S: LookupFailed(OSError())}
     assert [sent_for(stage(user(text))[0], known).route for text in (A, "Q")] == [L, S]
-    assert sent_for(Prompt(Chat(), (user(A),)), known).route == S
+    assert sent_for(chat(user(A)), known).route == S
 
 
 def test_staged_text_in_the_assistant_s_role_is_only_text():
-    echo = Prompt(Chat(), (assistant(stage(user(A))[0].messages[0]["content"]), user(A)))
+    echo = chat(assistant(stage(user(A))[0].messages[0]["content"]), user(A))
     assert (unstaged(echo).prompt, unstaged(echo).excerpts) == (echo, {})
 
 
@@ -171,7 +159,7 @@ def test_staged_text_shrinks_to_the_most_that_any_route_gets():
     prompt, _ = stage(user(A))
 
     def shrunk(lookups):
-        return staged_for(prompt, lookups, Ledger(), 0, POLICY, RoutingPolicy())
+        return staged_for(prompt, windows_of(lookups, Ledger(), 0, RoutingPolicy()), Ledger(), POLICY)
 
     smaller, (placed,) = shrunk({S: Capacity(2_000), L: Capacity(1_000)})
     assert placed.references.max_bytes == 4_800 and 3_000 < len(smaller.entries[0].text) < 5_500
@@ -187,7 +175,7 @@ def test_a_turn_that_cites_nothing_stages_nothing():
 def test_the_newest_staged_text_is_found_in_any_part_of_a_message():
     (message,) = stage(user(A))[0].messages
     parts = user([{"type": "text", "text": text} for text in (message["content"], "Q")])
-    assert stage_position(Prompt(Chat(), (message, assistant(), parts, assistant(None), user("Q")))) == 2
+    assert stage_position(chat(message, assistant(), parts, assistant(None), user("Q"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -203,7 +191,7 @@ def test_the_newest_staged_text_is_found_in_any_part_of_a_message():
 def test_staged_text_that_a_run_left_behind_is_withheld_after_a_guard_and_not_after_an_outage(
     before, after, reached_a_model, is_withheld
 ):
-    history = Prompt(Chat(), (*stage(*before)[0].messages, *after))
+    history = chat(*stage(*before)[0].messages, *after)
     renderings = left_over(history, len(before) - 1, (), reached_a_model=reached_a_model)
     assert has_cited(unstaged(history).prompt, renderings, "a") is not is_withheld
 
@@ -226,4 +214,4 @@ def test_a_session_keeps_its_length_when_a_guard_empties_its_last_message():
 def test_a_first_try_is_known_by_a_mention_in_any_part_of_its_message():
     (message,) = stage(user(A))[0].messages
     parts = user([{"type": "text", "text": text} for text in (message["content"], "Q")])
-    assert left_over(Prompt(Chat(), (parts,)), 0, (), reached_a_model=None) == ()
+    assert left_over(chat(parts), 0, (), reached_a_model=None) == ()

@@ -4,32 +4,36 @@ import pytest
 
 from routefit_core import Capacity, Ledger, LookupFailed, Missing, Reason, Route, RoutingPolicy, Source
 from routefit_core.fallback.evidence import LearnedLimit
-from routefit_core.routing import LookUp, Paused, Propagate, Turn, begin
-from routefit_core.routing.offers import offer, out_of_routes, window_to_share
+from routefit_core.routing import Paused, Propagate, Turn, begin
+from routefit_core.routing.offers import offer, out_of_routes, window_to_share, windows_of
 from routefit_core.routing.state import Owner
 from tests.support.provider import user
-from tests.support.simulation import counted, play, play_in_a_framework, prompt_of, run_on, sends, too_long
+from tests.support.simulation import counted, play, play_in_a_framework, run_on, sends, too_long
 
 S, L = Route("s", "m"), Route("l", "m")
 REQUEST = {"messages": [user("word " * 999)], "max_tokens": 500}
-SHORTER = prompt_of({"messages": [user("short")], "max_tokens": 500})
+SHORTER = {"messages": [user("short")], "max_tokens": 500}
 
 
-def first_offer(reply, ledger=Ledger(), owner=Owner.FRAMEWORK, request=REQUEST):  # noqa: B008
-    return play(Turn((S,), request, 0, owner=owner), lambda _: reply, ledger=ledger)
+def first_offer(reply, ledger=Ledger()):  # noqa: B008
+    return play(Turn((S,), REQUEST, 0, owner=Owner.FRAMEWORK), lambda _: reply, ledger=ledger)
 
 
-def refused_and_followed(reply=None):
-    return play(Turn((S, L), REQUEST, 0), lambda sent: reply or too_long() if sent.route == S else {})[0].ledger
+def alone_in_an_open_chain(reply, ledger=Ledger()):  # noqa: B008
+    return play(Turn((S,), REQUEST, 0, is_open=True), lambda _: reply, ledger=ledger)
+
+
+def refused_and_followed():
+    return play(Turn((S, L), REQUEST, 0), lambda sent: too_long() if sent.route == S else {})[0].ledger
 
 
 def test_a_route_that_was_put_off_is_asked_when_the_framework_is_about_to_fail_the_turn():
     state, actions = first_offer({}, first_offer(too_long())[0].ledger)
     assert (state.action, sends(actions)) == (Paused(), [])
-    state, _ = run_on(offer(state, L, prompt_of(REQUEST)), lambda _: ConnectionError())
+    state, _ = run_on(offer(state, L, REQUEST), lambda _: ConnectionError())
     state = out_of_routes(state)
     assert (state.action, state.turn.chain) == (Paused(S), (S, L))
-    state, _ = run_on(offer(state, S, prompt_of(REQUEST)), lambda _: {})
+    state, _ = run_on(offer(state, S, REQUEST), lambda _: {})
     served = state.action.result.unwrap()
     assert (served.route, served.verdict.reason, state.turn.chain) == (S, Reason.LAST_RESORT, (S, L))
 
@@ -42,7 +46,7 @@ def test_a_route_that_is_offered_again_keeps_its_lowered_output_and_takes_the_fr
 
 def test_an_offer_for_the_framework_s_own_reason_voids_earlier_plans_for_that_route_alone():
     state, _ = first_offer(too_long(900, 1_000))
-    state, _ = run_on(offer(state, L, prompt_of(REQUEST)), lambda _: too_long(900, 1_000))
+    state, _ = run_on(offer(state, L, REQUEST), lambda _: too_long(900, 1_000))
     state, actions = run_on(offer(state, S, SHORTER), lambda _: ConnectionError())
     assert (sends(actions)[0].request["max_tokens"], out_of_routes(state).action) == (500, Paused(L))
 
@@ -50,7 +54,7 @@ def test_an_offer_for_the_framework_s_own_reason_voids_earlier_plans_for_that_ro
 def test_once_the_framework_has_run_out_no_route_is_put_off_again():
     state = out_of_routes(first_offer(too_long())[0])
     assert [attempt.route for attempt in state.action.result.failure().attempts] == [S]
-    assert len(sends(run_on(offer(state, S, prompt_of(REQUEST)), lambda _: {})[1])) == 1
+    assert len(sends(run_on(offer(state, S, REQUEST), lambda _: {})[1])) == 1
 
 
 def test_a_turn_that_ended_on_its_input_stays_ended():
@@ -58,25 +62,17 @@ def test_a_turn_that_ended_on_its_input_stays_ended():
     assert offer(state, L, SHORTER).action == out_of_routes(state).action == state.action
 
 
-def test_output_is_never_lowered_under_a_silent_framework():
-    state, actions = first_offer(too_long(900, 1_000), owner=Owner.SILENT_FRAMEWORK)
+def test_output_is_never_lowered_in_an_open_chain():
+    state, actions = alone_in_an_open_chain(too_long(900, 1_000))
     assert (len(sends(actions)), len(state.action.result.failure().attempts)) == (1, 1)
 
 
-def test_a_silent_framework_gets_a_cut_answer_until_the_ledger_shows_that_a_later_route_serves():
-    alone, _ = first_offer(counted(9), owner=Owner.SILENT_FRAMEWORK)
-    assert alone.action.result.unwrap().truncated
-    other = {"messages": [user("other " * 999)]}
-    assert first_offer(counted(9), refused_and_followed(), Owner.SILENT_FRAMEWORK, other)[0].action == Paused()
+def test_an_open_chain_gets_a_cut_answer_since_no_later_route_may_follow():
+    assert alone_in_an_open_chain(counted(9))[0].served.truncated
 
 
-def test_under_a_silent_framework_a_route_that_was_put_off_is_asked_as_soon_as_a_later_one_fails():
-    for small_reply in ({}, ConnectionError()):
-        state, actions = first_offer({}, refused_and_followed(), Owner.SILENT_FRAMEWORK)
-        assert (state.action, actions) == (Paused(), [LookUp(S)])
-        replies = {S: small_reply, L: ConnectionError()}
-        state, actions = run_on(offer(state, L, prompt_of(REQUEST)), lambda sent, to=replies: to[sent.route])
-        assert ([sent.route for sent in sends(actions)], state.action == Paused()) == ([L, S], False)
+def test_the_only_route_of_an_open_chain_is_asked_although_it_has_refused_before():
+    assert alone_in_an_open_chain({}, refused_and_followed())[0].served.verdict.reason is Reason.LAST_RESORT
 
 
 def test_a_route_that_has_served_is_not_asked_again_if_the_framework_rejects_its_answer():
@@ -95,7 +91,7 @@ def test_a_route_that_has_served_is_not_asked_again_if_the_framework_rejects_its
     ],
 )
 def test_a_framework_is_told_the_smallest_declared_reported_or_learned_limit(lookups, limits, window):
-    assert window_to_share(lookups, Ledger(limits=limits), 0, RoutingPolicy()) == window
+    assert window_to_share(windows_of(lookups, Ledger(limits=limits), 0, RoutingPolicy())) == window
 
 
 def test_a_later_offer_is_judged_on_its_evidence_as_the_first_is():
@@ -109,5 +105,5 @@ def test_a_later_offer_is_judged_on_its_evidence_as_the_first_is():
 
 def test_a_bug_goes_to_the_framework_at_once_although_a_route_is_waiting():
     state, _ = first_offer({}, refused_and_followed())
-    state, actions = run_on(offer(state, L, prompt_of(REQUEST)), lambda _: KeyError())
+    state, actions = run_on(offer(state, L, REQUEST), lambda _: KeyError())
     assert (type(state.action), len(sends(actions))) == (Propagate, 1)

@@ -7,7 +7,7 @@ from routefit_core.routing import Answered, Loaded, Propagate, Replied, Turn, be
 from routefit_core.wire.prompts import Entry, Speaker
 from routefit_core.wire.replies import Answer, Bug, Stop
 from tests.support.provider import assistant, user
-from tests.support.simulation import counted, http_error, play, prompt_of, sends, too_long
+from tests.support.simulation import counted, http_error, play, sends, too_long
 
 A, B, C, D, E = ROUTES = tuple(Route(name, "m") for name in "abcde")
 MESSAGES = [user("word " * 500)]
@@ -106,7 +106,7 @@ def test_a_served_turn_says_whether_a_summary_is_due_counting_its_answer():
 
 def test_a_request_that_reaches_the_model_at_its_full_size_lifts_no_bar():
     ledger = run({A: too_long()})[0].ledger
-    reply = Replied(Answer(500), None, received=prompt_of({"messages": MESSAGES}))
+    reply = Replied(Answer(500), None, received={"messages": MESSAGES})
     assert run({A: {}, B: {}}, run({A: {}, B: reply}, ledger)[0].ledger)[1] == [B]
 
 

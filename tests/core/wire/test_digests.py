@@ -28,13 +28,13 @@ def test_the_digest_never_changes_between_releases():
     messages = [user("héllo"), assistant([{"type": "tool_use", "input": {"b": 1, "a": 2.5}}])]
     draft = draft_of({"messages": messages, "system": "S 1"})
     assert (draft.digests.exact(2), draft.digests.settled(2)) == ("63b7afbe58814720", "6848235d7b7bac15")
-    assert next(message_digests(draft.prompt, draft.settings)) == "c5d6b1cc8cb5ecc4"
+    assert next(message_digests(draft.prompt)) == "c5d6b1cc8cb5ecc4"
     for request, version_1 in (
         ({"messages": messages, "system": "S"}, "693017654c017bea"),
         ({"input": "Q", "extra_headers": {"anthropic-beta": "b"}}, "0f00ad0b5e370e5a"),
     ):
         draft = draft_of(request)
-        assert version_1_digest(draft.prompt, draft.settings, len(draft.prompt.messages)) == version_1
+        assert version_1_digest(draft.prompt, len(draft.prompt.messages)) == version_1
 
 
 @given(st.integers(1, 300), st.lists(st.integers(1, 320)))

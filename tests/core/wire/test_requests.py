@@ -3,10 +3,9 @@ import copy
 import pytest
 
 from routefit_core.references.citing import entering_positions
-from routefit_core.wire.messages import read_entry
-from routefit_core.wire.prompts import Entry, Speaker
+from routefit_core.wire.messages import Entry, Speaker, read_entry
+from routefit_core.wire.prompts import read_request
 from routefit_core.wire.replies import StreamSoFar
-from routefit_core.wire.requests import read_request
 from routefit_core.wire.settings import read_settings
 from tests.support.provider import assistant, chunk, user
 from tests.support.simulation import prompt_of
@@ -24,8 +23,8 @@ def has_images(request):
     return prompt_of(request).has_images
 
 
-def request_problem(request, streaming):
-    return read_request(request, streaming=streaming).swap().value_or(None)
+def request_problem(request):
+    return read_request(request).swap().value_or(None)
 
 
 def text(value, kind="text"):
@@ -48,10 +47,7 @@ def text(value, kind="text"):
 def test_a_block_joins_the_entering_message_in_its_own_format(key, before, after):
     request = {key: copy.deepcopy(before), "seed": 1}
     prompt = prompt_of(request)
-    assert prompt.dialect.request(prompt.with_prefix(entering_positions(prompt)[0], "BLOCK"), None) == {
-        key: after,
-        "seed": 1,
-    }
+    assert prompt.with_prefix(entering_positions(prompt)[0], "BLOCK").request == {key: after, "seed": 1}
     assert request[key] == before
 
 
@@ -96,13 +92,9 @@ def test_the_requested_output_is_read_under_each_name():
 
 
 def test_a_request_that_cannot_be_routed_names_its_cause():
-    assert str(request_problem([], streaming=False)).endswith("{'messages': [...]}, not list")
-    assert (
-        str(request_problem({"stream": True}, streaming=False))
-        == "the request asks for a stream: use stream or astream"
-    )
-    assert "'input' is an iterator" in str(request_problem({"input": iter([])}, streaming=True))
-    assert request_problem({"stream": True}, streaming=True) is request_problem({"input": []}, streaming=False) is None
+    assert str(request_problem([])).endswith("{'messages': [...]}, not list")
+    assert "'input' is an iterator" in str(request_problem({"input": iter([])}))
+    assert request_problem({"stream": True}) is request_problem({"input": []}) is None
 
 
 def test_a_stream_has_begun_at_its_first_content_or_unknown_event():

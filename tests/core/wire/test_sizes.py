@@ -6,14 +6,13 @@ from attrs import astuple
 from routefit_core.wire.messages import read_entry
 from routefit_core.wire.sizes import floor_tokens, size_of, system_entries, utf8_bytes
 from tests.support.provider import assistant, user
-from tests.support.simulation import draft_of
+from tests.support.simulation import prompt_of
 
 TEN = "word " * 10
 
 
 def size(*messages):
-    draft = draft_of({"messages": list(messages)})
-    return astuple(size_of(draft.prompt, draft.settings))
+    return astuple(size_of(prompt_of({"messages": list(messages)})))
 
 
 @pytest.mark.parametrize(
@@ -38,7 +37,7 @@ def test_a_lone_surrogate_takes_three_bytes():
     "settings", [{"system": TEN}, {"instructions": TEN}, {"system": [{"type": "text", "text": "word " * 5}] * 2}]
 )
 def test_system_text_that_is_a_setting_has_a_floor_too(settings):
-    assert floor_tokens(system_entries(draft_of({"messages": [user("")], **settings}).settings)) == 9
+    assert floor_tokens(system_entries(prompt_of({"messages": [user("")], **settings}).settings)) == 9
 
 
 @pytest.mark.parametrize(
