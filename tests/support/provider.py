@@ -183,7 +183,7 @@ def _responses(request, tokens):
     text = {"type": "output_text", "text": _text(request), "annotations": []}
     item = {"type": "message", "id": "m", "role": "assistant", "status": "completed", "content": [text]}
     usage = {"input_tokens": tokens, "input_tokens_details": {"cached_tokens": tokens - 1}, "output_tokens": 1}
-    response = {"id": "r", "object": "response", "model": request["model"], "output": [item], "usage": usage}
+    response = {"id": f"r{tokens}", "object": "response", "model": request["model"], "output": [item], "usage": usage}
     response |= {"created_at": 1, "status": "completed"}
     events = [
         {"type": "response.created", "response": response | {"output": [], "usage": None, "status": "in_progress"}},

@@ -1,6 +1,6 @@
 """Write a message, or copy one with a change, in a form that its API takes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from routefit_core.wire.messages import (
@@ -26,7 +26,7 @@ _SIGNATURES = {
     "reasoning_content": ("reasoning_content",),
     "reasoning": ("extras", "signature"),
 }
-_LITELLM_THINKING = "thinking_blocks"
+_THINKING_HOLDERS = ("content", "thinking_blocks", "reasoning_details")  # The last two are LiteLLM's and OpenRouter's.
 
 
 def user_message(text: str, neighbours: Sequence[Any], key: str) -> dict[str, Any]:
@@ -75,14 +75,13 @@ def with_changed_results(message: Any, change: Change) -> Any:
 
 def without_bound_thinking(message: Any) -> Any | None:
     """Take out the thinking that Claude ties to all that came before it. `None` means that nothing else is left."""
-    record = fields(message)
-    parts = entries(record.get("content"))
-    kept = [part for part in parts if not _is_bound_thinking(fields(part))]
-    if record.get(_LITELLM_THINKING):
-        return {name: value for name, value in _sent_fields(message).items() if name != _LITELLM_THINKING}
-    if len(kept) == len(parts):
+    record = _sent_fields(message)
+    holders = [name for name in _THINKING_HOLDERS if any(map(_is_bound_thinking, entries(record.get(name))))]
+    if not holders:
         return message
-    return _with_content(message, kept) if kept or record.get("tool_calls") else None
+    kept = {name: [part for part in record.pop(name) if not _is_bound_thinking(part)] for name in holders}
+    record |= {name: parts for name, parts in kept.items() if parts or name == "content"}
+    return record if record.get("content") or record.get("tool_calls") else None
 
 
 def only_compaction(message: Any) -> Any:
@@ -105,8 +104,9 @@ def with_cache_mark_of(message: Any, marked: Sequence[Any], key: str) -> Any:
     return _with_content(message, [*parts, block | marks[-1]])
 
 
-def _is_bound_thinking(part: Mapping[str, Any]) -> bool:
-    return any(part.get("type") == kind and dig(part, *path) for kind, path in _SIGNATURES.items())
+def _is_bound_thinking(part: object) -> bool:
+    is_signed = any(dig(part, "type") == kind and dig(part, *path) for kind, path in _SIGNATURES.items())
+    return is_signed or dig(part, "format") == "anthropic-claude-v1"
 
 
 def _text_type(key: str) -> str:

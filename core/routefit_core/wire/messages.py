@@ -25,7 +25,7 @@ SPEAKERS = {
     "function": Speaker.TOOL, "ipython": Speaker.TOOL,
 }  # fmt: skip
 RESULT_PARTS = ("toolResult", "functionResponse", "function_response")
-RESULT_FIELDS = ("content", "output", "text", "response", "result", "json", *RESULT_PARTS)
+RESULT_FIELDS = ("content", "output", "text", "response", "result", "json", "parts", *RESULT_PARTS)
 """The fields that lead from a tool result to its text. No other is followed, so image bytes never count as text."""
 RESULT_DEPTH = 8
 _CALL_PARTS = ("toolUse", "functionCall", "function_call")

@@ -26,17 +26,22 @@ _STATEFUL = frozenset({
     "cached_content", "cachedContent", "truncation", "truncate", "truncate_prompt_tokens", "transforms", "plugins",
     "conversation_id", "web_search_options", "search_parameters", "enable_search",
 })  # fmt: skip
-_RELEVANT = _PROMPTING | _STATEFUL | OUTPUT_KEYS | OUTPUT_HOLDERS | {"extra_headers", "additional_model_request_fields"}
 _COMMON_WORDS = ("prompt", "context", "config", "options", "text", "format", "tools")
 _THINKING_BUDGETS = (
     ("thinking", "budget_tokens"),
     ("reasoning", "max_tokens"),
     ("extra_body", "thinking", "budget_tokens"),
+    ("extra_body", "reasoning", "max_tokens"),
+    ("thinking_budget",),
+    ("thinking_config", "thinking_budget"),
     ("config", "thinking_config", "thinking_budget"),
     ("generationConfig", "thinkingConfig", "thinkingBudget"),
     ("additionalModelRequestFields", "thinking", "budget_tokens"),
     ("additional_model_request_fields", "thinking", "budget_tokens"),
+    ("additional_model_requests_fields", "thinking", "budget_tokens"),
 )
+_RELEVANT = _PROMPTING | _STATEFUL | OUTPUT_KEYS | OUTPUT_HOLDERS | {"extra_headers"}
+_RELEVANT |= {path[0] for path in _THINKING_BUDGETS}
 
 
 @frozen

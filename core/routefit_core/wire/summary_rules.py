@@ -6,7 +6,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from routefit_core.routes import Route
-from routefit_core.wire.editing import has_bare_blocks
+from routefit_core.wire.editing import has_bare_blocks, without_bound_thinking
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.settings import OUTPUT_HOLDERS, read_settings
 from routefit_core.wire.shapes import dig, entries, fields, text_of
@@ -35,6 +35,7 @@ _FORCING = frozenset({
     "modalities", "structured_outputs", "guided_json", "guided_choice", "guided_regex", "guided_grammar", "grammar",
     "json_schema", "response_schema", "response_json_schema", "response_mime_type", "responseSchema",
     "responseJsonSchema", "responseMimeType", "stopSequences", "candidate_count", "candidateCount",
+    "response_modalities", "responseModalities", "textFormat",
 })  # fmt: skip
 """Settings that would keep the answer from being one plain text, or would end it early."""
 _ACTING = frozenset({
@@ -46,9 +47,11 @@ _FOR_THE_HOSTS_PROMPT = frozenset({
     "tools", "functions", "function_call", "tool_choice", "parallel_tool_calls", "toolConfig", "tool_config",
     "mcp_servers", "container", "system", "instructions", "system_instruction", "systemInstruction", "documents",
     "previous_response_id", "prompt", "cached_content", "cachedContent", "cache_control", "context_management",
+    "previous_message_id",
 })  # fmt: skip
 """Settings that a piece of transcript has no use for."""
-_HOLDERS = OUTPUT_HOLDERS | {"text", "output_config", "extra_body"}
+_HOLDERS = OUTPUT_HOLDERS | {"text", "output_config", "outputConfig", "extra_body", "model_kwargs"}
+_SERVER_TOOLS = ("mcp_servers", "native_tools", "builtin_tools", "prompt")  # A stored prompt can have tools.
 _CLIENT_TOOLS = ("function", "custom", "namespace", "bash_", "text_editor_", "computer", "memory_", "apply_patch")
 _GEMINI_FUNCTIONS = ("function_declarations", "functionDeclarations")
 
@@ -58,22 +61,35 @@ def for_summary(prompt: Prompt, route: Route, output_tokens: int | None, *, is_p
     api = _api_of(prompt, route)
     request = plain_settings(prompt.given, is_piece=is_piece)
     if not is_piece:
-        request = _without_tool_use(request, api)
+        request = _without_tool_use(request, api, prompt.messages)
     if output_tokens and read_settings(request).output_tokens is None:
         request = _with_setting(request, api.output_path, output_tokens)
     plain = evolve(prompt, given=request, settings=read_settings(request), output_tokens=None)
     return plain.with_output(output_tokens) if output_tokens else plain
 
 
-def plain_settings(request: Mapping[str, Any], *, is_piece: bool) -> dict[str, Any]:
-    """Copy a request without the settings that no summary may have, at any depth."""
-    dropped = _FORCING | _ACTING | (_FOR_THE_HOSTS_PROMPT if is_piece else frozenset())
+def plain_settings(request: Mapping[str, Any], *, is_piece: bool, can_ban: bool = True) -> dict[str, Any]:
+    """Copy a request without the settings that no summary may have, at any depth.
+
+    Unless the caller `can_ban` the tools that run by themselves, those go too.
+    """
+    dropped = _FORCING.union(_ACTING, _FOR_THE_HOSTS_PROMPT if is_piece else (), () if can_ban else _SERVER_TOOLS)
     kept = {name: value for name, value in request.items() if name not in dropped}
+    for name in ("plugins", "transforms"):  # OpenRouter cuts a prompt unless one of these turns that off.
+        if isinstance(request.get(name), list):
+            kept[name] = [one for one in request[name] if dig(one, "enabled") is False]
+    if not can_ban and any(map(runs_by_itself, entries(kept.get("tools")))):
+        kept["tools"] = [tool for tool in kept["tools"] if not runs_by_itself(tool)]
     for name in _HOLDERS.intersection(kept):
         inner = {key: value for key, value in fields(kept[name]).items() if value is not None}
-        if (plain := plain_settings(inner, is_piece=is_piece)) != inner:
+        if (plain := plain_settings(inner, is_piece=is_piece, can_ban=can_ban and name != "extra_body")) != inner:
             kept[name] = plain
     return kept
+
+
+def without_thinking(prompt: Prompt) -> Prompt:
+    """Claude refuses its earlier thinking in a request whose tools or instructions have changed."""
+    return prompt.with_lines((at, kept) for at, one in prompt.lines if (kept := without_bound_thinking(one)))
 
 
 def runs_by_itself(tool: object) -> bool:
@@ -94,7 +110,7 @@ def _api_of(prompt: Prompt, route: Route) -> Api:
         return RESPONSES
     if any(map(has_bare_blocks, prompt.messages[:1])):
         return BEDROCK
-    if not {"options", "keep_alive", "think"}.isdisjoint(request):
+    if not {"options", "keep_alive", "think"}.isdisjoint(request) or any(map(callable, entries(request.get("tools")))):
         return OLLAMA
     tools = [fields(tool) for tool in entries(request.get("tools"))]
     if request.get("mcp_servers") or any("name" in tool and "function" not in tool for tool in tools):
@@ -102,19 +118,22 @@ def _api_of(prompt: Prompt, route: Route) -> Api:
     return OPENAI_CHAT if route.provider in ("openai", "azure") else CHAT
 
 
-def _without_tool_use(request: dict[str, Any], api: Api) -> dict[str, Any]:
+def _without_tool_use(request: dict[str, Any], api: Api, messages: Sequence[object]) -> dict[str, Any]:
     """Nobody runs a call of the host's own tools, so those need a ban only in the place of a choice that forces one."""
     tools_path = (*api.choice_path[:-1], "tools")
     tools = entries(dig(request, *tools_path))
-    may_run = request.get("mcp_servers") or any(map(runs_by_itself, tools))
-    if api in (GEMINI, GEMINI_REST) and may_run:  # Its ban covers functions only.
-        functions = [tool for tool in tools if callable(tool) or _is_functions(fields(tool))]
+    added = [tool for message in messages for tool in entries(dig(message, "tools"))]
+    may_run = any(map(request.get, _SERVER_TOOLS)) or any(map(runs_by_itself, [*tools, *added]))
+    if may_run and api in (GEMINI, GEMINI_REST, BEDROCK):  # They have no ban on the server's own tools.
+        functions = [tool for tool in tools if callable(tool) or not runs_by_itself(tool)]
         request = _with_setting(request, tools_path, functions or None)
         if not functions:
-            return _with_setting(request, api.choice_path, None)
-    if _forces_a_call(request.get("function_call")):
+            return _with_setting(request, api.choice_path[:1] if api is BEDROCK else api.choice_path, None)
+        if api is GEMINI:  # Its SDK would run a call that came in spite of the ban.
+            request = _with_setting(request, ("config", "automatic_function_calling"), {"disable": True})
+    if forces_a_call(request.get("function_call")):
         request = _with_setting(request, ("function_call",), "none")
-    if (may_run and api.ban) or _forces_a_call(dig(request, *api.choice_path)):
+    if (may_run and api.ban) or forces_a_call(dig(request, *api.choice_path)):
         return _with_setting(request, api.choice_path, api.ban)
     return request
 
@@ -124,7 +143,7 @@ def _is_functions(tool: Mapping[str, Any]) -> bool:
     return bool(given) and all(name in _GEMINI_FUNCTIONS for name in given)
 
 
-def _forces_a_call(choice: object) -> bool:
+def forces_a_call(choice: object) -> bool:
     record = fields(choice)
     inner = fields(record.get("function_calling_config") or record.get("functionCallingConfig"))
     mode = inner.get("mode") or record.get("mode") or dig(record, "allowed_tools", "mode") or record.get("type")

@@ -20,7 +20,7 @@ from routefit_core.wire.prompts import Prompt, read_request
 from routefit_core.wire.replies import Answer, shows_ollama, stop_in
 from routefit_core.wire.settings import OUTPUT_KEYS, under_api_names, with_output
 from routefit_core.wire.shapes import dig, entries, fields
-from routefit_core.wire.summary_rules import plain_settings, runs_by_itself
+from routefit_core.wire.summary_rules import forces_a_call, plain_settings, runs_by_itself, without_thinking
 from routefit_core.wire.usage import ran_on_server
 
 _ROLES = {"human": "user", "ai": "assistant", "HumanMessageChunk": "user", "AIMessageChunk": "assistant"}
@@ -96,40 +96,62 @@ def plain_request(request: ModelRequest[Any], model: Any, forms: Sequence[dict[s
 def request_for(sent: Send | Summarise, given: ModelRequest[Any], model: Any) -> ModelRequest[Any]:
     """Build LangChain's request from the core's."""
     request = given.override(messages=messages_of(sent.prompt, given.messages))
+    if isinstance(sent, Summarise) and _loses_tools(given, model):
+        request = given.override(messages=messages_of(without_thinking(sent.prompt), given.messages))
     if model is not given.model:
         request = _for_fallback(request, model)
     if isinstance(sent, Summarise):
-        request = _for_summary(request, is_piece=sent.piece is not None)
+        request = _for_summary(request, is_piece=sent.piece is not None, can_ban=sent.route.provider == "openai")
     return _with_output(request, tokens) if (tokens := sent.prompt.output_tokens) else request
 
 
 def _with_output(request: ModelRequest[Any], tokens: int) -> ModelRequest[Any]:
     """A model's field is not always a keyword of its calls, so each limit is changed where it was set."""
-    call_settings = with_output({**getattr(request.model, "kwargs", {}), **request.model_settings}, tokens)
-    own = vars(_innermost(request.model))
+    bound = {key: one for key, one in getattr(request.model, "kwargs", {}).items() if key in {*OUTPUT_KEYS, "options"}}
+    call_settings, own = with_output(bound | request.model_settings, tokens), vars(_innermost(request.model))
     fields_to_set = sorted(OUTPUT_KEYS.intersection(own), key=lambda name: (not own[name], name))[:1]
+    if "num_predict" in own and call_settings.get("options"):  # These take the place of all its fields.
+        call_settings["options"] = {**call_settings["options"], "num_predict": tokens}
     if OUTPUT_KEYS.intersection(call_settings):
         fields_to_set = []
     model = _with_fields(request.model, dict.fromkeys(fields_to_set, tokens))
     return request.override(model=model, model_settings=call_settings)
 
 
-def _for_summary(request: ModelRequest[Any], *, is_piece: bool) -> ModelRequest[Any]:
-    """Keep the same tools, for the cache, but force no call and offer none that the server would run."""
-    own = vars(_innermost(request.model))
-    plain = plain_settings(own, is_piece=False)
-    unset: dict[str, Any] = {name: None for name in own.keys() - plain.keys() - {"n"} if own[name]}
-    if own.get("model_kwargs"):
-        unset["model_kwargs"] = plain_settings(own["model_kwargs"], is_piece=is_piece)
-    tools = [tool for tool in request.tools if isinstance(tool, BaseTool) or not runs_by_itself(tool)]
+def _for_summary(request: ModelRequest[Any], *, is_piece: bool, can_ban: bool) -> ModelRequest[Any]:
+    """Keep the same tools, for the cache, but force no call. Those that the server would run are banned or left out."""
+    tools = [tool for tool in request.tools if can_ban or not _runs_by_itself(tool)]
+    choice = request.tool_choice
+    if forces_a_call(choice) or any(map(_runs_by_itself, tools)):
+        choice = "none" if can_ban else None
     return request.override(
-        model=_with_fields(request.model, unset),
+        model=_plain_model(request.model, is_piece=is_piece),
         system_message=None if is_piece else request.system_message,
         tools=[] if is_piece else [*tools, *_output_tools(request)],
-        tool_choice=request.tool_choice if request.tool_choice in ("auto", "none") and not is_piece else None,
+        tool_choice=None if is_piece else choice,
         response_format=None,
-        model_settings=plain_settings(request.model_settings, is_piece=is_piece),
+        model_settings=plain_settings(request.model_settings, is_piece=is_piece, can_ban=False),
     )
+
+
+def _plain_model(model: Any, *, is_piece: bool) -> Any:
+    """A copy without the settings that no summary may have, whether they are its fields or were bound to it."""
+    if "bound" in (own := vars(model)):
+        kwargs = plain_settings(model.kwargs, is_piece=is_piece, can_ban=False)
+        return model.model_copy(update={"kwargs": kwargs, "bound": _plain_model(model.bound, is_piece=is_piece)})
+    plain = plain_settings(own, is_piece=is_piece, can_ban=False) | ({"n": 1} if own.get("n") else {})
+    return _with_fields(
+        model, {name: plain.get(name) for name, one in own.items() if plain.get(name) is not one and one}
+    )
+
+
+def _runs_by_itself(tool: object) -> bool:
+    return not isinstance(tool, BaseTool) and runs_by_itself(tool)
+
+
+def _loses_tools(request: ModelRequest[Any], model: Any) -> bool:
+    own = settings_of(model) | request.model_settings
+    return bool(own.get("mcp_servers")) or any(map(_runs_by_itself, [*request.tools, *entries(own.get("tools"))]))
 
 
 def _output_tools(request: ModelRequest[Any]) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, cast
 
 from pydantic_ai.messages import CachePoint, ModelMessage, ModelRequest, ModelResponse, TextContent, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
+from pydantic_ai.profiles.anthropic import ANTHROPIC_THINKING_BUDGET_MAP
 from pydantic_ai.settings import ModelSettings
 
 from routefit_core import Request, Route
@@ -16,8 +17,8 @@ from routefit_core.wire.messages import read_entry
 from routefit_core.wire.prompts import Prompt, read_request
 from routefit_core.wire.replies import Answer, joined, stop_in
 from routefit_core.wire.settings import under_api_names
-from routefit_core.wire.shapes import dig, fields
-from routefit_core.wire.summary_rules import plain_settings
+from routefit_core.wire.shapes import dig, entries, fields
+from routefit_core.wire.summary_rules import plain_settings, without_thinking
 from routefit_core.wire.usage import ran_on_server
 
 Arguments: TypeAlias = tuple[list[ModelMessage], ModelSettings | None, ModelRequestParameters]
@@ -42,25 +43,30 @@ def plain_request(arguments: Arguments, model: Model) -> Request:
     """The request that this model would get, as plain data under the names that the APIs use."""
     messages, settings, parameters = arguments
     tools = (*parameters.function_tools, *parameters.output_tools)
-    own = {**(model.settings or {}), **(settings or {})}
+    own: dict[str, Any] = {**(model.settings or {}), **(settings or {})}
+    has_budget = "claude" in model.model_name and not dig(model.profile, "anthropic_supports_adaptive_thinking")
     return {
+        "thinking_budget": ANTHROPIC_THINKING_BUDGET_MAP.get(own.get("thinking", False)) if has_budget else None,
         **under_api_names(own),
         "instructions": [part.content for part in parameters.instruction_parts or ()],
         "tools": [(tool.name, tool.description, tool.parameters_json_schema, tool.defer_loading) for tool in tools],
         "mcp_servers": [tool.unique_id for tool in parameters.native_tools],
         "response_format": parameters.output_object and parameters.output_object.json_schema,
         "messages": _forms(messages),
+        "model_settings": own,
     }
 
 
 def arguments_for(sent: Send | Summarise, given: Arguments) -> Arguments:
     """Build pydantic-ai's request from the core's."""
     messages, settings, parameters = given
+    prompt = sent.prompt
     if isinstance(sent, Summarise):
-        settings, parameters = _for_summary(settings or {}, parameters, is_piece=sent.piece is not None)
+        prompt = without_thinking(prompt) if parameters.native_tools or parameters.output_object else prompt
+        settings, parameters = _for_summary(prompt.given["model_settings"], parameters, is_piece=bool(sent.piece))
     if sent.prompt.output_tokens:
         settings = {**(settings or ModelSettings()), "max_tokens": sent.prompt.output_tokens}
-    return messages_of(sent.prompt, messages), settings, parameters
+    return messages_of(prompt, messages), settings, parameters
 
 
 def messages_of(prompt: Prompt, given: Sequence[ModelMessage]) -> list[ModelMessage]:
@@ -88,17 +94,23 @@ def _for_summary(
     settings: Mapping[str, Any], parameters: ModelRequestParameters, *, is_piece: bool
 ) -> tuple[ModelSettings, ModelRequestParameters]:
     """Keep the same tools, for the cache, but force no call and offer none that the server would run."""
-    plain = plain_settings(settings, is_piece=is_piece)
-    # A provider's own settings have its name in front, as in `openai_conversation_id`.
-    kept = plain_settings({name.partition("_")[2]: None for name in plain}, is_piece=is_piece)
-    plain = {name: value for name, value in plain.items() if name.partition("_")[2] in kept}
-    if plain.get("tool_choice", "auto") not in ("auto", "none"):
+    plain = {name: _plain_value(name, value, is_piece=is_piece) for name, value in settings.items()}
+    if plain.get("tool_choice") not in (None, "auto", "none"):
         plain["tool_choice"] = "none"
     if is_piece:
         return cast("ModelSettings", plain), ModelRequestParameters(instruction_parts=[], thinking=parameters.thinking)
-    as_text = replace(parameters, native_tools=[], output_object=None, allow_text_output=True)
+    as_text = replace(parameters, native_tools=[], output_object=None, allow_text_output=True, allow_image_output=False)
     as_text.output_mode = "tool" if parameters.output_tools else "text"
     return cast("ModelSettings", plain), as_text
+
+
+def _plain_value(name: str, value: object, *, is_piece: bool) -> object:
+    """A setting that must go is emptied. If it were only left out, the model's own would take its place."""
+    for key in (name, name.partition("_")[2]):  # It may have the provider's name in front.
+        if key not in (kept := plain_settings({key: value}, is_piece=is_piece, can_ban=False)):
+            return [] if entries(value) and key != "tool_choice" else None
+        value = kept[key]
+    return value
 
 
 def _with_parts(message: Any, parts: list[Any]) -> Any:
