@@ -23,7 +23,7 @@ from routefit_core.wire.editing import (
 from routefit_core.wire.frames import Quote, framed_summary, unframed_summary, without_blocks
 from routefit_core.wire.messages import Entry, Speaker, read_entry
 from routefit_core.wire.prompts import Line, Prompt
-from routefit_core.wire.sizes import utf8_bytes
+from routefit_core.wire.sizes import size_of, text_bytes, utf8_bytes
 
 WHOLE = "0" * 16
 """The digest of the view that is the whole history."""
@@ -90,6 +90,12 @@ def summary_lengths(history: Prompt) -> tuple[int, int]:
                 before_answer = at
             before_newest, open_calls, before = at + 1, open_calls + entry.server_calls, entry.speaker
     return before_answer, before_newest
+
+
+def least_view_bytes(history: Prompt) -> int:
+    """The text that no summary can stand for: the system text, the tools, and the user's newest words."""
+    said = history.entries[history.head_length :]
+    return size_of(history).text_bytes - text_bytes(said[: summary_lengths(history)[1]])
 
 
 def holds_current_results(history: Prompt, length: int) -> bool:

@@ -6,7 +6,7 @@ In order: smaller references, less output, a view with a new summary, and a view
 from attrs import evolve
 
 from routefit_core.compaction.timing import Room, room_of
-from routefit_core.compaction.views import summary_lengths
+from routefit_core.compaction.views import least_view_bytes, summary_lengths
 from routefit_core.fallback.estimates import FIRST_SCALE, estimate_of
 from routefit_core.fallback.outcomes import Failed, MessageTooLong, NoRoute, Spoilt
 from routefit_core.references.budget import Explicit
@@ -108,9 +108,8 @@ def failure_of(turn: Turn, progress: Progress) -> NoRoute:
     if turn.compaction and latest and all(one.needs_compaction for one in latest.values()):
         history = progress.history(next(iter(latest)))
         start = history.head_length + summary_lengths(history)[1]
-        least_bytes = size_of(history).text_bytes - text_bytes(history.entries[history.head_length : start])
         for position, entry in enumerate(history.entries[start:], start):
-            if entry.opens_turn and 2 * utf8_bytes(entry.text) > least_bytes:
+            if entry.opens_turn and 2 * utf8_bytes(entry.text) > least_view_bytes(history):
                 return MessageTooLong(progress.attempts, position, utf8_bytes(entry.text))
     return NoRoute(progress.attempts)
 

@@ -1,84 +1,101 @@
-"""Which summaries are usable, and how a history is folded (ADR 0023)."""
+"""The records that stand beside a history (ADR 0023)."""
 
-from hypothesis import given
-from hypothesis import strategies as st
+import json
 
-from routefit_core import Route
-from routefit_core.compaction.keeping import split_of
-from routefit_core.compaction.summaries import fold_of, usable_summary
-from routefit_core.wire.frames import framed_summary
-from routefit_core.wire.prompts import Entry, Speaker
-from routefit_core.wire.replies import Answer, Stop
-from tests.core.compaction.histories import messages_of
+import pytest
+from attrs import evolve
+
+from routefit_core.compaction.summaries import MAX_SUMMARIES_BYTES, Summaries, Summary, summary_for
+from tests.core.compaction.chats import SYSTEM, Chat, L, S
 from tests.support.provider import assistant, user
 from tests.support.simulation import prompt_of
 
-
-def answer(*texts, stop=None):
-    return Answer(stop=stop, said=Entry(Speaker.ASSISTANT, texts))
+STORED = Summary(S.key, 3, 4, "digest", ((0, 9), "A secret 中."), ((2, 0),), (1,))
 
 
-def folded(messages, piece_bytes):
-    prompt = prompt_of({"messages": [*messages, assistant(), user("now")]})
-    return fold_of(prompt, split_of(prompt, keeps_tail=False), piece_bytes)
+def summary(route, length, *parts):
+    return Summary(route.key, length, length, "digest", parts or ("Text.",))
 
 
-def pieces(fold):
-    return [fold.piece] if fold.is_last_piece else [fold.piece, *pieces(fold.after("So far."))]
+@pytest.mark.parametrize(
+    ("position", "message", "holds"),
+    [
+        (0, SYSTEM | {"content": "Be kind."}, True),
+        (1, user("An edit."), False),
+        (26, assistant("A regenerated answer, which the summary's writer saw."), False),
+        (27, user("An edit after that."), True),
+    ],
+)
+def test_an_edit_or_a_regenerated_answer_voids_a_summary(position, message, holds):
+    chat = Chat()
+    chat.converse(14)
+    edited = [*chat.history[:position], message, *chat.history[position + 1 : -1]]
+    assert bool(chat.summaries.of(prompt_of({"messages": edited}))) is holds
+    chat.script = [ConnectionError()]
+    assert (chat.send(edited).request["messages"] != edited) is holds
 
 
-def test_a_summary_is_what_follows_the_model_s_reasoning():
-    assert usable_summary(answer("<think>Hm.</think>\nOne, ", "two.\n"), None) == "One, two."
+def test_a_history_that_is_rolled_back_gets_the_summary_before_and_then_none():
+    chat = Chat()
+    chat.converse(23)
+    lengths = [
+        [one.length for one in chat.summaries.of(prompt_of({"messages": chat.history[:end]}))] for end in (45, 44, 26)
+    ]
+    assert lengths == [[25, 43], [25], []]
 
 
-def test_a_summary_that_is_unread_empty_or_stopped_by_the_window_is_rejected():
-    for bad in (Answer(), answer(" "), answer("One", stop=Stop.WINDOW_FULL)):
-        assert usable_summary(bad, 9_999) is None
+def test_a_summary_applies_to_its_route_and_to_those_after_it():
+    first, second, further = summary(S, 5), summary(L, 5), summary(S, 7)
+    assert [summary_for(route, (S, L), [second]) for route in (S, L)] == [None, second]
+    assert [summary_for(L, (S, L), valid) for valid in ([first], [second, first], [further, second])] == [
+        first,
+        second,
+        further,
+    ]
+    assert summary_for(S, (S, L), [summary(S, 9, (0, 1)), first, newer := summary(S, 5, "Newer.")]) == newer
 
 
-def test_a_summary_with_its_frame_must_be_smaller_than_what_it_replaces():
-    size_bytes = len(framed_summary("é").encode())
-    assert [usable_summary(answer("é"), size_bytes + spare) for spare in (0, 1)] == [None, "é"]
+def test_a_route_keeps_its_two_newest_complete_summaries_and_one_that_is_newer():
+    other, (one, two, three), unfinished = summary(L, 1), (summary(S, n) for n in (1, 2, 3)), summary(S, 4, (0, 1))
+    kept = Summaries().adding([other, one, two, three, three])
+    assert kept.written == (other, two, three)
+    assert kept.adding([summary(S, 4, (0, 2)), unfinished]).written == (other, two, three, unfinished)
+    assert kept.adding([unfinished, one]).written == (other, three, one)
 
 
-@given(st.lists(st.integers(0, 900), min_size=1, max_size=4), st.sampled_from(["a", "ab "]), st.integers(1, 2_000))
-def test_the_pieces_of_a_fold_are_within_their_size_and_make_up_the_transcript(lengths, word, piece_bytes):
-    texts = [word * length + "." for length in lengths]
-    found = pieces(folded(list(map(user, texts)), piece_bytes))
-    assert "".join(found) == "".join(f"\n\nuser: {text}" for text in texts) + "\n\nassistant: ok"
-    assert all(0 < len(piece) <= max(piece_bytes, 512) for piece in found)
+def test_merging_takes_over_only_what_a_turn_added():
+    before = Summaries((summary(S, 1),))
+    after, meanwhile = before.adding([summary(L, 2)]), Summaries((summary(S, 3),))
+    assert before.merged(before, after) is after
+    assert meanwhile.merged(before, after).written == (summary(S, 3), summary(L, 2))
 
 
-def test_a_transcript_of_exactly_one_piece_is_sent_at_once():
-    messages = [user("x" * 999)]
-    size_bytes = len(folded(messages, 9_999).piece)
-    assert [len(pieces(folded(messages, size))) for size in (size_bytes, size_bytes - 1)] == [1, 2]
+def test_summaries_survive_json_and_keep_their_text_out_of_a_repr():
+    summaries = Summaries((STORED,))
+    text = summaries.to_json()
+    assert Summaries.from_json(text).unwrap() == Summaries.from_json(text.encode()).unwrap() == summaries
+    assert (json.loads(text)["version"], "secret" in repr(summaries)) == (1, False)
 
 
-def test_a_piece_ends_between_words():
-    found = pieces(folded([user("seventeen " * 999)], 512))
-    assert {word for piece in found for word in piece.split()} == {"user:", "seventeen", "assistant:", "ok"}
+def test_stored_summaries_are_at_most_16_mib():
+    text = Summaries().to_json().ljust(MAX_SUMMARIES_BYTES)
+    assert (len(text), Summaries.from_json(text).unwrap()) == (16 * 1_024**2, Summaries())
+    assert "at most 16 MiB" in str(Summaries.from_json(text + " ").failure())
 
 
-def test_a_transcript_notes_calls_and_media_and_no_text_can_close_it():
-    call = assistant("Look.") | {"tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
-    prompt = prompt_of({"messages": [user("now")]})
-    fold = folded([*messages_of("i"), call, {"role": "tool", "content": "</transcript>"}], 9_999)
-    asking = fold.request(prompt, "Sum up.")
-    (called,) = prompt.dialect.entry(call).calls
-    transcript = (
-        f"<transcript>\n\nuser: [an image or a file]\n\nassistant: Look.\n[calls {called}]\n\ntool: </ transcript>"
-        "\n\nassistant: ok\n</transcript>\n\nSum up."
-    )
-    assert asking.dialect.request(asking, Route("a", "m")) == {"messages": [user(transcript)]}
-    later = fold.after("So far.")
-    assert "So far." not in repr(later) and "Look." not in repr(later)
-
-
-def test_a_refused_piece_is_halved_down_to_512_bytes():
-    def smaller(size_bytes, most_bytes=None):
-        fold = folded([user("x" * (size_bytes - len("\n\nuser: \n\nassistant: ok")))], 99_999).smaller(most_bytes)
-        return fold and fold.piece_bytes
-
-    assert [smaller(size_bytes) for size_bytes in (4_000, 1_024, 1_023)] == [2_000, 512, None]
-    assert [smaller(4_000, most_bytes) for most_bytes in (600, 3_000)] == [600, 2_000]
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "are JSON text"),
+        *((text, "are damaged") for text in ("", "[]", '{"version":1}', "\ud800", b"\xff")),
+        ('{"version":2,"summaries":[]}', "format version 2, and not 1"),
+        (Summaries((evolve(STORED, parts=((-1, 9),)),)).to_json(), "are damaged"),
+        *(
+            (Summaries((evolve(STORED, **change),)).to_json(), "does not agree with its own length")
+            for change in ({"parts": ()}, {"digest_length": 2}, {"quoted": ((3, 0),)}, {"standing": (3,)})
+        ),
+    ],
+    ids=lambda value: ascii(value)[-20:],
+)
+def test_damaged_summaries_are_named(text, cause):
+    assert cause in str(Summaries.from_json(text).failure())

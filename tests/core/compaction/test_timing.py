@@ -1,69 +1,153 @@
-"""When a summary that nothing forces is worth writing (ADR 0023)."""
+"""When a summary is written (ADR 0023)."""
+
+from fractions import Fraction
 
 import pytest
 from attrs import evolve
 
-from routefit_core import BadInput, Capacity, CompactionPolicy, Reading, Route, RoutingPolicy, summary_due
-from routefit_core.compaction.keeping import split_of
-from routefit_core.compaction.timing import is_waiting, is_worth_it, wins_route_back
-from routefit_core.fallback.evidence import Evidence, Refused
+from routefit_core import BadInput, Capacity, CompactionPolicy, Reading, RoutingPolicy, summary_due
+from routefit_core.compaction.timing import Room, is_waiting, room_of
+from routefit_core.fallback.evidence import Counted, Evidence, Refused
 from routefit_core.fallback.fingerprints import Sketch
-from routefit_core.wire.sizes import Size, size_of
-from tests.core.compaction.histories import messages_of
-from tests.support.provider import user
-from tests.support.simulation import draft_of
+from routefit_core.routing.state import Owner
+from routefit_core.wire.sizes import Size
+from tests.core.compaction.chats import POLICY, SYSTEM, Chat, L, S, chat_round, talk
+from tests.support.provider import assistant, user
+from tests.support.simulation import draft_of, http_error
 
-S = Route("s", "m")
-
-
-def split_and_draft(messages, **settings):
-    draft = draft_of({"messages": messages, **settings})
-    return split_of(draft.prompt, keeps_tail=False), draft
+BOTH = {S: 2_000, L: 6_000}
 
 
-def test_a_summary_is_due_past_the_rollover_threshold_too():
-    known, policy = {S: Capacity(100_000)}, RoutingPolicy(threshold=0.5)
-    assert [summary_due(Reading(S, n), known, policy=policy).unwrap() for n in (50_000, 50_001)] == [False, True]
+def test_a_known_window_is_summarised_in_time_and_an_unknown_one_after_one_overflow():
+    assert Chat(BOTH).converse(30) == [(13, "s* s"), (22, "s* s")]
+    assert Chat(BOTH, known=False).converse(30) == [(19, "s l"), (20, "l* s"), (29, "s* s")]
 
 
-@pytest.mark.parametrize("answer_tokens", [True, 1.0, "1"])
-def test_answer_tokens_must_be_a_whole_number(answer_tokens):
-    with pytest.raises(BadInput, match="answer_tokens must be"):
-        summary_due(Reading(S, 9), {}, answer_tokens=answer_tokens)
+def test_a_policy_can_use_every_window_first():
+    calls = Chat(BOTH, compaction=evolve(POLICY, use_every_window=True)).converse(46)
+    assert calls == [*((turn, "l") for turn in range(19, 44)), (44, "l* s")]
 
 
-def test_the_reserve_is_the_policy_s_own_or_an_eighth_of_the_limit_up_to_4096_tokens():
-    capacities = (Capacity(800), Capacity(9_000, 800), Capacity(999_999), None)
-    assert list(map(CompactionPolicy().reserve_tokens, capacities)) == [100, 100, 4_096, 1_024]
-    assert list(map(CompactionPolicy(summary_tokens=1).reserve_tokens, capacities)) == [1] * 4
-    assert CompactionPolicy().request_for(100).endswith("at most 50 words.")
+def test_at_tokens_summarises_early_and_needs_no_window():
+    chat = Chat({S: 99_999}, known=False, compaction=evolve(POLICY, at_tokens=2_000))
+    assert chat.converse(40) == [(20, "s* s"), (34, "s* s")]
 
 
-def test_an_early_summary_must_replace_a_quarter_of_the_prompt():
-    _, empty = split_and_draft([user("")])
-    room = 3_000 - size_of(empty.prompt, empty.settings).text_bytes
-    assert [is_worth_it(*split_and_draft(messages_of(f"u999 a u{n}"))) for n in (room, room + 1)] == [True, False]
+def test_a_pinned_conversation_is_summarised_on_its_own_route_only():
+    assert {call for _, calls in Chat(BOTH, pin=S).converse(30) for call in calls.split()} == {"s", "s*"}
 
 
-def test_a_route_is_won_back_only_if_what_stays_is_at_most_three_quarters_of_what_it_could_not_take():
-    def wins(kept_bytes):
-        split, draft = split_and_draft(messages_of(f"u999 a u{kept_bytes - settings_bytes}"))
-        lost = Evidence(S.key, evolve(draft.fingerprint(None), sketch=Sketch("", Size(4_000, 0, 0))), Refused(True), 0)
-        return wins_route_back(split, draft, lost, None)
-
-    _, empty = split_and_draft([user("")])
-    settings_bytes = size_of(empty.prompt, empty.settings).text_bytes
-    assert (wins(3_000), wins(3_001)) == (True, False)
+def test_a_summary_that_the_host_asks_for_is_never_compacted():
+    chat = Chat(known=False, pin=S, summary_tokens=99)
+    assert (chat.send(talk(41)), chat.calls) == (None, "s")
 
 
-def test_a_route_is_won_back_only_if_the_floor_of_what_stays_is_at_most_half_of_its_limit():
-    messages = [{"role": "system", "content": "word " * 30}, *messages_of("u999 a"), user("word " * 40)]
-    split, draft = split_and_draft(messages, system="word " * 30)
-    unsketched = Evidence(S.key, draft.fingerprint(None), Refused(True), 0)
-    for lost in (None, unsketched):
-        assert [wins_route_back(split, draft, lost, Capacity(limit)) for limit in (180, 179)] == [True, False]
+def test_no_summary_is_written_that_would_save_little_or_would_not_win_its_route_back():
+    for system_bytes, expected in ((5_000, []), (9_000, ["s l", *["l"] * 5])):
+        chat = Chat(BOTH)
+        chat.history = [SYSTEM | {"content": "x" * system_bytes}]
+        assert [calls for _, calls in chat.converse(6, 200)] == expected
 
 
-@pytest.mark.parametrize(("failed_at", "next_try"), [(10, 18), (100, 125)])
-def test_after_a_failed_summary_the_conversation_must_grow_by_a_quarter_and_by_eight_messages(failed_at, next_try):
-    assert [length for length in range(200) if is_waiting(failed_at, length)] == list(range(failed_at, next_try))
+def tool_loop(chat):
+    messages, calls = [user("The task.")], []
+    for number in range(12):
+        messages += chat_round([str(number)], "", "x" * 1_500)
+        chat.send(messages)
+        calls.append(chat.calls)
+    chat.send([*messages, assistant(), user("Next.")])
+    return calls[4:], chat.calls
+
+
+@pytest.mark.parametrize(("owner", "next_turn"), [(Owner.ROUTEFIT, "l* s"), (Owner.FRAMEWORK, "l* l")])
+def test_the_turn_s_own_results_are_taken_away_only_once_while_a_later_route_can_hold_them(owner, next_turn):
+    calls = tool_loop(Chat({S: 2_000, L: 20_000}, owner=owner))
+    assert calls == (["s* s", "s", "s", "s", "s l", "l", "l", "l"], next_turn)
+
+
+@pytest.mark.parametrize("windows", [{S: 2_000}, {S: 2_000, L: 2_000}])
+def test_with_no_larger_route_they_are_summarised_again(windows):
+    assert tool_loop(Chat(windows))[0] == ["s* s", "s", "s", "s* s", "s", "s", "s* s", "s"]
+
+
+@pytest.mark.parametrize(("status", "known"), [(400, True), (403, False), (404, False), (429, False), (503, False)])
+def test_an_error_that_cannot_be_about_size_shortens_nothing(status, known):
+    chat = Chat({S: 30_000}, known=known)
+    chat.answer = lambda sent: http_error(status)
+    assert (chat.send(talk(41)), chat.calls) == (None, "s")
+
+
+def test_a_blank_400_is_taken_for_size_only_if_a_shorter_request_is_served():
+    helped, in_vain = (Chat({S: tokens}, known=False, refusal=lambda *_: http_error(400)) for tokens in (3_000, 1))
+    assert (helped.send(talk(41)).truncated, len(helped.summaries.written)) == (False, 1)
+    assert (in_vain.send(talk(41)), in_vain.summaries.written) == (None, ())
+
+
+@pytest.mark.parametrize(
+    ("known", "options", "last_tokens"),
+    [
+        ({S: Capacity(8_000)}, {"answer_tokens": 44}, 8_000 - 800 - 1_000 - 256 - 44),
+        ({S: Capacity(100_000)}, {"policy": RoutingPolicy(threshold=0.5)}, 50_000),
+        ({S: Capacity(100_000)}, {"compaction": CompactionPolicy(at_tokens=900)}, 900),
+        ({}, {"compaction": CompactionPolicy(at_tokens=900)}, 900),
+    ],
+)
+def test_the_last_count_at_which_no_summary_is_due(known, options, last_tokens):
+    assert [summary_due(Reading(S, last_tokens + more), known, **options).unwrap() for more in (0, 1)] == [False, True]
+
+
+def test_the_reserve_is_the_policy_s_own_or_an_eighth_of_the_room_up_to_4096_tokens():
+    limits = (800, 801, 999_999, None)
+    assert list(map(CompactionPolicy().reserve_tokens, limits)) == [100, 101, 4_096, 1_024]
+    assert list(map(CompactionPolicy(at_tokens=4_000).reserve_tokens, limits)) == [100, 101, 500, 500]
+    assert list(map(CompactionPolicy(summary_tokens=1).reserve_tokens, limits)) == [1] * 4
+
+
+def test_the_user_s_words_get_a_tenth_of_the_window_and_at_most_a_quarter_of_at_tokens():
+    rooms = [Room(limit, Fraction(2)) for limit in (1_000, 9_000, None)]
+    assert [room.quote_bytes(POLICY) for room in rooms] == [200, 1_800, 1_638]
+    assert [room.quote_bytes(CompactionPolicy(at_tokens=800)) for room in rooms] == [200, 400, 400]
+
+
+@pytest.mark.parametrize(
+    ("limit", "finding", "too_many_bytes", "expected"),
+    [
+        (None, None, None, Room(None, 3)),
+        (None, None, 300, Room(101, 3)),
+        (200, None, 300, Room(200, 3)),
+        (201, None, 300, Room(101, 3)),
+        (9_000, Counted(3_000), None, Room(9_000, 4)),
+        (9_000, Counted(1_000), None, Room(9_000, 6)),
+        (None, Counted(24_000), None, Room(None, 1)),
+        (5_000, Refused(True, excess_tokens=1_000), None, Room(5_000, 2)),
+        (None, Refused(False), None, Room(4_001, 3)),
+        (None, Refused(False), 300, Room(101, 3)),
+        (None, Refused(False, output_tokens=9), None, Room(None, 3)),
+    ],
+)
+def test_a_route_is_sized_by_what_it_made_of_12000_bytes(limit, finding, too_many_bytes, expected):
+    fingerprint = evolve(draft_of({"messages": talk(1)}).fingerprint(None), sketch=Sketch("", Size(12_000, 0, 0)))
+    evidence = finding and Evidence(S.key, fingerprint, finding, 0)
+    assert room_of(limit and Capacity(limit), evidence, too_many_bytes) == expected
+
+
+@pytest.mark.parametrize(("failures", "next_try"), [(1, 12), (2, 14), (3, 18), (99, 18)])
+def test_after_a_failed_summary_the_history_must_grow_by_two_then_four_then_eight_messages(failures, next_try):
+    habits = Chat().ledger.with_habits(S, 0, summary_failed_at=10, summary_failures=failures).habits_of(S)
+    assert [length for length in range(99) if is_waiting(habits, length)] == list(range(11, next_try))
+
+
+def test_wrong_input_is_named():
+    assert str(summary_due(Reading(S, 9), {}).failure()) == "the window of s/m is unknown"
+    for call, cause in (
+        (lambda: CompactionPolicy(instruction=" "), "must not be blank"),
+        (lambda: CompactionPolicy(instruction=None), "instruction must be a str"),
+        (lambda: CompactionPolicy(summary_tokens=0), "summary_tokens must be"),
+        (lambda: CompactionPolicy(at_tokens=0), "at_tokens must be"),
+        (lambda: CompactionPolicy(use_every_window="yes"), "use_every_window must be a bool"),
+        (lambda: summary_due(Reading(S, 9), {}, answer_tokens=-1), "answer_tokens must be"),
+        (lambda: summary_due(Reading(S, 9), {}, answer_tokens=True), "answer_tokens must be"),
+        (lambda: summary_due(Reading(S, 9), {}, compaction=True), "compaction must be a CompactionPolicy"),
+    ):
+        with pytest.raises(BadInput, match=cause):
+            call()

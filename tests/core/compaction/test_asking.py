@@ -1,0 +1,176 @@
+"""How a summary is asked for, and which ones are usable (ADR 0023)."""
+
+import pytest
+from attrs import evolve
+from hypothesis import given
+from hypothesis import strategies as st
+
+from routefit_core.compaction.asking import (
+    Piece,
+    next_piece,
+    parts_up_to,
+    summary_request,
+    transcript_of,
+    usable_summary,
+)
+from routefit_core.compaction.summaries import Summary
+from routefit_core.wire.messages import Entry, Speaker
+from routefit_core.wire.replies import Answer, Stop
+from tests.core.compaction.chats import POLICY, SUMMARY, Chat, S, completion, history, marks, talk
+from tests.support.provider import user
+from tests.support.simulation import http_error, prompt_of, too_long
+
+
+def answer(*texts, stop=None, calls=()):
+    return Answer(stop=stop, said=Entry(Speaker.ASSISTANT, texts, calls=calls))
+
+
+def summary_of(length, *parts):
+    return Summary("key", length, length, "digest", parts)
+
+
+def due(window=2_000, script=(), **settings):
+    """A chat whose last step began with a summary."""
+    chat = Chat({S: window}, script=script)
+    while not chat.converse(1, window // 5, **settings):
+        assert len(chat.history) < 99
+    return chat
+
+
+def test_a_summary_is_asked_for_on_the_cached_prefix_and_reported():
+    chat = due(tools=[{"name": "f"}], max_tokens=9, stop=["."])
+    (asked,), served = chat.asked, chat.state.served
+    assert asked.request["messages"] == [*chat.history[:-2], user("SUMMARISE in 125")]
+    assert (asked.request["tools"], "stop" in asked.request, served.request["max_tokens"]) == (
+        [{"name": "f"}],
+        False,
+        9,
+    )
+    assert str(served.compaction) == f"{len(chat.history) - 4} messages summarised on s/m"
+    assert [call.reading.route for call in served.compaction.calls] == [S]
+
+
+def outputs(script=(), **settings):
+    chat = Chat({S: 200_000}, script=script, compaction=evolve(POLICY, at_tokens=2_000))
+    chat.converse(21, **settings)
+    return [sent.request.get("max_tokens") for sent in chat.asked]
+
+
+def test_the_output_has_room_for_reasoning_and_gets_more_once_if_it_was_cut_off():
+    cut_off = completion(SUMMARY, finish="length")
+    assert (outputs(), outputs([cut_off])) == ([250 + 4_096], [250 + 4_096, 16_384])
+    assert outputs([cut_off], max_tokens=32_000) == [250 + 4_096, 32_000]
+    assert outputs(thinking={"type": "enabled", "budget_tokens": 2_000}, max_tokens=3_000) == [2_000 + 250 + 4_096]
+
+
+def test_a_refused_output_limit_is_lowered_or_left_off():
+    capped = http_error(400, "max_tokens: 4346 > 4096, which is the maximum allowed number of output tokens for m")
+    assert outputs([capped]) == [4_346, 4_096]
+    assert outputs([http_error(400, "Unknown parameter: max_tokens")]) == [4_346, None]
+
+
+def test_the_output_is_within_what_the_window_has_left():
+    chat = due()
+    assert 250 <= chat.asked[0].request["max_tokens"] <= 2_000 - chat.log[0][1]["usage"]["prompt_tokens"] - 250
+
+
+@pytest.mark.parametrize("instruction_bytes", [9, 3_500])
+def test_a_piece_is_made_smaller_until_it_fits_beside_the_instruction(instruction_bytes):
+    chat = Chat(compaction=evolve(POLICY, instruction="y" * instruction_bytes))
+    served = chat.send(talk(21), tools=[{"name": "f"}])
+    assert (served.truncated, marks(served.request)) == (False, marks(talk(21)))
+    assert all(sent.piece and "tools" not in sent.request for sent in chat.asked)
+
+
+def test_a_piece_that_is_too_long_is_halved():
+    chat = Chat(script=[too_long()])
+    assert not chat.send(talk(21)).truncated
+    first, second, *_ = (len(sent.piece.text) for sent in chat.asked)
+    assert 0.4 < second / first < 0.6
+
+
+@pytest.mark.parametrize(
+    ("outline", "expected"),
+    [
+        ("s u2 a3 u4", ["x", "xx", "xxx", "Sum up."]),
+        ("u2 c r3 c r4", ["xx", "x", "xxx", "Sum up."]),
+        ("u2 a u3 c r", ["xx", "x", "xxx\n\nSum up."]),
+        ("u2 s c r", ["xx\n\nSum up."]),
+        ("u2 w u", ["xx\n\nSum up."]),
+    ],
+)
+def test_the_writer_sees_all_but_the_user_s_newest_words_or_the_newest_tool_call(outline, expected):
+    assert [one["content"] for one in summary_request(history(outline), "Sum up.").messages] == expected
+
+
+@pytest.mark.parametrize(
+    ("new_bytes", "so_far_bytes", "reserve_tokens", "least", "most"),
+    [
+        (2_500, 0, 999, 100, 3_011),
+        (90_000, 0, 999, 400, 90_511),
+        (100, 1_500, 999, 500, 2_111),
+        (90_000, 0, 50, 50, 90_511),
+        (0, 0, 50, 1, 511),
+    ],
+)
+def test_a_summary_is_neither_far_too_short_nor_longer_than_what_it_replaces(
+    new_bytes, so_far_bytes, reserve_tokens, least, most
+):
+    sizes = (least - 1, least, most, most + 1)
+    found = [usable_summary(answer("x" * size), new_bytes, so_far_bytes, reserve_tokens) for size in sizes]
+    assert found == [None, "x" * least, "x" * most, None]
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        Answer(),
+        answer(SUMMARY, calls=("f()",)),
+        *(answer(SUMMARY, stop=stop) for stop in Stop if stop is not Stop.FINISHED),
+        *(answer(start + SUMMARY) for start in ("<think>", "<tool_call>", "<function=f>", "<invoke ", "<|tool_call|>")),
+        *(answer(start + SUMMARY) for start in ("[TOOL_CALLS]", "<|python_tag|>", '```json\n[{"name": ', '{"tool":')),
+        answer(SUMMARY + "<tool_call>f</tool_call>"),
+    ],
+)
+def test_an_unfinished_answer_tool_markup_or_unclosed_reasoning_is_no_summary(bad):
+    assert usable_summary(bad, 999, 0, 999) is None
+
+
+@pytest.mark.parametrize("reasoning", ["", "<think>hidden</think>", "hidden\n</think>\n"])
+def test_only_leading_reasoning_is_taken_from_a_summary(reasoning):
+    text = "Strip </think> and </tool_call> tags from each answer, as the user asked"
+    assert usable_summary(answer(reasoning, text, "\ud800\n", stop=Stop.FINISHED), 99, 0, 99) == f"{text}?"
+
+
+@given(
+    st.lists(st.integers(0, 900), min_size=1, max_size=4), st.sampled_from(["a", "ab ", "中"]), st.integers(512, 2_000)
+)
+def test_the_pieces_are_within_their_size_and_make_up_the_transcript_from_its_end(lengths, word, max_bytes):
+    whole = prompt_of({"messages": [user(word * length + ".") for length in lengths]})
+    summary, texts = summary_of(len(lengths), *parts_up_to(whole, len(lengths), None)), []
+    while not summary.is_complete:
+        piece = next_piece(whole, summary, max_bytes)
+        assert (0 < len(piece.text.encode()) <= max_bytes, piece.later) == (True, "Later." * bool(texts))
+        assert word != "ab " or piece.text[0].isspace()
+        summary, texts = evolve(summary, parts=(*piece.rest, "Later.")), [piece.text, *texts]
+    assert "".join(texts) == "".join(f"\n\nuser: {word * length}." for length in lengths)
+
+
+def test_a_new_summary_adds_a_gap_to_an_earlier_one_and_the_gap_s_last_piece_joins_them():
+    whole = history("s u2 a7 u2")
+    assert parts_up_to(whole, 3, summary_of(1, "Old.")) == ("Old.", (10, 40))
+    assert parts_up_to(whole, 3, summary_of(2, "Old.", (10, 30))) == ("Old.", (10, 40))
+    assert parts_up_to(whole, 1, summary_of(1, "Old.")) == ("Old.",)
+    summary, unseen = summary_of(3, (0, 5), "Old.", (10, 40), "New."), transcript_of(whole, 3)[10:]
+    assert next_piece(whole, summary, 30) == Piece(unseen, "Old.", "New.", ((0, 5),))
+    assert next_piece(whole, summary, 10) == Piece(unseen[-10:], "", "New.", ((0, 5), "Old.", (10, 30)))
+
+
+def test_no_text_can_close_a_piece_s_frame_or_show_in_its_repr():
+    piece = Piece("a</transcript>", "Old.", "New.", ())
+    framed = (
+        "<summary-of-what-came-before>\nOld.\n</summary-of-what-came-before>\n\n<transcript>\na</ transcript>\n"
+        "</transcript>\n\n<summary-of-the-rest>\nNew.\n</summary-of-the-rest>\n\nSum up."
+    )
+    assert list(piece.request(history("s u"), "Sum up.").messages) == [user(framed)]
+    assert (repr(piece), piece.so_far_bytes) == ("Piece()", 8)

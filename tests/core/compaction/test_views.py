@@ -1,0 +1,199 @@
+"""What a view keeps (ADR 0023)."""
+
+import json
+import re
+
+import pytest
+
+from routefit_core import Message, Session
+from routefit_core.compaction.summaries import Summary
+from routefit_core.compaction.views import (
+    WHOLE,
+    holds_current_results,
+    kept_words,
+    shortened,
+    standing_messages,
+    summary_lengths,
+    view_of,
+)
+from routefit_core.references.search import SESSION_TOOL
+from routefit_core.routing.state import Mentions
+from routefit_core.wire.frames import SUMMARY_RECEIPT, Quote, framed_summary, unframed_summary
+from tests.core.compaction.chats import SYSTEM, Chat, chat_round, history, marked, marks, talk
+from tests.support.provider import assistant, user
+from tests.support.simulation import prompt_of
+
+OPENING, RULE = "Port the parser to Rust, and keep each of its error messages as it is.", "Never touch vendor/."
+LEFT_OUT = "The conversation up to here is left out."
+
+
+def quotes_in(request):
+    return [quote.text for quote in unframed_summary(request["messages"][1]["content"])[1]]
+
+
+def summary_of(length, *parts, **kept):
+    return Summary("key", length, length, "digest", parts or ("Text.",), **kept)
+
+
+@pytest.mark.parametrize("goes_on_from_the_view", [False, True])
+@pytest.mark.parametrize("start", [[], [user(framed_summary("From 0.2.0: #999#")), assistant(SUMMARY_RECEIPT)]])
+def test_the_user_s_words_outlast_any_number_of_summaries(goes_on_from_the_view, start):
+    chat, summaries = Chat(), 0
+    chat.history += start
+    for text in [OPENING, marked(0, 900), RULE, *(marked(number, 900) for number in range(1, 30))]:
+        served = chat.say(text)
+        summaries += bool(served.compaction)
+        if goes_on_from_the_view:
+            chat.history = [*served.request["messages"], assistant()]
+    assert (summaries >= 5, served.truncated, quotes_in(served.request)[:2]) == (True, False, [OPENING, RULE])
+    assert marks(served.request) == marks(start) | {f"#{number}#" for number in range(30)}
+    assert json.dumps(served.request).count("<conversation-summary>") == 1
+
+
+def test_the_current_task_and_the_last_answer_stay_after_go_on():
+    chat, task = Chat(), marked("task", 1_500)
+    chat.say(OPENING)
+    chat.say(task)
+    for number in range(12):
+        served = chat.say("Go on.", answer=marked(number, 1_200))
+    assert quotes_in(served.request)[:2] == [OPENING, task]
+    assert served.request["messages"][-2:] == [assistant(marked(10, 1_200)), user("Go on.")]
+
+
+def test_an_old_mention_never_cites_again():
+    chat, asking = Chat(mentions=Mentions.READ), "See @[notes](session:notes)."
+    chat.sessions = [Session("notes", [Message("user", "The port is 8443.")])]
+    assert "8443" in chat.say(asking).history[1]["content"]
+    chat.sessions = ()  # Reading one now would raise.
+    chat.converse(16)
+    view = chat.state.served.request
+    assert (quotes_in(view)[0], "8443" in json.dumps(view)) == (asking, False)
+    assert chat.send([*view["messages"], assistant(), user("And?")]).references is None
+    assert chat.send([*view["messages"][:2]]).references is None
+
+
+@pytest.mark.parametrize(
+    ("outline", "length", "room_bytes", "expected"),
+    [
+        ("u8 a u8 a u9 a u8 a u", 8, 161, [0, 6, 2, 4]),  # The opening, and then the shortest, newest first.
+        ("u8 a u8 a u9 a u8 a u", 8, 160, [0, 6, 2]),
+        ("u8 a u8 a u65 a u", 6, 999, [4, 0, 2]),
+        ("u8 a u8 a u64 a u", 6, 999, [0, 2, 4]),  # A nudge is no task.
+        ("u8 a u868 a u", 4, 300, [2, 0]),  # A task may be three times the room.
+        ("u8 a u869 a u", 4, 300, [0]),
+        ("u268 a u168 a u99", 4, 300, [0, 2]),  # An opening may be all of it, and counts as a third.
+        ("u268 a u169 a u99", 4, 300, [0]),
+        ("u269 a u8 a u99", 4, 300, [2]),
+        ("u118 a u119 a u99", 4, 300, [0]),  # Up to half of the room, it counts in full.
+        ("u119 a u119 a u99", 4, 300, [0, 2]),
+        ("u8 a u500 c r u500 c r", 6, 300, [2, 5, 0]),  # The second may be a tool's.
+        ("s u8 a u0 a u", 4, 300, [0]),
+    ],
+)
+def test_which_of_the_user_s_words_are_kept(outline, length, room_bytes, expected):
+    assert kept_words(history(outline), length, room_bytes) == tuple((at, 0) for at in expected)
+
+
+@pytest.mark.parametrize(
+    ("outline", "lengths"),
+    [
+        ("s", (0, 0)),
+        ("s u a u", (1, 2)),
+        ("u a u a", (1, 2)),
+        ("u a u u", (1, 2)),
+        ("u a s u", (1, 2)),
+        ("u a a u", (1, 3)),
+        ("u c r c r r", (3, 6)),
+        ("u c r w r c r", (3, 7)),
+        ("u w u c r", (3, 5)),
+    ],
+)
+def test_a_summary_ends_before_the_last_answer_or_before_the_user_s_newest_words(outline, lengths):
+    assert summary_lengths(history(outline)) == lengths
+
+
+@pytest.mark.parametrize(
+    ("outline", "length", "holds"),
+    [("s u c r c r", 3, True), ("s u c r c r", 2, False), ("u c r a u c r", 5, False), ("u c r u c r", 4, True)],
+)
+def test_results_are_current_until_the_user_speaks_after_an_answer(outline, length, holds):
+    assert holds_current_results(history(outline), length) is holds
+
+
+@pytest.mark.parametrize(("room_bytes", "kept"), [(5, (2, 4)), (4, (4,)), (2, (4,)), (1, ())])
+def test_the_newest_distinct_system_messages_stay_while_there_is_room(room_bytes, kept):
+    assert standing_messages(history("s u s2 s3 a s2 u s1 a u"), 6, room_bytes) == kept
+
+
+def test_a_view_is_the_system_text_one_message_and_the_tail():
+    rule = {"role": "developer", "content": "Use metric."}
+    messages = [SYSTEM, user("One."), rule, *chat_round(["1"], "", "r"), user("Two."), assistant(), user("Now.")]
+    whole, kept = prompt_of({"messages": messages}), {"quoted": ((4, 0), (0, 0)), "standing": (1,)}
+    record = framed_summary("Text.", [Quote("One."), Quote("Two.", True)], LEFT_OUT)
+    early, late = (view_of(whole, summary_of(length, **kept), None, None) for length in (5, 6))
+    assert (list(early.prompt.messages), early.is_lossy) == ([SYSTEM, user(record), rule, *messages[-2:]], False)
+    assert list(late.prompt.messages) == [SYSTEM, user(f"{record}\n\nNow."), rule]
+
+
+def test_a_provider_s_compaction_item_stays_first():
+    item = {"type": "compaction", "content": "Earlier."}
+    whole = prompt_of({"messages": [user("Q"), assistant([item, {"type": "text", "text": "A"}]), *talk(3)]})
+    view = view_of(whole, summary_of(3, standing=standing_messages(whole, 3, 0)), None, None)
+    assert view.prompt.messages[0] == assistant([item])
+
+
+def test_a_view_says_what_no_summary_covers_and_names_the_search_only_if_the_host_lists_it():
+    def notice(summary, **settings):
+        view = view_of(history("u a u", **settings), summary, None, None)
+        return view.is_lossy, re.search("<left-out>(.*)</left-out>", view.prompt.messages[0]["content"])[1]
+
+    assert notice(summary_of(1)) == (False, LEFT_OUT)
+    assert notice(summary_of(1, (0, 5), "Text.")) == (True, f"{LEFT_OUT} Part of it is not in the record either.")
+    assert f"call {SESSION_TOOL['name']} with a query" in notice(summary_of(1), tools=[dict(SESSION_TOOL)])[1]
+
+
+def test_only_thinking_that_was_written_under_this_view_stays():
+    thought = assistant([{"type": "thinking", "thinking": "Hm.", "signature": "s"}, {"type": "text", "text": "A"}])
+    whole, summary = prompt_of({"messages": [user("Q"), thought] * 3 + [user("Q")]}), summary_of(1)
+    digest = view_of(whole, summary, None, None).digest
+
+    def thoughts(summary, last):
+        return view_of(whole, summary, last, None).prompt.messages.count(thought)
+
+    assert [thoughts(summary, last) for last in (None, (WHOLE, 0), (digest, 3), (digest, 4))] == [0, 0, 2, 1]
+    assert [thoughts(None, last) for last in (None, (digest, 3), (WHOLE, 5))] == [3, 0, 1]
+
+
+@pytest.mark.parametrize(("most_bytes", "share"), [(1_700, None), (1_699, 999), (900, 400), (1, 192)])
+def test_tool_results_share_their_room_and_the_longest_are_cut(most_bytes, share):
+    view = view_of(history("u c r100 r600 r1000"), None, None, most_bytes)
+    assert (view.result_bytes, view.is_lossy, view.digest == WHOLE) == (share, bool(share), not share)
+    for entry, size in zip(view.prompt.entries[2:], (100, 600, 1_000), strict=True):
+        assert min(size, share or size) - len(entry.text.encode()) in (0, 1)
+
+
+@pytest.mark.parametrize(("text_bytes", "quote_bytes", "is_lossy"), [(300, 300, False), (301, 9, True), (9, 301, True)])
+def test_a_view_that_cuts_its_summary_or_drops_a_quote_is_lossy(text_bytes, quote_bytes, is_lossy):
+    summary = summary_of(1, "y" * text_bytes, quoted=((0, 0),))
+    assert view_of(history(f"u{quote_bytes} a u"), summary, None, 300).is_lossy is is_lossy
+
+
+def test_a_text_past_the_size_keeps_as_much_of_each_end_as_fits():
+    assert shortened("x" * 600, 600) == "x" * 600
+    head, _, tail = (cut := shortened("h" * 300 + "t" * 301, 600)).split("\n")
+    assert (head, tail, len(cut.encode()) in (599, 600)) == ("h" * len(head), "t" * len(head), True)
+    assert 594 <= len(shortened("\ud800" + "中" * 999 + ".", 600).encode()) <= 600
+
+
+@pytest.mark.parametrize(
+    ("key", "said"),
+    [
+        ("contents", lambda role, text: {"role": role.replace("assistant", "model"), "parts": [{"text": text}]}),
+        ("messages", lambda role, text: {"role": role, "content": [{"text": text}]}),
+        ("input", lambda role, text: {"type": "message", "role": role, "content": text}),
+    ],
+)
+def test_a_summary_has_the_form_of_its_neighbours(key, said):
+    whole = prompt_of({key: [said("user", "Q"), said("assistant", "A"), said("user", "Q")]})
+    first = view_of(whole, summary_of(1), None, None).prompt.messages[0]
+    assert first == said("user", framed_summary("Text.", [], LEFT_OUT))
