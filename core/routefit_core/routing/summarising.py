@@ -9,7 +9,7 @@ from math import inf
 from attrs import evolve
 
 from routefit_core.compaction.asking import LEAST_PIECE_BYTES, parts_up_to, usable_summary
-from routefit_core.compaction.summaries import Gap, Summary
+from routefit_core.compaction.summaries import Gap, Summary, summary_for
 from routefit_core.compaction.timing import DEFAULT_COMPACTION, is_due, is_waiting
 from routefit_core.compaction.views import (
     holds_current_results,
@@ -82,7 +82,8 @@ def start_summary(turn: Turn, progress: Progress, route: Route, length: int) -> 
     usable = [one for one in progress.summaries.of(history) if utf8_bytes(one.text) <= most_bytes]
     usable = [one for one in usable if one.length <= length]
     base = max(reversed(usable), key=lambda one: (one.length, one.is_complete), default=None)
-    new = history.entries[history.head_length :][base.length if base else 0 : length]
+    in_use = summary_for(route, turn.chain, usable)
+    new = history.entries[history.head_length :][in_use.length if in_use else 0 : length]
     writing = None
     if (base and base.length == length) or text_bytes(new) >= LEAST_PIECE_BYTES or any(one.has_media for one in new):
         summary = _summary(turn, progress, route, length, parts_up_to(history, length, base))

@@ -39,7 +39,7 @@ def test_a_failed_early_summary_replaces_nothing_fails_nothing_and_shows_in_the_
 
 def test_a_route_whose_summary_failed_is_asked_ever_more_seldom_until_one_succeeds():
     chat = Chat(script=[http_error(503)] * 2)
-    assert [turn for turn, _ in chat.converse(18)] == [13, 15, 17]
+    assert [turn for turn, _ in chat.converse(17)] == [13, 14, 16]
     assert (chat.state.served.compaction.has_failed, chat.ledger.habits_of(S).summary_failures) == (False, 0)
 
 
@@ -95,6 +95,15 @@ def test_a_route_that_rejects_every_summary_with_a_blank_400_is_still_sent_a_vie
     chat = Chat(known=known, script=[http_error(400)] * 99, refusal=lambda *_: http_error(400))
     served = chat.send([*talk(40), newest := user("word " * 800)])
     assert (served.truncated, served.request["messages"][-1]["content"].endswith(newest["content"])) == (True, True)
+
+
+def test_another_route_s_unfinished_summary_is_taken_up_although_little_has_come_since():
+    chat, messages = Chat({L: 3_000, S: 2_000}, script=[http_error(503)]), [*talk(41), assistant(), user("Go on.")]
+    chat.down = {L}
+    assert chat.send(messages).truncated
+    chat.down = {S}
+    served = chat.send([*messages, assistant(), user("Go on.")])
+    assert (served.route, served.truncated, marks(served.request)) == (L, False, marks(messages))
 
 
 def test_a_tool_result_that_fits_no_window_keeps_its_ends_and_is_whole_again_for_a_route_with_room():
