@@ -12,8 +12,8 @@ import pytest
 from routefit import ReferencePreparer, Router, anthropic_messages, openai_chat, openai_responses
 from routefit.langchain import RouteFitMiddleware
 from routefit.pydantic_ai import RouteFit
-from routefit_core import BadInput, Capacity, Ledger, Reading, Reason
-from tests.support.provider import LARGE, SMALL, Provider, assistant, chunk, user
+from routefit_core import BadInput, Capacity, Ledger, Reading, Reason, Summaries
+from tests.support.provider import LARGE, SMALL, Provider, asks_for_summary, assistant, chunk, user
 
 HELLO = {"messages": [user("hello")], "max_tokens": 9}
 TOO_LONG = {"message": "prompt is too long", "code": "context_length_exceeded"}
@@ -173,6 +173,7 @@ def test_misuse_names_its_cause(provider):
         (lambda: Router({}), BadInput, "at least one Route"),
         (lambda: Router({"a/m": print}), BadInput, "at least one Route"),
         (lambda: router(provider).conversation(ledger="{}"), BadInput, "Ledger.from_json"),
+        (lambda: router(provider).conversation(summaries="{}"), BadInput, "Summaries.from_json"),
         (lambda: chat.send(HELLO, max_tokens=5), TypeError, "belong in the request"),
         (lambda: async_chat.send(HELLO), TypeError, "use asend"),
         (lambda: deaf.stream(HELLO), TypeError, "returned one response"),
@@ -246,28 +247,75 @@ def test_the_served_line_carries_the_outcome_as_fields(provider, caplog):
 
 
 def test_compaction_keeps_a_conversation_on_its_first_route_through_each_api(api, provider):
+    provider.models["small"] = (4_000, 4)  # Room for a summary after the cached prefix.
     chat, history, turns = router(provider, api.sender(provider.root), compact=True).conversation(), [], []
     for turn in range(24):
-        turns.append(api.send(chat, [*history, user(f"{turn} " + "x" * 400)]).unwrap())
-        history = [*(turns[-1].request.get("messages") or turns[-1].request["input"]), assistant()]
+        turns.append(api.send(chat, [*history, user(f"{turn} " + "x" * 1_500)]).unwrap())
+        history = [*turns[-1].history, assistant()]
     assert [served.route for served in turns].count(LARGE) == provider.calls().count(":400") == 1
     first, second = [served for served in turns if served.compaction][:2]
     assert [call.route for call in (*first.compaction.calls, *second.compaction.calls)] == [LARGE, SMALL]
     assert turns[turns.index(second) - 1].summary_due
-    assert not any(request.get("stream") for request in provider.requests if "Summarise" in str(request))
+    streamed = {bool(request.get("stream")) for request in provider.requests if asks_for_summary(request)}
+    assert (streamed, len(history)) == ({api.way.endswith("stream")}, 48)
 
 
 def test_a_host_that_resends_its_whole_history_pays_for_the_same_summaries_as_one_that_does_not(provider):
+    provider.models["small"] = (4_000, 4)  # Room for a summary after the cached prefix.
+
     def requests(resends):
         chat, history = router(provider, compact=True).conversation(), []
         for turn in range(40):
-            history.append(user(f"{turn} " + "x" * 400))
+            history.append(user(f"{turn} " + "x" * 1_500))
             served = chat.send({"messages": history}).unwrap()
             history = [*(history if resends else served.request["messages"]), assistant()]
         sent, provider.requests = provider.requests, []
         return sent
 
     assert requests(resends=True) == requests(resends=False)
+
+
+def test_a_stateless_worker_that_stores_the_summaries_sends_what_one_process_does(provider):
+    def requests(is_stateless):
+        shared = router(provider, compact=True)
+        chat, history = shared.conversation(), []
+        for turn in range(24):
+            if is_stateless:
+                ledger, summaries = (
+                    Ledger.from_json(chat.ledger.to_json()),
+                    Summaries.from_json(chat.summaries.to_json()),
+                )
+                chat = shared.conversation(ledger=ledger.unwrap(), summaries=summaries.unwrap())
+            history += [user(f"{turn} " + "x" * 400)]
+            chat.send({"messages": history}).unwrap()
+            history += [assistant()]
+        assert ("SUMMARY" in chat.summaries.to_json(), "SUMMARY" in chat.ledger.to_json()) == (True, False)
+        sent, provider.requests = provider.requests, []
+        return sent
+
+    assert requests(is_stateless=True) == requests(is_stateless=False)
+
+
+def test_the_served_history_is_whole_and_has_the_cited_text_while_the_request_is_a_view(api, provider):
+    sessions = {"old": [user("The word is ZEBRA.")]}
+    chat = router(provider, api.sender(provider.root), compact=True).conversation(sessions=sessions)
+    earlier = [one for turn in range(12) for one in (user(f"{turn} " + "x" * 400), assistant())]
+    served = api.send(chat, [*earlier, user("see @[it](session:old)")], pin=SMALL).unwrap()
+    sent, given = (one.get("messages") or one["input"] for one in (served.request, api.request(earlier)))
+    assert sent == (provider.requests[-1].get("messages") or provider.requests[-1]["input"])
+    assert (len(sent), "SUMMARY" in str(sent[0]), "ZEBRA" in str(sent[-1])) == (3, True, True)
+    assert served.history == [*given, sent[-1]]
+
+
+def test_a_host_that_goes_on_from_the_served_request_keeps_its_route_and_the_user_s_rule(api, provider):
+    chat = router(provider, api.sender(provider.root), compact=True).conversation()
+    history, turns = [user("Never touch prod."), assistant()], []
+    for turn in range(30):
+        turns.append(api.send(chat, [*history, user(f"{turn} " + "x" * 400)]).unwrap())
+        history = [*(turns[-1].request.get("messages") or turns[-1].request["input"]), assistant()]
+    assert sum(bool(served.compaction) for served in turns) >= 3
+    assert (turns[-1].route, any(served.truncated for served in turns)) == (SMALL, False)
+    assert (str(history).count("<conversation-summary>"), str(history).count("Never touch prod.")) == (1, 1)
 
 
 def test_a_plain_tool_loop_reaches_a_fact_that_the_snapshot_left_out(provider):

@@ -23,7 +23,9 @@ class Api:
             kind, url = anthropic.AsyncAnthropic if is_async else anthropic.Anthropic, root
         else:
             kind, url = openai.AsyncOpenAI if is_async else openai.OpenAI, f"{root}/v1"
-        self._clients.append(kind(base_url=url, api_key="unused", max_retries=0, timeout=120))
+        # llama-server hangs up after a stream, so the next request on that connection may be lost.
+        headers = {"connection": "close"}
+        self._clients.append(kind(base_url=url, api_key="unused", max_retries=0, timeout=120, default_headers=headers))
         return self._clients[-1]
 
     def sender(self, root):

@@ -10,7 +10,7 @@ import pytest
 from routefit import Router, openai_chat, outcome_of
 from routefit_core import BadInput, BudgetPolicy, Capacity, Outcome, Route, read_session
 from routefit_core.wire.frames import BLOCK_OPENING
-from tests.support.frameworks import FRAMEWORKS, MODES, SEEING_THE_CHAIN
+from tests.support.frameworks import FRAMEWORKS, MODES, SEEING_THE_CHAIN, LangChainAfterFallback
 from tests.support.provider import LARGE, Provider, assistant, chunk, user
 from tests.support.texts import text
 
@@ -38,7 +38,7 @@ def block_bytes(request):
     return len(request["messages"][0]["content"].split("\n")[2].encode())
 
 
-@every_framework
+@seeing_the_chain
 @every_mode
 def test_an_overflow_costs_one_call_and_trimming_lets_the_route_back(framework, mode, provider):
     host = framework(chain(provider), mode)
@@ -60,7 +60,7 @@ def test_a_route_is_skipped_on_its_own_reading_and_never_on_another_s(framework,
     assert calls == ["small:429 large", "small", "large"]
 
 
-@every_framework
+@seeing_the_chain
 @every_mode
 def test_references_are_fitted_to_the_model_that_is_called_and_kept_as_served(framework, mode, provider):
     host = framework(
@@ -77,6 +77,31 @@ def test_references_are_fitted_to_the_model_that_is_called_and_kept_as_served(fr
     assert json.dumps(provider.requests[-1]).count(BLOCK_OPENING) == 1
 
 
+@every_mode
+def test_after_langchain_s_own_fallback_it_makes_the_calls_that_are_made_without_it(mode, provider):
+    def fetch() -> str:
+        """Fetch a page."""
+        return "x" * 5_000
+
+    def requests(fit):
+        host = LangChainAfterFallback(chain(provider), mode, tools=[fetch], fit=fit)
+        assert calls_of(host, provider, "use the tool", "more") == ["small small:400 large", "small:400 large"]
+        sent, provider.requests = provider.requests, []
+        return sent
+
+    assert requests(fit=True) == requests(fit=False)
+
+
+@every_mode
+def test_after_langchain_s_own_fallback_references_are_still_fitted_to_each_model(mode, provider):
+    capacity = declared(LangChainAfterFallback, provider)
+    host = LangChainAfterFallback(chain(provider, "medium", "large"), mode, sessions=SESSIONS, capacity=capacity)
+    provider.script("medium", 503, {"error": {"message": "down"}})
+    assert calls_of(host, provider, CITING, "more") == ["medium:503 large", "medium:400 large"]
+    assert [round(block_bytes(request), -2) for request in provider.requests] == [65_500, *[400_000] * 3]
+    assert host.saved().count(BLOCK_OPENING) == 1
+
+
 @every_framework
 @every_mode
 def test_a_lone_small_model_serves_a_large_reference_by_default(framework, mode, provider):
@@ -85,7 +110,7 @@ def test_a_lone_small_model_serves_a_large_reference_by_default(framework, mode,
     assert host.saved().count(BLOCK_OPENING) == 1
 
 
-@every_framework
+@seeing_the_chain
 @every_mode
 def test_a_tool_loop_learns_mid_turn_and_never_expands_a_tool_s_mention(framework, mode, provider):
     def fetch() -> str:
@@ -98,7 +123,7 @@ def test_a_tool_loop_learns_mid_turn_and_never_expands_a_tool_s_mention(framewor
     assert BLOCK_OPENING not in json.dumps(provider.requests)
 
 
-@every_framework
+@seeing_the_chain
 def test_a_tool_loop_keeps_its_one_rendering_and_reads_the_source_once(framework, provider):
     def fetch() -> str:
         """Fetch a page."""
@@ -116,7 +141,7 @@ def test_a_tool_loop_keeps_its_one_rendering_and_reads_the_source_once(framework
     assert reads == ["old"]
 
 
-@every_framework
+@seeing_the_chain
 def test_two_servers_with_one_model_name_share_no_evidence(framework, provider):
     with Provider({"small": (100_000, 4)}) as roomy:
         host = framework([("small", provider.url), ("small", roomy.url)])
@@ -124,7 +149,7 @@ def test_two_servers_with_one_model_name_share_no_evidence(framework, provider):
         assert roomy.calls() == "small small"
 
 
-@every_framework
+@seeing_the_chain
 def test_concurrent_runs_of_one_agent_stay_apart(framework, provider):
     host = framework(chain(provider), "async")
 
@@ -162,7 +187,7 @@ def test_a_nearly_full_lone_model_is_still_asked(framework, mode, provider):
     assert calls_of(host, provider, "x" * 3_900, "more") == ["small", "small"]
 
 
-@every_framework
+@seeing_the_chain
 @every_mode
 def test_a_model_that_was_put_off_is_asked_when_the_others_fail(framework, mode, provider):
     host = framework(chain(provider), mode)
@@ -281,7 +306,7 @@ def test_the_session_tool_reaches_what_was_left_out_of_a_cited_session_only(fram
         host.say(f"{said} use the tool")
     found, refused = (one["content"] for one in provider.requests[-1]["messages"] if one["role"] == "tool")
     assert "[1235] user: note 1234 " in found and "note 1234" not in provider.requests[0]["messages"][0]["content"]
-    assert refused == "Error: the user has not cited session 'private' in this conversation."
+    assert refused == "Error: the user has not cited session 'private'. Omit session_id for this one."
 
 
 @pytest.mark.parametrize("kind", SEEING_THE_CHAIN)

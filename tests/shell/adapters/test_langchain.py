@@ -20,7 +20,7 @@ from langgraph.types import Command
 from pydantic import BaseModel
 
 from routefit.langchain import RouteFitMiddleware, route_of
-from routefit_core import Ledger, Message, Route, read_session
+from routefit_core import Ledger, Route
 from routefit_core.fallback.evidence import Counted
 from routefit_core.wire.frames import BLOCK_OPENING
 from tests.support.frameworks import LangChain, thread
@@ -60,7 +60,7 @@ def test_a_second_process_continues_from_sqlite_and_makes_no_doomed_call(provide
 
 def test_without_a_checkpointer_the_ledger_travels_in_the_messages(provider):
     small, large = models(provider)
-    agent = create_agent(small, middleware=[ModelFallbackMiddleware(large), RouteFitMiddleware()])
+    agent = create_agent(small, middleware=[RouteFitMiddleware(large)])
     state = agent.invoke({"messages": [("user", "x" * 5_000)]})
     assert list(state) == ["messages"]
     agent.invoke({"messages": [*state["messages"], ("user", "more")]})
@@ -70,11 +70,7 @@ def test_without_a_checkpointer_the_ledger_travels_in_the_messages(provider):
 def test_the_framework_s_summary_lets_the_route_back(provider):
     small, large = models(provider)
     summarise = SummarizationMiddleware(large, trigger=("messages", 5), keep=("messages", 1))
-    agent = create_agent(
-        small,
-        middleware=[summarise, ModelFallbackMiddleware(large), RouteFitMiddleware()],
-        checkpointer=InMemorySaver(),
-    )
+    agent = create_agent(small, middleware=[summarise, RouteFitMiddleware(large)], checkpointer=InMemorySaver())
     calls = [say(agent, text) and provider.calls() for text in ("x" * 5_000, "more", "more")]
     assert calls == ["small:400 large", "large", "large small"]
 
@@ -116,7 +112,7 @@ def test_a_schema_and_a_middleware_s_side_call_do_not_stop_evidence(provider):
         large.invoke("Which tools?", {"metadata": {"lc_source": "tool_selection"}})
         return handler(request)
 
-    middleware = [ModelFallbackMiddleware(large), RouteFitMiddleware(), side_call]
+    middleware = [RouteFitMiddleware(large), side_call]
     agent = create_agent(small, response_format=ToolStrategy(Answer), middleware=middleware)
     call = {"id": "1", "type": "function", "function": {"name": "Answer", "arguments": '{"text": "ok"}'}}
     answer = {"index": 0, "finish_reason": "tool_calls", "message": {"role": "assistant", "tool_calls": [call]}}
@@ -205,29 +201,15 @@ def test_azure_s_model_version_is_no_other_model(provider):
     assert converse(agent, provider, "x" * 5_000, "more") == ["small:400 large", "large"]
 
 
-@pytest.mark.parametrize("mode", ["sync", "async", "stream"])
-def test_compaction_rewrites_the_stored_state_and_never_shows_in_the_stream(provider, mode):
-    def fetch() -> str:
-        """Fetch a page."""
-        return "y" * 700
-
-    host = LangChain([("small", provider.url), ("large", provider.url)], mode, tools=[fetch], compact=True)
-    assert {host.say(f"{turn} {'x' * 300} use the tool") for turn in range(12)} == {"ok"}
-    history = host.history()
-    assert (provider.calls().count(":400"), len(history) < 20) == (1, True)
-    assert [one.content or None for one in history[:-1]] == [
-        one["content"] for one in provider.requests[-1]["messages"]
-    ]
-    assert read_session("a", history).unwrap().messages[0] == Message("user", "<summary>SUMMARY</summary>", True)
-
-
 def test_a_second_process_continues_from_a_compacted_state(provider, tmp_path):
+    calls = []
     for said in ("x" * 3_000, "y" * 1_200, "more"):
         arguments = [provider.url, tmp_path / "checkpoints.db", said]
         worker = WORKER.replace(', ("large", url)])', "], compact=True)")
         subprocess.run([sys.executable, "-c", worker, *arguments], check=True, cwd=Path(__file__).parents[3])
-    assert provider.calls() == "small small:400 small small small"
-    assert [one["content"][:3] for one in provider.requests[-1]["messages"]] == ["<co", "I h", "yyy", "ok", "mor"]
+        calls.append(provider.calls())
+    assert calls == ["small", "small:400 small small small", "small"]  # The summary takes two pieces.
+    assert [one["content"][:3] for one in provider.requests[-1]["messages"]] == ["<co", "ok", "yyy", "ok", "mor"]
 
 
 def test_a_message_that_fits_no_window_is_named(provider):
@@ -271,5 +253,6 @@ def test_a_citation_and_a_compaction_in_one_step_are_both_stored(provider):
     host = LangChain([("small", provider.url)], compact=True, sessions=PRIVATE)
     host.say("x" * 3_700)
     host.say(CITING + "y" * 400)
-    assert [one.content for one in host.history()[:-1]] == [one["content"] for one in provider.requests[-1]["messages"]]
-    assert (len(host.history()), "ZEBRA" in host.history()[2].content) == (4, True)
+    first, _, citing, answer = host.history()
+    assert (first.content, citing.content) == ("x" * 3_700, provider.requests[-1]["messages"][-1]["content"])
+    assert ("ZEBRA" in citing.content, "routefit_summaries" in answer.response_metadata) == (True, True)

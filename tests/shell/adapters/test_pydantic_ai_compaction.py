@@ -1,6 +1,8 @@
 """routefit beside pydantic-ai's own compaction."""
 
 import asyncio
+import warnings
+from dataclasses import replace
 
 import pytest
 from pydantic_ai import Agent, BinaryContent, capabilities
@@ -11,13 +13,16 @@ from pydantic_ai.capabilities import (
 from pydantic_ai.messages import (
     CompactionPart,
     ModelRequest,
+    ToolCallPart,
 )
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.ollama import OllamaProvider
 
 from routefit import outcome_of
 from routefit.pydantic_ai import RouteFit, RouteSkipped, route_of
-from routefit_core import BadInput, Capacity
+from routefit_core import Capacity
 from tests.support.frameworks import PydanticAI, converse
 from tests.support.provider import user
 
@@ -125,9 +130,35 @@ def test_a_summariser_s_call_to_a_model_that_cuts_is_judged_too(provider):
     assert (converse(agent, provider, "One.", "Two."), summaries) == (["small", "small small"], ["ok"])
 
 
-def test_the_compact_option_points_to_the_framework_s_own():
-    with pytest.raises(BadInput, match="pydantic-ai's own compaction"):
-        RouteFit(compact=True)
+@pytest.mark.parametrize("is_declared", [False, True])
+@pytest.mark.parametrize("is_one_model", [False, True])
+def test_the_run_s_results_are_not_taken_again_and_again_while_a_later_model_holds_them(
+    provider, is_one_model, is_declared
+):
+    class Rereading(WrapperModel):
+        """It needs three files in view at once."""
+
+        async def request(self, messages, *rest):
+            response = await self.wrapped.request(messages, *rest)
+            missing = [name for name in "abc" if f"file {name}:" not in str(provider.requests[-1])]
+            return replace(response, parts=[ToolCallPart("read", {"name": missing[0]})]) if missing else response
+
+    class KeepingTheLastCall(Summarise):
+        async def compact_history(self, ctx, request):
+            result = await super().compact_history(ctx, request)
+            return replace(result, messages=[result.messages[0], *request.messages[-2:]])
+
+    def read(name: str) -> str:
+        return f"file {name}: " + "x" * 1_700
+
+    small, large = (Rereading(PydanticAI.model(name, provider.url)) for name in ("small", "large"))
+    summarise, fit = KeepingTheLastCall(), RouteFit(capacity={route_of(small): Capacity(1_000)} if is_declared else ())
+    model, fallback = (FallbackModel(small, large), []) if is_one_model else (small, [ModelFallback(large)])
+    agent = Agent(model, tools=[read], capabilities=[capabilities.CompactionThreshold(), summarise, *fallback, fit])
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The framework knows no window.
+        result = agent.run_sync("Compare the files.")
+    assert (result.output, result.response.model_name) == ("ok", "large")
+    assert len(summarise.reasons) <= 1
 
 
 def test_a_lone_model_s_summariser_is_never_held_back(provider):
