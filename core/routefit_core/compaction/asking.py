@@ -9,9 +9,10 @@ from routefit_core.compaction.summaries import Gap, Summary
 from routefit_core.compaction.views import summary_lengths
 from routefit_core.wire.editing import user_message, with_cache_mark_of, with_text
 from routefit_core.wire.frames import without_reasoning
-from routefit_core.wire.messages import Speaker, read_entry
+from routefit_core.wire.messages import Speaker, speaker_in
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.replies import Answer, Stop
+from routefit_core.wire.shapes import fields
 from routefit_core.wire.sizes import utf8_bytes
 
 LEAST_PIECE_BYTES = 512
@@ -91,7 +92,7 @@ def summary_request(view: Prompt, instruction: str) -> Prompt:
         end -= 1
     shown = lines[:end]
     origin, asking = None, user_message(instruction, view.messages, view.key)
-    if shown and read_entry(shown[-1][1]).speaker is Speaker.USER:  # Roles must take turns.
+    if shown and speaker_in(fields(shown[-1][1])) is Speaker.USER:  # Roles must take turns.
         origin, last = shown.pop()
         asking = with_text(last, instruction, view.key, at_end=True)
     return view.with_lines([*shown, (origin, with_cache_mark_of(asking, view.messages[end:], view.key))])

@@ -4,6 +4,7 @@ In order: smaller references, less output, a view with a new summary, and a view
 """
 
 from attrs import evolve
+from returns.pipeline import is_successful
 
 from routefit_core.compaction.timing import Room, room_of
 from routefit_core.compaction.views import least_view_bytes, summary_lengths
@@ -13,6 +14,7 @@ from routefit_core.references.budget import Explicit
 from routefit_core.remedies import Remedy
 from routefit_core.routes import Route
 from routefit_core.routing.actions import Send
+from routefit_core.routing.before_call import shape
 from routefit_core.routing.state import Call, Owner, Progress, Round, Shortening, Try, Turn
 from routefit_core.wire.messages import Entry
 from routefit_core.wire.prompts import Prompt
@@ -53,14 +55,16 @@ def plan_retry(turn: Turn, progress: Progress, sent: Send, failed: Failed) -> tu
     current = progress.queue[0]
     if failed.spoilt is Spoilt.DOUBTFUL:
         return progress, None
-    retries = sum(isinstance(one, Failed) and one.route == failed.route for one in progress.attempts)
-    may_refit = retries < MAX_REFITS and failed.remedy is not Remedy.LESS_OUTPUT
+    adjusted = evolve(current, round=Round.ADJUSTED, adjustments=current.adjustments + 1)
+    may_refit = current.adjustments < MAX_REFITS and failed.remedy is not Remedy.LESS_OUTPUT
     if may_refit and (reference_bytes := _smaller_references(turn, progress, sent, failed.refusal)):
-        return progress, evolve(current, round=Round.ADJUSTED, reference_bytes=reference_bytes)
+        smaller = evolve(adjusted, reference_bytes=reference_bytes)
+        if not turn.compaction or is_successful(shape(turn, progress, smaller)):
+            return progress, smaller
     # A route that the host keeps to itself may take all of the output.
-    may_lower = retries < MAX_RETRIES and not (turn.is_open and turn.owner is Owner.ROUTEFIT)
+    may_lower = current.adjustments < MAX_RETRIES and not (turn.is_open and turn.owner is Owner.ROUTEFIT)
     if may_lower and (output_tokens := _less_output(sent.prompt, failed)):
-        return progress, evolve(current, round=Round.ADJUSTED, output_tokens=output_tokens)
+        return progress, evolve(adjusted, output_tokens=output_tokens)
     if not turn.compaction or not may_be_size(sent.call, failed):
         return progress, None
     progress = with_too_long(progress, sent.call)
@@ -142,6 +146,8 @@ def _first_or_next_view(turn: Turn, progress: Progress, sent: Send, excess_token
 
 def _on_view(current: Try, shortening: Shortening) -> Try:
     its_round = Round.SHORTENED if shortening.most_bytes else Round.SUMMARISED
+    if current.shortening is None:  # A summary makes room, so earlier adjustments may no longer be needed.
+        return Try(current.route, its_round, shortening=shortening)
     return evolve(current, round=its_round, output_tokens=None, shortening=shortening)
 
 

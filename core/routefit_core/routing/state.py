@@ -101,6 +101,7 @@ class Try:
     round: Round = Round.FIRST
     output_tokens: int | None = None
     reference_bytes: int | None = None
+    adjustments: int = 0
     shortening: Shortening | None = None
 
     @property

@@ -85,7 +85,11 @@ def start_summary(turn: Turn, progress: Progress, route: Route, length: int) -> 
     in_use = summary_for(route, turn.chain, usable)
     new = history.entries[history.head_length :][in_use.length if in_use else 0 : length]
     writing = None
-    if (base and base.length == length) or text_bytes(new) >= LEAST_PIECE_BYTES or any(one.has_media for one in new):
+    if (
+        (base and (base.length == length or not base.is_complete))
+        or text_bytes(new) >= LEAST_PIECE_BYTES
+        or any(one.has_media for one in new)
+    ):
         summary = _summary(turn, progress, route, length, parts_up_to(history, length, base))
         writing = Writing(route, summary, _writers(turn, progress))
     return evolve(progress, compacting=evolve(compacting, writing=writing, asked=compacting.asked | {(route, length)}))

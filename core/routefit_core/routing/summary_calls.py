@@ -69,12 +69,15 @@ def _call(
     plain = prepare_call(turn, progress, writer, for_summary(asking, writer, None, is_piece=bool(piece)))
     counted_tokens, added = (plain.baseline.tokens, plain.baseline.added) if plain.baseline else (0, None)
     other_bytes = size_of(plain.prompt).text_bytes if added is None else text_bytes(added)
-    prompt_tokens = counted_tokens + int(other_bytes / room.bytes_per_token) * 11 // 10
+    own_bytes = utf8_bytes(_instruction(turn, progress, writing))  # Prose, however dense the conversation is.
+    prompt_tokens = counted_tokens + int((other_bytes - own_bytes) / room.bytes_per_token + own_bytes / 4) * 11 // 10
     spare_tokens = (room.limit_tokens or inf) - prompt_tokens - turn.policy.summary_margin_tokens
     reserve_tokens = reserve_for(turn, progress, writing.route)
     needed_tokens = settings.thinking_tokens + reserve_tokens
     cap_tokens = progress.ledger.habits_of(writer).output_cap_tokens
-    most_tokens = min(max(settings.output_tokens or 0, _MOST_OUTPUT_TOKENS), cap_tokens or inf)
+    most_tokens = min(
+        max(settings.output_tokens or needed_tokens + _REASONING_TOKENS, _MOST_OUTPUT_TOKENS), cap_tokens or inf
+    )
     wanted_tokens = most_tokens if writing.output is Output.LARGER else needed_tokens + _REASONING_TOKENS
     # The instruction asks for fewer words than the reserve has room for.
     if spare_tokens < min(needed_tokens - reserve_tokens // 3, most_tokens) or most_tokens <= settings.thinking_tokens:

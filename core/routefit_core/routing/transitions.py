@@ -248,6 +248,9 @@ def _end(turn: Turn, progress: Progress) -> State:
     if progress.bug:
         return State(turn, progress, Propagate(progress.bug))
     failure = failure_of(turn, progress)
-    if isinstance(failure, MessageTooLong) or not any(one.needs_compaction for one in progress.attempts):
+    was_a_guess = any(isinstance(one, Failed) and one.refusal.may_be_overflow for one in progress.attempts)
+    if isinstance(failure, MessageTooLong) or (
+        was_a_guess and not any(one.needs_compaction for one in progress.attempts)
+    ):
         progress = evolve(progress, summaries=progress.compacting.before)  # The history's length was not the cause.
     return State(turn, progress, Done(Failure(failure)))

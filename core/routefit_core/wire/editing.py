@@ -50,7 +50,7 @@ def with_text(message: Any, text: str, key: str, *, at_end: bool = False) -> Any
     if not isinstance(content, list | tuple):
         joined = f"{content}\n\n{text}" if at_end else f"{text}\n\n{content}"
         return joined if isinstance(message, str) else _with_content(message, joined)
-    first = next(at for at, part in enumerate(content) if not is_result(fields(part)))
+    first = next((at for at, part in enumerate(content) if not is_result(fields(part))), 0)
     typed = {"type": _text_type(key)} if dig(content[first], "type") else {}
     at = len(content) if at_end else first
     part = text if isinstance(content[first], str) else typed | {"text": text}
