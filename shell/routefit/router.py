@@ -6,10 +6,11 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, cast, overload
 
+from attrs import frozen
 from returns.result import Failure, Result, Success
 
 from routefit.runtime.citing import run_session_tool
-from routefit.runtime.driver import Driver, Suspended
+from routefit.runtime.driver import Driver, Prober, Suspended
 from routefit.runtime.effects import Program, arun, run
 from routefit.services.options import RouterOptions, reject_unknown, set_up
 from routefit.services.sources import SessionSource, expect_source
@@ -24,6 +25,17 @@ from routefit_core.wire.prompts import read_request
 ResponseT = TypeVar("ResponseT")
 Sender: TypeAlias = Callable[[Route, dict[str, Any]], ResponseT]
 """A function that calls one route. An async one is a `Sender[Awaitable[Response]]`."""
+
+
+@frozen
+class ReadySender:
+    """A sender that has the user's client, and so can also ask its server whether a request fits."""
+
+    send: Sender[Any]
+    prober: Prober
+
+    def __call__(self, route: Route, request: dict[str, Any]) -> Any:
+        return self.send(route, request)
 
 
 class SendOptions(TypedDict, total=False):
@@ -49,6 +61,7 @@ class Router(Generic[ResponseT]):
         if not pairs or not all(isinstance(route, Route) and callable(sender) for route, sender in pairs):
             raise BadInput("senders must map at least one Route to a function of (route, request)")
         self._senders = dict(senders)
+        self._probers = {route: sender.prober for route, sender in pairs if isinstance(sender, ReadySender)}
         self._setup = set_up(options, RouterOptions)
 
     def conversation(
@@ -80,6 +93,7 @@ class Conversation(Generic[ResponseT]):
         session_id: str | None,
     ) -> None:
         self._senders = router._senders
+        self._probers = router._probers
         self._setup = router._setup
         self._ledger = ledger
         self._summaries = summaries
@@ -146,8 +160,11 @@ class Conversation(Generic[ResponseT]):
             compaction=setup.compaction,
             mentions=Mentions.TEXT if self._sessions is None else Mentions.READ,
             is_stream=is_stream,
+            can_probe=frozenset(self._probers),
         )
-        return Driver(begin(turn, self._ledger, self._summaries), self._keep, setup.look_up, self._sessions)
+        return Driver(
+            begin(turn, self._ledger, self._summaries), self._keep, setup.look_up, self._sessions, self._probers
+        )
 
     def _call(self, sent: Send | Summarise) -> Program[Answered]:
         return Answered((yield self._senders[sent.route](sent.route, sent.request)))

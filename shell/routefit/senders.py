@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from inspect import isawaitable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
-from routefit.router import Sender
+from routefit.router import ReadySender, Sender
+from routefit.runtime.driver import Prober
+from routefit.services.live import running_models, send_probe
 from routefit_core import BadInput, Route
+from routefit_core.routing import Probe
+from routefit_core.wire.ollama import as_chat
 from routefit_core.wire.refusals import names_setting
 from routefit_core.wire.replies import is_junk
 
@@ -56,7 +61,7 @@ def openai_chat(client: object) -> Sender[Any]:
             return send_as_given(error)
         return _or_else(stream, send_as_given) if isawaitable(stream) else stream
 
-    return send_asking_for_usage
+    return ReadySender(send_asking_for_usage, _prober(client, attrgetter("request")))
 
 
 @overload
@@ -65,7 +70,7 @@ def openai_responses(client: OpenAI) -> Sender[Response]: ...
 def openai_responses(client: AsyncOpenAI) -> Sender[Awaitable[Response]]: ...
 def openai_responses(client: object) -> Sender[Any]:
     """Send through the Responses API."""
-    return _sender(client, "responses.create")
+    return ReadySender(_sender(client, "responses.create"), _prober(client, lambda probe: as_chat(probe.prompt)))
 
 
 @overload
@@ -74,7 +79,7 @@ def anthropic_messages(client: AnthropicClient) -> Sender[Message]: ...
 def anthropic_messages(client: AsyncAnthropicClient) -> Sender[Awaitable[Message]]: ...
 def anthropic_messages(client: object) -> Sender[Any]:
     """Send through the Messages API."""
-    return _sender(client, "messages.create")
+    return ReadySender(_sender(client, "messages.create"), _prober(client, lambda probe: as_chat(probe.prompt)))
 
 
 def _sender(client: object, method: str) -> Sender[Any]:
@@ -91,6 +96,13 @@ def _sender(client: object, method: str) -> Sender[Any]:
         return _checked_later(response) if isawaitable(response) else _checked(response)
 
     return send
+
+
+def _prober(client: object, request_of: Callable[[Probe], dict[str, Any]]) -> Prober:
+    return Prober(
+        lambda probe: send_probe(client, request_of(probe) | {"model": probe.route.model}),
+        partial(running_models, client),
+    )
 
 
 class NotAnAnswer(ConnectionError):

@@ -9,12 +9,13 @@ import re
 from attrs import frozen
 
 from routefit_core.capacity import Source
-from routefit_core.fallback.evidence import Counted, Evidence, LearnedLimit, Window, is_fresh
+from routefit_core.fallback.evidence import Counted, Evidence, Habits, LearnedLimit, Window, is_fresh
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.policy import RoutingPolicy
 from routefit_core.fallback.spoilage import Baseline
 from routefit_core.routes import Route
 from routefit_core.wire.digests import settings_text
+from routefit_core.wire.ollama import is_ollama
 
 FIRST_SCALE = 1_000
 """A scale is the tokens that a route makes of 1,000 units."""
@@ -48,11 +49,11 @@ class Estimate:
         return min(max(scale, _LEAST_SCALE), _MOST_SCALE)
 
 
-def scale_of(route: Route, evidence: Evidence | None) -> int | None:
-    """A route has a scale only if it is known to cut: by its earlier answers, or by Ollama's name or port."""
+def scale_of(route: Route, evidence: Evidence | None, habits: Habits) -> int | None:
+    """A route has a scale only if it is known to cut: by its earlier answers, or as Ollama."""
     if evidence and evidence.scale:
         return evidence.scale
-    return FIRST_SCALE if "ollama" in route.provider or ":11434" in (route.endpoint or "") else None
+    return FIRST_SCALE if habits.is_ollama or is_ollama(route) else None
 
 
 def estimate_of(draft: Draft, baseline: Baseline | None, scale: int) -> Estimate:

@@ -19,12 +19,14 @@ class Counted:
 
     `missing_tokens` is how far the count was below its floor: too little to show a cut, but it adds up.
     `is_doubtful` says that an estimate suggested a cut. The count is then only a lower bound.
+    `is_rough` says that it was below that floor although nothing was cut.
     """
 
     tokens: int
     answer_tokens: int = field(default=0, eq=False, repr=False)
     missing_tokens: int = field(default=0, eq=False, repr=False)
     is_doubtful: bool = field(default=False, repr=False)
+    is_rough: bool = field(default=False, eq=False, repr=False)
 
 
 @frozen
@@ -93,14 +95,22 @@ class Habits:
     """What a route has shown of itself that is about neither one request nor its window.
 
     `summary_failed_at` is the number of messages that the conversation had when the route last failed to summarise it,
-    and `summary_failures` how many times in a row it has.
+    and `summary_failures` how many times in a row it has. `output_cap` is the most output that a refusal said that it
+    allows, and when. `has_rough_counts` says that a count of its has shown that they can't be judged.
     """
 
     route_key: str
     taken_at: int = 0
     summary_failed_at: int = 0
     summary_failures: int = 0
-    output_cap_tokens: int | None = None
+    output_cap: tuple[int, int] | None = None
+    is_ollama: bool = False
+    probe_failed_at: int | None = None
+    has_rough_counts: bool = False
+
+    def output_cap_tokens(self, now: int, policy: RoutingPolicy) -> int | None:
+        tokens, stated_at = self.output_cap or (None, now)
+        return tokens if is_fresh(stated_at, now, policy.evidence_seconds) else None
 
 
 @frozen

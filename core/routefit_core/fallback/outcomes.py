@@ -19,18 +19,20 @@ ResponseT = TypeVar("ResponseT", covariant=True)
 
 
 class Spoilt(StrEnum):
-    """How a call that seemed to succeed gave no usable answer."""
+    """How a route that raised no error gave no usable answer."""
 
     CUT = "cut"
     DOUBTFUL = "doubtful"
     EMPTY = "empty"
     NO_SUMMARY = "no_summary"
+    WOULD_CUT = "would_cut"
 
 
 _WORDS: dict[RefusalKind | Spoilt, str] = {
     Spoilt.CUT: "answered from a cut prompt",
     Spoilt.DOUBTFUL: "may have answered from a cut prompt",
     Spoilt.EMPTY: "gave an empty answer from a full window",
+    Spoilt.WOULD_CUT: "said that it would cut the prompt",
     Spoilt.NO_SUMMARY: "wrote something that is no summary",
     RefusalKind.CONTEXT_OVERFLOW: "refused as too long",
     RefusalKind.RATE_LIMIT: "rate limited",

@@ -17,12 +17,13 @@ from routefit_core.wire.sizes import Size
 
 VERSION = 3
 MAX_LEDGER_BYTES = 1 << 20
+_MOST = 4 * MAX_COUNT  # A finding can be a sum of counts.
 
 Parts: TypeAlias = tuple[
     tuple[Evidence, ...], tuple[LearnedLimit, ...], tuple[Habits, ...], tuple[Rendering, ...], tuple[str, int] | None
 ]
-_Count = Annotated[int, msgspec.Meta(gt=0, le=MAX_COUNT)]
-_Amount = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
+_Count = Annotated[int, msgspec.Meta(gt=0, le=_MOST)]
+_Amount = Annotated[int, msgspec.Meta(ge=0, le=_MOST)]
 _Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
 
 
@@ -36,7 +37,7 @@ class _Row(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     sketch: tuple[_Digest, tuple[_Amount, _Amount, _Amount]] | None = None
     v1: bool = False
     counted: tuple[_Count, _Amount, _Amount] | None = None
-    refused: tuple[bool, _Count | None, _Amount] | None = None
+    refused: tuple[bool, _Amount | None, _Amount] | None = None
     cut: _Count | None = None
     rejected: tuple[_Count, _Amount] | None = None
     reported: _Count | None = None
@@ -50,7 +51,10 @@ class _HabitsRow(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True)
     taken_at: int
     summary_failed_at: _Amount = 0
     summary_failures: _Amount = 0
-    output_cap_tokens: _Count | None = None
+    output_cap: tuple[_Count, int] | None = None
+    is_ollama: bool = False
+    probe_failed_at: int | None = None
+    has_rough_counts: bool = False
 
 
 class _Stored(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):

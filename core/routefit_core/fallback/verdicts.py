@@ -24,6 +24,7 @@ class Reason(StrEnum):
     CUT_BEFORE = "cut_before"
     MAY_CUT = "may_cut"
     KEEPS_FAILING = "keeps_failing"
+    OUTPUT_CAPPED = "output_capped"
     NO_SUMMARY_ROOM = "no_summary_room"
     NO_REFERENCE_ROOM = "no_reference_room"
     NOT_PINNED = "not_pinned"
@@ -40,6 +41,7 @@ _REMEDIES = {
     Reason.CUT_BEFORE: Remedy.COMPACT,
     Reason.MAY_CUT: Remedy.COMPACT,
     Reason.KEEPS_FAILING: Remedy.CHECK_SERVER,
+    Reason.OUTPUT_CAPPED: Remedy.LESS_OUTPUT,
     Reason.NO_SUMMARY_ROOM: Remedy.SHORTER_SUMMARY,
     Reason.NO_REFERENCE_ROOM: Remedy.FEWER_SESSIONS,
     Reason.NOT_PINNED: Remedy.DROP_PIN,
@@ -57,6 +59,7 @@ _WORDS = {
     Reason.CUT_BEFORE: "it cut this request, or the start of it",
     Reason.MAY_CUT: "it cuts silently at {limit:,} tokens, and this request needs about {required:,}",
     Reason.KEEPS_FAILING: "it keeps failing on this conversation, which another route serves",
+    Reason.OUTPUT_CAPPED: "it allows {limit:,} tokens of output, and the request asks for {required:,}",
     Reason.LAST_RESORT: "no other route has served",
     Reason.NO_SUMMARY_ROOM: "with the summary and margin, " + _NEEDS + ", and it has {limit:,}",
     Reason.NO_REFERENCE_ROOM: "its window has no room for the references",

@@ -6,6 +6,7 @@
     Read: mentions            -> Loaded
     Send: route, request      -> Answered or Raised
     Summarise: route, request -> Answered or Raised
+    Probe: route, request     -> Probed
 """
 
 from routefit_core.routing.actions import (
@@ -16,6 +17,8 @@ from routefit_core.routing.actions import (
     Loaded,
     LookUp,
     Paused,
+    Probe,
+    Probed,
     Propagate,
     Raised,
     Read,
@@ -28,6 +31,6 @@ from routefit_core.routing.state import Turn
 from routefit_core.routing.transitions import begin, step
 
 __all__ = [
-    "Action", "Answered", "Done", "Event", "Loaded", "LookUp", "Paused", "Propagate", "Raised", "Read", "Replied",
-    "Send", "State", "Summarise", "Turn", "begin", "step",
+    "Action", "Answered", "Done", "Event", "Loaded", "LookUp", "Paused", "Probe", "Probed", "Propagate", "Raised",
+    "Read", "Replied", "Send", "State", "Summarise", "Turn", "begin", "step",
 ]  # fmt: skip

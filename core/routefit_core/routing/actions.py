@@ -78,6 +78,18 @@ class Summarise(Calling):
 
 
 @frozen
+class Probe(Calling):
+    """Ask Ollama whether a request fits, with `PROBE_FLAG` in the body. If it `wants_window`, get `/api/ps` too.
+
+    `waiting` is the call that it is about, and `reply` what came of that if it has been made already.
+    """
+
+    wants_window: bool
+    waiting: Send | Summarise = field(repr=False)
+    reply: "Replied | None" = field(repr=False)
+
+
+@frozen
 class Done:
     result: Result[Served[Any], NoRoute | BadInput]
 
@@ -129,8 +141,16 @@ class Replied:
     received: Request | None = field(default=None, repr=False)
 
 
-Action: TypeAlias = LookUp | Read | Send | Summarise | Done | Propagate | Paused
-Event: TypeAlias = Lookup | Loaded | Answered | Raised | Replied
+@frozen
+class Probed:
+    """The responses to a probe and to `/api/ps`. One that failed, or was not asked for, is `None`."""
+
+    rendered: object = field(repr=False)
+    running: object = field(repr=False)
+
+
+Action: TypeAlias = LookUp | Read | Send | Summarise | Probe | Done | Propagate | Paused
+Event: TypeAlias = Lookup | Loaded | Answered | Raised | Replied | Probed
 
 
 @frozen

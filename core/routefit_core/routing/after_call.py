@@ -6,23 +6,23 @@ from attrs import evolve, frozen
 
 from routefit_core.compaction.timing import DEFAULT_COMPACTION, is_due
 from routefit_core.compaction.views import WHOLE
-from routefit_core.fallback.estimates import FIRST_SCALE, cutting_limit, estimate_of, is_doubtful
+from routefit_core.fallback.estimates import FIRST_SCALE, cutting_limit, is_doubtful
 from routefit_core.fallback.evidence import Counted, Cut, Evidence, Finding, LearnedLimit, Refused, Rejected, window_of
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Compaction, Failed, Served, Spoilt
-from routefit_core.fallback.spoilage import is_empty_from_a_full_window, judge_count
+from routefit_core.fallback.spoilage import is_empty_from_a_full_window, judge_count, most_tokens, no_window_explains
 from routefit_core.references.placing import remembered, renderings_of
 from routefit_core.remedies import Remedy
 from routefit_core.routes import Reading, Route
 from routefit_core.routing.actions import Replied, Send
 from routefit_core.routing.before_call import prepare_call
 from routefit_core.routing.retries import remedy_for
-from routefit_core.routing.state import Call, Progress, Turn
+from routefit_core.routing.state import Call, CutAnswer, Fit, Progress, Turn
 from routefit_core.wire.prompts import read_request
 from routefit_core.wire.refusals import Refusal
 from routefit_core.wire.replies import Answer
-from routefit_core.wire.sizes import text_bytes
+from routefit_core.wire.sizes import size_of, text_bytes
 from routefit_core.wire.wordings import RefusalKind
 
 SILENT_OVERFLOW = Refusal(RefusalKind.CONTEXT_OVERFLOW)
@@ -37,11 +37,9 @@ class Accept:
 
 @frozen
 class FallBack:
-    """`cut` is the answer that a route gave from a cut prompt, which is kept in case no route does better."""
-
     ledger: Ledger
     failed: Failed
-    cut: Served[object] | None = None
+    cut: CutAnswer | None = None
 
 
 Assessment: TypeAlias = Accept | FallBack
@@ -65,14 +63,20 @@ def assess(turn: Turn, progress: Progress, sent: Send, event: Replied, reply: An
         others = [route for route in turn.chain if route != sent.route]
         progress = evolve(progress, ledger=_without_bars(progress.ledger, others))
     exchange = _Exchange(turn, progress, sent, call, None if was_trimmed(sent.call, call) else offered, event)
-    return _answered(exchange, reply) if isinstance(reply, Answer) else _refused(exchange, reply)
+    if isinstance(reply, Answer):
+        return _answered(exchange, reply)
+    return _refused(exchange, reply, Spoilt.WOULD_CUT if reply is SILENT_OVERFLOW else None)
 
 
 def as_received(turn: Turn, progress: Progress, call: Call, event: Replied) -> Call:
     """If a later middleware changed the request, the one that the model got is judged."""
     if event.received is None:
         return call
-    return prepare_call(turn, progress, call.route, read_request(event.received).unwrap())
+    received = prepare_call(
+        evolve(turn, can_probe=frozenset()), progress, call.route, read_request(event.received).unwrap()
+    )
+    is_no_larger = size_of(received.prompt).text_bytes <= size_of(call.prompt).text_bytes
+    return evolve(received, fit=Fit.FITS) if call.fit is Fit.FITS and is_no_larger else received
 
 
 def was_trimmed(sent: Call, received: Call) -> bool:
@@ -80,18 +84,28 @@ def was_trimmed(sent: Call, received: Call) -> bool:
 
 
 def finding_of_count(turn: Turn, ledger: Ledger, call: Call, answer: Answer, tokens: int) -> Counted | Cut:
-    finding = judge_count(tokens, answer, call.draft, call.baseline, call.window.current)
-    if isinstance(finding, Cut) or call.estimate is None:
+    """The server's own word comes first, then a count that can be judged, and then an estimate."""
+    evidence, habits, window = ledger.get(call.route), ledger.habits_of(call.route), call.window
+    finding = judge_count(tokens, answer, call.draft, call.baseline, window.current)
+    if call.fit is Fit.TOO_LONG:
+        return finding if isinstance(finding, Cut) else Cut(tokens + 1)
+    if isinstance(finding, Cut):
+        surely_fits = most_tokens(call.draft, evidence, habits) <= (window.trusted_tokens or 0)
+        is_known_to_cut = call.estimate is not None or call.fit is not Fit.UNKNOWN
+        is_whole = call.fit is Fit.FITS or (surely_fits and not is_known_to_cut)
+        is_rough = is_whole or habits.has_rough_counts or no_window_explains(tokens, call.draft, evidence)
+        return Counted(tokens, is_rough=True) if is_rough else finding
+    if call.estimate is None or call.fit is Fit.FITS:
         return finding
-    limit_tokens = cutting_limit(call.window, ledger.limit(call.route), turn.now, turn.policy)
-    return evolve(finding, is_doubtful=is_doubtful(tokens, call.estimate, limit_tokens, ledger.get(call.route)))
+    limit_tokens = cutting_limit(window, ledger.limit(call.route), turn.now, turn.policy)
+    return evolve(finding, is_doubtful=is_doubtful(tokens, call.estimate, limit_tokens, evidence))
 
 
 def with_stated_limits(turn: Turn, ledger: Ledger, call: Call, refusal: Refusal) -> Ledger:
     """Remember the window or the output cap that a refusal states."""
     route = call.route
     if refusal.output_cap_tokens:
-        return ledger.with_habits(route, turn.now, output_cap_tokens=refusal.output_cap_tokens)
+        return ledger.with_habits(route, turn.now, output_cap=(refusal.output_cap_tokens, turn.now))
     if refusal.is_overflow and refusal.limit_tokens:
         stated = LearnedLimit(route.key, refusal.limit_tokens, turn.now, True, call.window.reported_tokens)
         return ledger.with_limit(route, stated)
@@ -112,14 +126,16 @@ def _answered(exchange: _Exchange, answer: Answer) -> Assessment:
         ledger = evolve(ledger, renderings=remembered(ledger.renderings, renderings_of(placed)))
     if answer.is_empty and not exchange.event.committed:
         is_nearly_full = bool(tokens and likely and turn.policy.is_past(Reading(route, tokens), likely))
-        if is_empty_from_a_full_window(answer, call.prompt.settings.output_tokens, is_nearly_full):
+        if is_empty_from_a_full_window(
+            answer, call.prompt.settings.output_tokens, is_nearly_full, likely.limit_tokens if likely else None
+        ):
             return _refused(exchange, SILENT_OVERFLOW, Spoilt.EMPTY)
-    if tokens is None:
+    if tokens is None and call.fit is not Fit.TOO_LONG:
         is_lossy = exchange.sent.shaped.view.is_lossy
         return _accept(exchange, ledger if is_lossy else _without_bars(ledger, [route]), answer)
-    if answer.is_from_ollama and call.estimate is None and call.draft.is_whole:
-        call = evolve(call, estimate=estimate_of(call.draft, call.baseline, FIRST_SCALE))
-    finding = finding_of_count(turn, ledger, call, answer, tokens)
+    finding = finding_of_count(turn, ledger, call, answer, tokens or 0)
+    if isinstance(finding, Counted) and finding.is_rough:
+        ledger = ledger.with_habits(route, turn.now, has_rough_counts=True)
     ledger = _record(exchange, ledger.with_limit(route, _limit_after(turn, ledger, call, finding)), call, finding)
     if isinstance(finding, Counted) and not finding.is_doubtful:
         return _accept(exchange, ledger, answer)
@@ -130,7 +146,8 @@ def _answered(exchange: _Exchange, answer: Answer) -> Assessment:
         return Accept(_with_view(exchange, ledger), cut)
     overflow = evolve(SILENT_OVERFLOW, prompt_tokens=tokens)
     remedy, spoilt = (Remedy.COMPACT, Spoilt.CUT) if is_proven else (Remedy.DECLARE_WINDOW, Spoilt.DOUBTFUL)
-    return FallBack(ledger, Failed(route, overflow, cut.response, remedy, spoilt), cut)
+    failed = Failed(route, overflow, cut.response, remedy, spoilt)
+    return FallBack(ledger, failed, CutAnswer(cut, failed))
 
 
 def _accept(exchange: _Exchange, ledger: Ledger, answer: Answer) -> Accept:
@@ -184,6 +201,8 @@ def _refused(exchange: _Exchange, refusal: Refusal, spoilt: Spoilt | None = None
     if finding := _finding_of(refusal, call, ledger.get(route)):
         ledger = ledger.with_limit(route, _limit_after(turn, ledger, call, finding))
         ledger = _record(exchange, ledger, call, finding)
+    if route in exchange.progress.unprobed and not finding:  # The server is down, which says nothing of its probe.
+        ledger = ledger.with_habits(route, turn.now, probe_failed_at=None)
     failed = Failed(route, refusal, exchange.event.response, remedy, spoilt)
     return FallBack(with_stated_limits(turn, ledger, call, refusal), failed)
 

@@ -7,7 +7,7 @@ from routefit_core.compaction.summaries import Summary, summary_for
 from routefit_core.compaction.views import view_of
 from routefit_core.errors import BadInput
 from routefit_core.fallback.estimates import cutting_limit, estimate_of, scale_of
-from routefit_core.fallback.evidence import Counted, Cut, Refused, Rejected, finding_for, has_more_room
+from routefit_core.fallback.evidence import Counted, Cut, Refused, Rejected, finding_for, has_more_room, is_fresh
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.spoilage import Baseline, baseline_for, from_nothing
@@ -16,10 +16,12 @@ from routefit_core.references.citing import Citation, checked_citations, enterin
 from routefit_core.references.placing import Placed, render_citations, with_blocks
 from routefit_core.references.staging import Unstaged, unstaged
 from routefit_core.routes import UNNAMED, Reading, Route
-from routefit_core.routing.state import Call, Mentions, Progress, Round, Shaped, Try, Turn
+from routefit_core.routing.state import Call, Fit, Mentions, Progress, Round, Shaped, Try, Turn
 from routefit_core.wire.digests import digests_of
+from routefit_core.wire.ollama import is_hosted, is_ollama
 from routefit_core.wire.prompts import Prompt, read_request
 
+_PROBE_PAUSE_SECONDS = 3_600
 _BARS = {Refused: Reason.REFUSED_BEFORE, Cut: Reason.CUT_BEFORE, Rejected: Reason.KEEPS_FAILING}
 LATER_ROUNDS = {
     Reason.TOO_FULL: Round.NEARLY_FULL,
@@ -73,11 +75,20 @@ def prepare_call(turn: Turn, progress: Progress, route: Route, prompt: Prompt) -
         prompt = evolve(prompt, settings=evolve(prompt.settings, leaves_evidence=False))
     evidence = progress.ledger.get(route)
     draft = Draft(prompt, digests_of(prompt, [evidence.fingerprint.length] if evidence else ()))
-    baseline, scale = baseline_for(evidence, draft), scale_of(route, evidence)
+    baseline, habits = baseline_for(evidence, draft), progress.ledger.habits_of(route)
+    window, scale = progress.window(turn, route), scale_of(route, evidence, habits)
+    if not scale or not draft.is_whole:
+        return Call(route, window, draft, baseline, None, Fit.UNKNOWN)
+    failed_at = habits.probe_failed_at
+    has_failed = route in progress.unprobed or (
+        failed_at is not None and is_fresh(failed_at, turn.now, _PROBE_PAUSE_SECONDS)
+    )
+    can_probe = route in turn.can_probe and prompt.messages and not has_failed and not is_hosted(route)
+    if can_probe and (habits.is_ollama or is_ollama(route)):
+        return Call(route, window, draft, baseline, None, Fit.UNASKED)
     # The count of a request that may have been cut is only a lower bound, so no estimate builds on it.
     is_exact = evidence and isinstance(evidence.finding, Counted) and not evidence.finding.is_doubtful
-    estimate = estimate_of(draft, baseline if is_exact else None, scale) if scale and draft.is_whole else None
-    return Call(route, progress.window(turn, route), draft, baseline, estimate)
+    return Call(route, window, draft, baseline, estimate_of(draft, baseline if is_exact else None, scale), Fit.UNKNOWN)
 
 
 def judge_route(turn: Turn, ledger: Ledger, call: Call) -> Verdict:

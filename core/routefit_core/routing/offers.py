@@ -20,12 +20,13 @@ from routefit_core.routing.transitions import next_try
 from routefit_core.wire.prompts import Prompt, Request
 
 
-def offer(state: State, route: Route, request: Request, *, is_open: bool = False) -> State:
+def offer(state: State, route: Route, request: Request, *, is_open: bool = False, can_probe: bool = False) -> State:
     """The framework is about to call this route, with the request as it has prepared it for that route."""
     if isinstance(state.failure, BadInput):
         return state
     progress, chain = state.progress, tuple(dict.fromkeys((*state.turn.chain, route)))
     turn = evolve(state.turn, chain=chain, requests={**state.turn.requests, route: request}, is_open=is_open)
+    turn = evolve(turn, can_probe=turn.can_probe | {route}) if can_probe else turn
     queue = progress.queue
     if state.action != Paused(route):  # The framework has its own reason, so earlier plans for this route are void.
         current = Try(route, Round.ADJUSTED if progress.all_offered else Round.FIRST)
@@ -56,7 +57,7 @@ def window_to_share(windows: Iterable[Window]) -> int | None:
 
 
 def may_cut(routes: Iterable[Route], ledger: Ledger) -> bool:
-    return any(scale_of(route, ledger.get(route)) for route in routes)
+    return any(scale_of(route, ledger.get(route), ledger.habits_of(route)) for route in routes)
 
 
 def staged_for(

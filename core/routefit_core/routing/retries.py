@@ -15,7 +15,7 @@ from routefit_core.remedies import Remedy
 from routefit_core.routes import Route
 from routefit_core.routing.actions import Send
 from routefit_core.routing.before_call import shape
-from routefit_core.routing.state import Call, Owner, Progress, Round, Shortening, Try, Turn
+from routefit_core.routing.state import Call, Progress, Round, Shortening, Try, Turn
 from routefit_core.wire.messages import Entry
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.refusals import Refusal
@@ -53,7 +53,7 @@ def remedy_for(refusal: Refusal, prompt: Prompt) -> Remedy:
 def plan_retry(turn: Turn, progress: Progress, sent: Send, failed: Failed) -> tuple[Progress, Try | None]:
     """The next try for the route in hand, which has just failed."""
     current = progress.queue[0]
-    if failed.spoilt is Spoilt.DOUBTFUL:
+    if failed.spoilt is Spoilt.DOUBTFUL or current.round is Round.CUT_ANYWAY:
         return progress, None
     adjusted = evolve(current, round=Round.ADJUSTED, adjustments=current.adjustments + 1)
     may_refit = current.adjustments < MAX_REFITS and failed.remedy is not Remedy.LESS_OUTPUT
@@ -61,8 +61,7 @@ def plan_retry(turn: Turn, progress: Progress, sent: Send, failed: Failed) -> tu
         smaller = evolve(adjusted, reference_bytes=reference_bytes)
         if not turn.compaction or is_successful(shape(turn, progress, smaller)):
             return progress, smaller
-    # A route that the host keeps to itself may take all of the output.
-    may_lower = current.adjustments < MAX_RETRIES and not (turn.is_open and turn.owner is Owner.ROUTEFIT)
+    may_lower = current.adjustments < MAX_RETRIES and turn.may_lower_output
     if may_lower and (output_tokens := _less_output(sent.prompt, failed)):
         return progress, evolve(adjusted, output_tokens=output_tokens)
     if not turn.compaction or not may_be_size(sent.call, failed):

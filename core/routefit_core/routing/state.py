@@ -13,7 +13,7 @@ from routefit_core.fallback.estimates import Estimate
 from routefit_core.fallback.evidence import Window, window_of
 from routefit_core.fallback.fingerprints import Draft
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.outcomes import Attempt, Compaction, Served
+from routefit_core.fallback.outcomes import Attempt, Compaction, Failed, Served, Spoilt
 from routefit_core.fallback.policy import DEFAULT_ROUTING, RoutingPolicy
 from routefit_core.fallback.spoilage import Baseline
 from routefit_core.references.budget import DEFAULT_BUDGET, BudgetPolicy
@@ -49,7 +49,8 @@ class Turn:
     """One request and the rules for routing it. `now` is seconds since the epoch.
 
     A framework prepares the request anew for each model, so a route may have its own in `requests`. `is_open` says that
-    the host may fall back to routes that are not in `chain`.
+    the host may fall back to routes that are not in `chain`. `can_probe` has the routes for which the driver can
+    perform a `Probe`.
     """
 
     chain: tuple[Route, ...]
@@ -67,6 +68,12 @@ class Turn:
     is_stream: bool = False
     requests: Mapping[Route, Request] = field(factory=dict, repr=False)
     is_open: bool = False
+    can_probe: frozenset[Route] = frozenset()
+
+    @property
+    def may_lower_output(self) -> bool:
+        """Not if a route that the host keeps to itself may take all of it."""
+        return not (self.is_open and self.owner is Owner.ROUTEFIT)
 
 
 class Round(IntEnum):
@@ -80,6 +87,7 @@ class Round(IntEnum):
     SUMMARISED = auto()
     CUTTING = auto()
     SHORTENED = auto()
+    CUT_ANYWAY = auto()
 
 
 @frozen
@@ -103,11 +111,12 @@ class Try:
     reference_bytes: int | None = None
     adjustments: int = 0
     shortening: Shortening | None = None
+    room_tokens: int = 0
 
     @property
     def rank(self) -> tuple[int, int]:
-        """Among views that lose things, the one that keeps most goes first."""
-        return self.round, -(self.shortening.most_bytes or 0) if self.shortening else 0
+        """Among tries that may lose things, the one that keeps most goes first."""
+        return self.round, -(self.room_tokens or (self.shortening.most_bytes or 0 if self.shortening else 0))
 
 
 @frozen
@@ -119,6 +128,16 @@ class Shaped:
     view: View
 
 
+class Fit(Enum):
+    """What the server itself has said about a request's size."""
+
+    UNKNOWN = auto()
+    """It can't be asked."""
+    UNASKED = auto()
+    FITS = auto()
+    TOO_LONG = auto()
+
+
 @frozen
 class Call:
     """What was known when a route was called."""
@@ -128,10 +147,24 @@ class Call:
     draft: Draft
     baseline: Baseline | None
     estimate: Estimate | None
+    fit: Fit
 
     @property
     def prompt(self) -> Prompt:
         return self.draft.prompt
+
+
+@frozen
+class CutAnswer:
+    """An answer from a prompt that was cut, or may have been. It is kept in case no route does better."""
+
+    served: Served[object]
+    failed: Failed
+
+    @property
+    def wholeness(self) -> tuple[bool, int]:
+        """One that is only doubted beats a proven cut, and then the one that read more does."""
+        return self.failed.spoilt is Spoilt.DOUBTFUL, self.failed.refusal.prompt_tokens or 0
 
 
 class Output(Enum):
@@ -177,6 +210,7 @@ class Progress:
     """What a turn has gathered. The first of `queue` is the try in hand, and `cut` the answer of last resort.
 
     `bug` is what a sender raised while an earlier route was still waiting. It is raised if that route does not serve.
+    `unprobed` has the routes whose probe has just failed.
     """
 
     ledger: Ledger
@@ -188,8 +222,9 @@ class Progress:
     lookups: Mapping[Route, Capacity | Missing] = field(factory=dict)
     attempts: tuple[Attempt, ...] = ()
     excerpts: Mapping[str, Excerpt] | None = None
-    cut: Served[object] | None = None
+    cut: CutAnswer | None = None
     all_offered: bool = False
+    unprobed: frozenset[Route] = frozenset()
     bug: Exception | None = field(default=None, repr=False)
 
     def history(self, route: Route) -> Prompt:

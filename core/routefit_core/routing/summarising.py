@@ -34,7 +34,7 @@ from routefit_core.routing.after_call import (
 )
 from routefit_core.routing.before_call import judge_route, shape
 from routefit_core.routing.retries import may_be_size, remedy_for, room_now, with_too_long
-from routefit_core.routing.state import Call, Output, Progress, Try, Turn, Writing
+from routefit_core.routing.state import Call, Fit, Output, Progress, Try, Turn, Writing
 from routefit_core.routing.summary_calls import reserve_for, summary_call
 from routefit_core.wire.digests import history_digests
 from routefit_core.wire.messages import Speaker
@@ -141,6 +141,9 @@ def _text_or_failure(
     call, tokens = as_received(turn, progress, sent.call, event), answer.prompt_tokens
     finding = finding_of_count(turn, progress.ledger, call, answer, tokens) if tokens else Counted(0)
     is_whole = isinstance(finding, Counted) and not finding.is_doubtful and answer.stop is not Stop.WINDOW_FULL
+    # Only an answer's count can show that a route's counts are rough. A summary's may be the one that was cut.
+    is_known_rough = progress.ledger.habits_of(sent.route).has_rough_counts or call.fit is Fit.FITS
+    is_whole = is_whole and (is_known_rough or not (isinstance(finding, Counted) and finding.is_rough))
     if not is_whole or was_trimmed(sent.call, call):
         return Failed(sent.route, SILENT_OVERFLOW, event.response, Remedy.COMPACT, Spoilt.CUT)
     new_bytes = (

@@ -74,7 +74,7 @@ def _call(
     spare_tokens = (room.limit_tokens or inf) - prompt_tokens - turn.policy.summary_margin_tokens
     reserve_tokens = reserve_for(turn, progress, writing.route)
     needed_tokens = settings.thinking_tokens + reserve_tokens
-    cap_tokens = progress.ledger.habits_of(writer).output_cap_tokens
+    cap_tokens = progress.ledger.habits_of(writer).output_cap_tokens(turn.now, turn.policy)
     most_tokens = min(
         max(settings.output_tokens or needed_tokens + _REASONING_TOKENS, _MOST_OUTPUT_TOKENS), cap_tokens or inf
     )

@@ -1,6 +1,6 @@
 """The step function itself: which action follows which event. ADR 0015 has the rules.
 
-next try -> LookUp -> Read, once -> consider -> Send -> accept, or fall back -> next try
+next try -> LookUp -> Read, once -> consider -> Probe, for Ollama -> Send -> accept, or fall back -> next try
                                      |    ^
                                      Summarise, as often as a summary needs
 """
@@ -27,6 +27,8 @@ from routefit_core.routing.actions import (
     Loaded,
     LookUp,
     Paused,
+    Probe,
+    Probed,
     Propagate,
     Raised,
     Read,
@@ -35,7 +37,7 @@ from routefit_core.routing.actions import (
     State,
     Summarise,
 )
-from routefit_core.routing.after_call import Accept, FallBack, after_a_skip, assess
+from routefit_core.routing.after_call import SILENT_OVERFLOW, Accept, FallBack, after_a_skip, assess
 from routefit_core.routing.before_call import (
     LATER_ROUNDS,
     citations_to_read,
@@ -45,13 +47,27 @@ from routefit_core.routing.before_call import (
     read_history,
     shape,
 )
-from routefit_core.routing.retries import failure_of, next_view, plan_retry
-from routefit_core.routing.state import Compacting, Mentions, Owner, Progress, Round, Shaped, Try, Turn, Writing
+from routefit_core.routing.probing import after_probe, needs_probe, probe_for
+from routefit_core.routing.retries import LEAST_OUTPUT_TOKENS, failure_of, next_view, plan_retry
+from routefit_core.routing.state import (
+    Call,
+    Compacting,
+    Fit,
+    Mentions,
+    Owner,
+    Progress,
+    Round,
+    Shaped,
+    Try,
+    Turn,
+    Writing,
+)
 from routefit_core.routing.summarising import after_summary_call, early_summary, next_summary_call, start_summary
-from routefit_core.wire.replies import UNEXPLAINED, Bug, read_exception, read_response, read_whole_stream
+from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, read_exception, read_response, read_whole_stream
 from routefit_core.wire.sizes import size_of
 
 _NO_SUMMARIES = Summaries()
+_PUT_OFF = (*LATER_ROUNDS.values(), Round.CUT_ANYWAY)
 
 
 def begin(turn: Turn, ledger: Ledger, summaries: Summaries = _NO_SUMMARIES) -> State:
@@ -75,6 +91,8 @@ def step(state: State, event: Event) -> State:
         if isinstance(event, Answered) and isinstance(event.response, list):
             event = Replied(read_whole_stream(event.response), event.response)
         return _consider(turn, after_summary_call(turn, progress, writing, action, _as_replied(event)))
+    if isinstance(action, Probe) and isinstance(event, Probed):
+        return _probed(turn, *after_probe(turn, progress, action, event), action)
     if isinstance(action, Read) and isinstance(event, Loaded):
         excerpts = excerpts_of(progress.citations, event.sessions, progress.ledger.renderings)
         if isinstance(excerpts, Failure):
@@ -140,6 +158,8 @@ def _consider(turn: Turn, progress: Progress) -> State:
     current, compacting = progress.queue[0], progress.compacting
     if compacting.writing:
         return _write(turn, progress, compacting.writing)
+    if current.round is Round.CUT_ANYWAY and progress.cut:
+        return _move_on(turn, progress, None)
     if current.shortening and (current.route, current.shortening.length) not in compacting.asked:
         return _consider(turn, start_summary(turn, progress, current.route, current.shortening.length))
     shaped = shape(turn, progress, current)
@@ -166,24 +186,83 @@ def _judge(turn: Turn, progress: Progress, shaped: Shaped) -> State:
         turn, progress, route, prompt.with_output(tokens) if (tokens := current.output_tokens) else prompt
     )
     verdict = judge_route(turn, progress.ledger, call)
+    if not verdict.skip and (capped := _capped(turn, progress, call)):
+        again = evolve(current, round=max(current.round, Round.ADJUSTED), output_tokens=capped.limit_tokens)
+        return _move_on(turn, progress, capped, again)
     if later := LATER_ROUNDS.get(verdict.reason):
         if current.round is Round.FIRST and _another_goes_first(turn, progress, later):
             progress = evolve(progress, ledger=after_a_skip(progress.ledger, route))
-            return _move_on(turn, progress, verdict, evolve(current, round=later))
+            return _move_on(
+                turn,
+                progress,
+                verdict,
+                evolve(current, round=later, room_tokens=_room_tokens(call) if later is Round.CUTTING else 0),
+            )
         verdict = evolve(verdict, reason=Reason.LAST_RESORT)
     elif verdict.skip:
         return _move_on(turn, progress, verdict)
+    if current.round is Round.CUT_ANYWAY:
+        return State(
+            turn, progress, Send(evolve(call, fit=Fit.TOO_LONG), evolve(verdict, reason=Reason.LAST_RESORT), shaped)
+        )
     sent = Send(call, verdict, shaped)
     if turn.compaction and not progress.compacting.asked and (early := early_summary(turn, progress, sent)):
         return State(turn, progress, early) if isinstance(early, LookUp) else _consider(turn, early)
-    return State(turn, progress, sent)
+    return _calling(turn, progress, sent)
+
+
+def _calling(turn: Turn, progress: Progress, sent: Send | Summarise) -> State:
+    return State(turn, progress, probe_for(turn, progress, sent) if needs_probe(turn, progress, sent.call) else sent)
+
+
+def _probed(turn: Turn, progress: Progress, fit: Fit, probe: Probe) -> State:
+    """A "no" is the route's own refusal. It would have answered without routefit, so it still may, last of all."""
+    waiting, writing = probe.waiting, progress.compacting.writing
+    call = evolve(prepare_call(turn, progress, probe.route, waiting.prompt), fit=fit)
+    refused = Replied(SILENT_OVERFLOW, None)
+    if isinstance(waiting, Send) and probe.reply:
+        return _replied(turn, progress, evolve(waiting, call=call), probe.reply)
+    if fit is Fit.UNKNOWN:
+        return _consider(turn, progress)
+    if fit is Fit.FITS:
+        return State(turn, progress, evolve(waiting, call=call))
+    if isinstance(waiting, Summarise):
+        return _consider(turn, after_summary_call(turn, progress, writing, waiting, refused) if writing else progress)
+    current, *others = progress.queue
+    last = evolve(current, round=Round.CUT_ANYWAY, room_tokens=_room_tokens(call))
+    others = [one for one in others if (one.route, one.round) != (last.route, last.round)]
+    progress = evolve(progress, queue=(current, *sorted((*others, last), key=attrgetter("rank"))))
+    return _replied(turn, progress, evolve(waiting, call=call), refused)
+
+
+def _capped(turn: Turn, progress: Progress, call: Call) -> Verdict | None:
+    """A route that has stated its output cap need not refuse more than that again."""
+    cap_tokens = (
+        progress.ledger.habits_of(call.route).output_cap_tokens(turn.now, turn.policy)
+        if progress.ledger.habits
+        else None
+    )
+    settings = call.prompt.settings
+    if not cap_tokens or not settings.thinking_tokens + LEAST_OUTPUT_TOKENS <= cap_tokens < (
+        settings.output_tokens or 0
+    ):
+        return None
+    return (
+        Verdict(call.route, Reason.OUTPUT_CAPPED, None, settings.output_tokens, cap_tokens)
+        if turn.may_lower_output
+        else None
+    )
+
+
+def _room_tokens(call: Call) -> int:
+    return call.window.likely.limit_tokens if call.window.likely else 0
 
 
 def _write(turn: Turn, progress: Progress, writing: Writing) -> State:
     """Go on with a summary. Once it is complete, a route that it wins back is asked first again."""
     progress, action = next_summary_call(turn, progress, writing)
     if action:
-        return State(turn, progress, action)
+        return _calling(turn, progress, action)
     if writing.summary.is_complete and writing.route != progress.queue[0].route and turn.owner is Owner.ROUTEFIT:
         others = tuple(one for one in progress.queue if one.route != writing.route)
         progress = evolve(progress, queue=(Try(writing.route), *others))
@@ -214,15 +293,31 @@ def _as_replied(event: Answered | Raised | Replied) -> Replied:
 def _replied(turn: Turn, progress: Progress, sent: Send, event: Replied) -> State:
     if isinstance(event.reply, Bug):
         return _after_a_bug(turn, progress, event.reply.error, event.committed)
-    match assessed := assess(turn, progress, sent, event, event.reply):
+    if (
+        isinstance(event.reply, Answer)
+        and event.reply.is_from_ollama
+        and not progress.ledger.habits_of(sent.route).is_ollama
+    ):
+        progress = evolve(progress, ledger=progress.ledger.with_habits(sent.route, turn.now, is_ollama=True))
+        if sent.call.fit is Fit.UNKNOWN:  # Once it has been shown, a probe is too late.
+            known = evolve(turn, can_probe=frozenset()) if event.committed else turn
+            sent = evolve(sent, call=prepare_call(known, progress, sent.route, sent.prompt))
+    assessed = assess(turn, progress, sent, event, event.reply)
+    if sent.call.fit is Fit.UNASKED and isinstance(event.reply, Answer) and not event.committed:
+        is_suspect = isinstance(assessed, FallBack) and assessed.cut
+        if is_suspect or needs_probe(turn, progress, sent.call):
+            return State(turn, progress, probe_for(turn, progress, sent, event))
+    match assessed:
         case Accept(ledger, served):
             return State(turn, evolve(progress, ledger=ledger, queue=progress.queue[1:]), Done(Success(served)))
         case FallBack(_, failed, _) if event.committed:  # The prompt was taken, so the error is no evidence about it.
             return _end(turn, evolve(progress, queue=(), cut=None, attempts=(*progress.attempts, failed)))
         case FallBack(ledger, failed, cut):
-            # Of two cut answers the later route's is kept, unless that route was asked last for having cut before.
-            is_better = cut and (progress.cut is None or progress.queue[0].round is not Round.CUTTING)
-            progress = evolve(progress, ledger=ledger, cut=cut if is_better else progress.cut)
+            progress = evolve(
+                progress,
+                ledger=ledger,
+                cut=max(filter(None, (cut, progress.cut)), key=attrgetter("wholeness"), default=None),
+            )
             progress, again = plan_retry(turn, progress, sent, failed)
             return _move_on(turn, progress, failed, again)
         case _:
@@ -233,7 +328,7 @@ def _after_a_bug(turn: Turn, progress: Progress, error: Exception, committed: bo
     """Without routefit the chain would have stopped at an earlier route that serves, so ask those that were put off."""
     route = progress.queue[0].route
     earlier = turn.chain[: turn.chain.index(route)]
-    waiting = tuple(one for one in progress.queue[1:] if one.route in earlier and one.round in LATER_ROUNDS.values())
+    waiting = tuple(one for one in progress.queue[1:] if one.route in earlier and one.round in _PUT_OFF)
     if committed or not (waiting or progress.cut) or turn.owner is not Owner.ROUTEFIT:
         return State(turn, evolve(progress, queue=progress.queue[1:]), Propagate(error))
     attempts = (*progress.attempts, Failed(route, UNEXPLAINED, error))
@@ -243,8 +338,8 @@ def _after_a_bug(turn: Turn, progress: Progress, error: Exception, committed: bo
 def _end(turn: Turn, progress: Progress) -> State:
     """The queue is empty. An answer in hand is never traded for a failure."""
     if cut := progress.cut:
-        others = tuple(one for one in progress.attempts if not (isinstance(one, Failed) and one.error is cut.response))
-        return State(turn, progress, Done(Success(evolve(cut, attempts=others))))
+        others = tuple(one for one in progress.attempts if one is not cut.failed)
+        return State(turn, progress, Done(Success(evolve(cut.served, attempts=others))))
     if progress.bug:
         return State(turn, progress, Propagate(progress.bug))
     failure = failure_of(turn, progress)

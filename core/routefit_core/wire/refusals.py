@@ -67,10 +67,11 @@ def read_refusal(status: int | None, body: object) -> Refusal:
     ('context_overflow', 9000, 8192)
     """
     status = status if isinstance(status, int) else None
-    if status in _SIZE_IS_NOT_THE_CAUSE:
-        return Refusal(_SIZE_IS_NOT_THE_CAUSE[status], status)
     text = own_words(body)
     kind = next((kind for kind, pattern in _rows(WORDINGS) if kind and pattern.search(text)), None)
+    # Some plans allow a smaller window, and refuse more as a lack of permission.
+    if status in _SIZE_IS_NOT_THE_CAUSE and not (status == 401 and kind is RefusalKind.CONTEXT_OVERFLOW):
+        return Refusal(_SIZE_IS_NOT_THE_CAUSE[status], status)
     if kind is RefusalKind.CONTEXT_OVERFLOW:
         return _overflow(status, text)
     if kind is RefusalKind.OUTPUT_LIMIT:

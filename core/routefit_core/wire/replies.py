@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from attrs import evolve, field, frozen
 
 from routefit_core.wire.messages import Entry, Speaker, read_entry, read_parts
+from routefit_core.wire.ollama import shows_ollama
 from routefit_core.wire.refusals import Refusal, read_error, refusal_in
 from routefit_core.wire.shapes import dig, entries, fields, text_of
 from routefit_core.wire.usage import NO_USAGE, UsageTally
@@ -118,11 +119,6 @@ def is_response(saved: object) -> bool:
 def is_junk(response: object) -> bool:
     """Say whether an SDK's response holds neither an answer nor an error, as when a proxy sends a login page."""
     return _said(fields(response)) is None and refusal_in(response) is None and not fields(response).get("status")
-
-
-def shows_ollama(record: Mapping[str, Any]) -> bool:
-    """Say whether a response, an event or a framework's metadata has the marks of Ollama's two APIs."""
-    return record.get("system_fingerprint") == "fp_ollama" or "done_reason" in record
 
 
 def stop_in(record: Mapping[str, Any]) -> Stop | None:

@@ -77,7 +77,8 @@ def read_settings(request: Mapping[str, Any]) -> Settings:
         prompting["beta"] = beta
     holders = [request, *(fields(request[name]) for name in OUTPUT_HOLDERS.intersection(request))]
     asked = [holder[key] for holder in holders for key in OUTPUT_KEYS.intersection(holder)]
-    amounts = [tokens for tokens in asked if is_count(tokens) or tokens == 0]  # None at all only warms a cache.
+    # No output at all only warms a cache.
+    amounts = [tokens for tokens in asked if is_count(tokens) or (type(tokens) is int and not tokens)]
     budgets = [tokens for path in _THINKING_BUDGETS if path[0] in request and is_count(tokens := dig(request, *path))]
     window_tokens = next(filter(is_count, (dig(request, "options", "num_ctx"), request.get("num_ctx"))), None)
     return Settings(

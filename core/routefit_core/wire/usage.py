@@ -7,7 +7,7 @@ from typing import Any
 from attrs import field, frozen
 from returns.result import Failure, Result, Success
 
-from routefit_core.checks import as_number, is_count
+from routefit_core.checks import MAX_COUNT, as_number, is_count
 from routefit_core.errors import RoutefitError
 from routefit_core.routes import Reading, Route
 from routefit_core.wire.shapes import dig, entries, fields, text_of
@@ -141,12 +141,22 @@ def _merged(counts: Mapping[str, object], holder: Mapping[str, Any]) -> Mapping[
     found = {name: as_number(holder[name]) for name in _COUNT_NAMES.intersection(holder) if holder[name] is not None}
     if holder.get("input_tokens_details") is not None and "input_tokens" in found:
         found = {"input_tokens": found["input_tokens"]}  # Responses, through a gateway that repeats the cache
+    for name, details in (("prompt_tokens", "prompt_tokens_details"), ("input_tokens", "input_tokens_details")):
+        if name in found and details in holder:
+            found[name] = with_cached(found[name], dig(holder[details], "cached_tokens"))
     return {**counts, **found} if any(found.values()) or not counts else counts
+
+
+def with_cached(tokens: Any, cached_tokens: object) -> Any:
+    """Cached tokens are part of a prompt's count. If there are more of them than that, they lie beside it."""
+    return (
+        tokens + cached_tokens if type(tokens) is int and is_count(cached_tokens) and cached_tokens > tokens else tokens
+    )
 
 
 def _output_tokens(holder: Mapping[str, Any], earlier: int | None) -> int | None:
     for name in _OUTPUT_NAMES.intersection(holder):
-        if type(written := as_number(holder[name])) is int and written >= 0:
+        if type(written := as_number(holder[name])) is int and 0 <= written <= MAX_COUNT:
             # Gemini counts thoughts apart.
             thought = holder.get("thoughtsTokenCount") or holder.get("thoughts_token_count")
             thought = thought or holder.get("total_thought_tokens")

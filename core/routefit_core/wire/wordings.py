@@ -94,6 +94,11 @@ WORDINGS: Table = (
     (OVERFLOW, rf"\b(?:input|prompt) exceeds (?:the )?(?:models? )?(?:maximum )?{_WINDOW}"),
     (OVERFLOW, rf"{_INPUT}~ (?:\+|plus|and) (?:the )?(?:number of )?(?:requested )?(?:{_OUTPUT}|(?:output|completion)[ _](?:tokens|length))~(?:{_OVER}|be {_AT_MOST}|be less than)"),
     (OVERFLOW, rf"{_OUTPUT}(?: \(?{{n}}\)?)? (?:\+|plus) (?:the )?{_INPUT}~(?:{_OVER}|be {_AT_MOST}|be less than)"),
+    (OVERFLOW, rf"requires (?:approximately |about )?{{prompt}} tokens, but ~{_WINDOW}~ is {{limit}}"),
+    (OVERFLOW, r"(?:input tokens length is {prompt}\..{0,60})?range of total length should be (?:less than or equal to |\[1, ?){limit}"),
+    (OVERFLOW, r"supports only \d{1,7}[km]? (?:tokens of )?context"),
+    (OVERFLOW, r"prompt (?:length|tokens) \({prompt}\) (?:exceeds|cannot be greater than) ~(?:input|prompt) length \({limit}\)"),
+    (OVERFLOW, r"no user query found in messages"),  # Ollama cut the user's message out, and the template missed it.
     (OVERFLOW, r"reduce the length of the messages|context_length_exceeded|too_many_prompt_tokens|exceed_context_size"),
     # Faults of the server or the network that borrow the words of the broad rows below.
     (OTHER, r"deadline exceeded|timed? ?out|failed to load|try again later|user-specified|\berrno\b|tokens remaining|must be at least"),

@@ -59,17 +59,17 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
-        return run(self._route(request, handler))
+        return run(self._route(request, handler, is_async=False))
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any] | ExtendedModelResponse[Any]:
-        return await arun(self._route(request, handler))
+        return await arun(self._route(request, handler, is_async=True))
 
     def _route(
-        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any], *, is_async: bool
     ) -> Program[ModelResponse[Any] | ExtendedModelResponse[Any]]:
-        step = LangChainStep(self._adapter, request, self._fallback_on)
+        step = LangChainStep(self._adapter, request, self._fallback_on, is_async=is_async)
         try:
             return (yield from step.route(self._fallbacks, handler))
         except BaseException:

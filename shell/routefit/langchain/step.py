@@ -17,6 +17,7 @@ from langgraph.types import Command
 
 from routefit.langchain.errors import RouteSkipped, error_for
 from routefit.langchain.history import edits, with_metadata
+from routefit.langchain.probes import prober_of
 from routefit.langchain.translation import (
     forms_of,
     history_prompt,
@@ -31,7 +32,7 @@ from routefit.runtime.adapting import Adapter, ModelStep
 from routefit.runtime.effects import Program
 from routefit_core import BadInput, MessageTooLong, Request, Route, Served
 from routefit_core.references.staging import with_served_blocks
-from routefit_core.routing import Replied, Send, State, Summarise
+from routefit_core.routing import Probe, Replied, Send, State, Summarise
 from routefit_core.routing.state import Owner
 from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, read_failure
 from routefit_core.wire.shapes import dig
@@ -42,9 +43,12 @@ _SUMMARY_SOURCE = "summarization"
 
 
 class LangChainStep(ModelStep):
-    def __init__(self, adapter: Adapter, request: ModelRequest[Any], fallback_on: FallbackOn) -> None:
+    def __init__(
+        self, adapter: Adapter, request: ModelRequest[Any], fallback_on: FallbackOn, *, is_async: bool
+    ) -> None:
         super().__init__(adapter, [one.response_metadata for one in request.state.get("messages") or request.messages])
         self._request = request
+        self._is_async = is_async
         self._models: dict[Route, Any] = {}
         self._fallback_on = fallback_on
         self._saw_another_model = False
@@ -57,6 +61,9 @@ class LangChainStep(ModelStep):
         request, forms = self._request, forms_of(self._request.messages)
         self._models = {self._enrol(model): model for model in (request.model, *fallbacks)}
         requests = {route: plain_request(request, model, forms) for route, model in self._models.items()}
+        for route, model in self._models.items():
+            if prober := prober_of(model, self._probe_request, is_async=self._is_async):
+                self.probers[route] = prober
         # With no fallback of its own, it may be listed after the framework's.
         driver = self.begin(requests, Owner.ROUTEFIT, is_open=not (fallbacks or self.adapter.setup.compaction))
         yield from driver.drive(partial(self._call, handler))
@@ -64,11 +71,14 @@ class LangChainStep(ModelStep):
             raise _failure(driver.state)
         return self._stored(driver.served)
 
+    def _probe_request(self, probe: Probe) -> ModelRequest[Any]:
+        return request_for(probe.waiting, self._request, self._models[probe.route], probe.prompt)
+
     def _enrol(self, model: Any) -> Route:
         return self.enrol(model, route_of(model), lambda: dig(getattr(model, "profile", None), "max_input_tokens"))
 
     def _call(self, handler: Handler, sent: Send | Summarise) -> Program[Replied]:
-        request = request_for(sent, self._request, self._models[sent.route])
+        request = request_for(sent, self._request, self._models[sent.route], sent.prompt)
         source = _SUMMARY_SOURCE if isinstance(sent, Summarise) else None
         with CallWatcher(source) as watcher, _as_a_summary() if source else nullcontext():
             try:

@@ -16,14 +16,16 @@ from routefit_core.routes import UNNAMED
 from routefit_core.routing import Send, Summarise
 from routefit_core.wire.frames import FROM_A_TOOL
 from routefit_core.wire.messages import read_entry
+from routefit_core.wire.ollama import shows_ollama
 from routefit_core.wire.prompts import Prompt, read_request
-from routefit_core.wire.replies import Answer, shows_ollama, stop_in
+from routefit_core.wire.replies import Answer, stop_in
 from routefit_core.wire.settings import OUTPUT_KEYS, under_api_names, with_output
 from routefit_core.wire.shapes import dig, entries, fields
 from routefit_core.wire.summary_rules import forces_a_call, plain_settings, runs_by_itself, without_thinking
-from routefit_core.wire.usage import ran_on_server
+from routefit_core.wire.usage import ran_on_server, with_cached
 
 _ROLES = {"human": "user", "ai": "assistant", "HumanMessageChunk": "user", "AIMessageChunk": "assistant"}
+_NEW = {"user": HumanMessage, "assistant": AIMessage}
 _NAMES = ("deployment_name", "model_name", "model", "model_id")
 _ENDPOINTS = (
     "azure_endpoint",
@@ -40,7 +42,7 @@ def route_of(model: Any) -> Route:
     """The route that `RouteFitMiddleware` knows a chat model by. Use it as the key when declaring a capacity."""
     model = init_chat_model(model) if isinstance(model, str) else model
     own = settings_of(model)
-    provider = type(_innermost(model)).__module__.partition(".")[0].removeprefix("langchain_")
+    provider = type(innermost(model)).__module__.partition(".")[0].removeprefix("langchain_")
     name = next(iter(names_in(own)), UNNAMED)
     stated = next((own[key] for key in _ENDPOINTS if own.get(key)), None)
     return Route(provider, name, getattr(own.get("root_client"), "base_url", stated))
@@ -74,7 +76,11 @@ def messages_of(prompt: Prompt, given: Sequence[Any]) -> list[Any]:
     """Turn a prompt that the core made from the `given` messages back into LangChain's. Most stay the same objects."""
     forms = prompt.given["messages"]
     return [
-        HumanMessage(form["content"]) if at is None else given[at] if form is forms[at] else _edited(given[at], form)
+        _NEW[form["role"]](form["content"])
+        if at is None
+        else given[at]
+        if form is forms[at]
+        else _edited(given[at], form)
         for at, form in prompt.lines
     ]
 
@@ -93,22 +99,22 @@ def plain_request(request: ModelRequest[Any], model: Any, forms: Sequence[dict[s
     }
 
 
-def request_for(sent: Send | Summarise, given: ModelRequest[Any], model: Any) -> ModelRequest[Any]:
-    """Build LangChain's request from the core's."""
-    request = given.override(messages=messages_of(sent.prompt, given.messages))
+def request_for(sent: Send | Summarise, given: ModelRequest[Any], model: Any, prompt: Prompt) -> ModelRequest[Any]:
+    """Build LangChain's request from the core's `prompt`, which is that of `sent` or of its probe."""
+    request = given.override(messages=messages_of(prompt, given.messages))
     if isinstance(sent, Summarise) and _loses_tools(given, model):
-        request = given.override(messages=messages_of(without_thinking(sent.prompt), given.messages))
+        request = given.override(messages=messages_of(without_thinking(prompt), given.messages))
     if model is not given.model:
         request = _for_fallback(request, model)
     if isinstance(sent, Summarise):
         request = _for_summary(request, is_piece=sent.piece is not None, can_ban=sent.route.provider == "openai")
-    return _with_output(request, tokens) if (tokens := sent.prompt.output_tokens) else request
+    return _with_output(request, tokens) if (tokens := prompt.output_tokens) else request
 
 
 def _with_output(request: ModelRequest[Any], tokens: int) -> ModelRequest[Any]:
     """A model's field is not always a keyword of its calls, so each limit is changed where it was set."""
     bound = {key: one for key, one in getattr(request.model, "kwargs", {}).items() if key in {*OUTPUT_KEYS, "options"}}
-    call_settings, own = with_output(bound | request.model_settings, tokens), vars(_innermost(request.model))
+    call_settings, own = with_output(bound | request.model_settings, tokens), vars(innermost(request.model))
     fields_to_set = sorted(OUTPUT_KEYS.intersection(own), key=lambda name: (not own[name], name))[:1]
     if "num_predict" in own and call_settings.get("options"):  # These take the place of all its fields.
         call_settings["options"] = {**call_settings["options"], "num_predict": tokens}
@@ -127,7 +133,7 @@ def _for_summary(request: ModelRequest[Any], *, is_piece: bool, can_ban: bool) -
     return request.override(
         model=_plain_model(request.model, is_piece=is_piece),
         system_message=None if is_piece else request.system_message,
-        tools=[] if is_piece else [*tools, *_output_tools(request)],
+        tools=[] if is_piece else [*tools, *output_tools(request)],
         tool_choice=None if is_piece else choice,
         response_format=None,
         model_settings=plain_settings(request.model_settings, is_piece=is_piece, can_ban=False),
@@ -154,7 +160,7 @@ def _loses_tools(request: ModelRequest[Any], model: Any) -> bool:
     return bool(own.get("mcp_servers")) or any(map(_runs_by_itself, [*request.tools, *entries(own.get("tools"))]))
 
 
-def _output_tools(request: ModelRequest[Any]) -> list[dict[str, Any]]:
+def output_tools(request: ModelRequest[Any]) -> list[dict[str, Any]]:
     """The tools that the agent adds for a structured answer, unless the provider takes the schema itself."""
     strategy = request.response_format
     if isinstance(strategy, AutoStrategy) and not dig(getattr(request.model, "profile", None), "structured_output"):
@@ -163,8 +169,8 @@ def _output_tools(request: ModelRequest[Any]) -> list[dict[str, Any]]:
     return [convert_to_openai_tool(OutputToolBinding.from_schema_spec(spec).tool) for spec in specs]
 
 
-def _innermost(model: Any) -> Any:
-    return _innermost(model.bound) if "bound" in vars(model) else model
+def innermost(model: Any) -> Any:
+    return innermost(model.bound) if "bound" in vars(model) else model
 
 
 def _with_fields(model: Any, changes: dict[str, Any]) -> Any:
@@ -221,7 +227,7 @@ def read_answer(response: ModelResponse[Any], is_sum: bool) -> Answer:
     raw, usage = message.response_metadata, fields(message.usage_metadata)
     is_sum = is_sum or len(entries(dig(raw, "usage", "iterations"))) > 1 or ran_on_server(message.content)
     is_sum = is_sum or bool(raw.get("grounding_metadata"))  # Gemini's own tools
-    tokens = usage.get("input_tokens")
+    tokens = with_cached(usage.get("input_tokens"), dig(usage, "input_token_details", "cache_read"))
     prompt_tokens = tokens if is_count(tokens) and not is_sum else None
     return Answer(
         prompt_tokens, usage.get("output_tokens"), stop_in(raw), read_entry(_form(message.__dict__)), shows_ollama(raw)

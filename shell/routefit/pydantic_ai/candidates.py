@@ -18,12 +18,15 @@ from pydantic_ai.settings import ModelSettings
 
 from routefit.pydantic_ai.errors import RouteUnfit, error_for
 from routefit.pydantic_ai.translation import Arguments, arguments_for, plain_request, read_answer, route_of
-from routefit.runtime.driver import Driver, Suspended
+from routefit.runtime.driver import Driver, Prober, Suspended
 from routefit.runtime.effects import Program, arun
+from routefit.services.live import running_models
 from routefit_core import BadInput, Route
 from routefit_core.fallback.outcomes import explain
-from routefit_core.routing import Replied, Send, Summarise
+from routefit_core.routing import Probe, Replied, Send, Summarise
+from routefit_core.wire.ollama import PROBE_FLAG
 from routefit_core.wire.replies import read_failure
+from routefit_core.wire.shapes import dig
 from routefit_core.wire.usage import is_repeated_count
 
 if TYPE_CHECKING:
@@ -164,17 +167,20 @@ class Candidate(WrapperModel):
             try:
                 if isinstance(sent, Summarise):  # Any model that has been offered may be asked for it.
                     return cast("Replied", (yield self._step.summarisers[sent.route](sent)))
-                return cast("Replied | Suspended", (yield send(arguments_for(sent, given))))
+                return cast("Replied | Suspended", (yield send(arguments_for(sent, given, sent.prompt))))
             except Exception as error:
                 return Replied(read_failure(error), error)
 
         self._step.summarisers[self.route] = partial(self._summarise, given)
+        if hasattr(self.wrapped, "_completions_create"):
+            client = self.wrapped.client  # type: ignore[attr-defined]
+            self._step.probers[self.route] = Prober(partial(self._probe, given), partial(running_models, client))
         driver = self._step.offer_candidate(self.route, plain_request(given, self.wrapped))
         await arun(driver.drive(call))
         return driver
 
     async def _summarise(self, given: Arguments, sent: Summarise) -> Replied:
-        arguments = arguments_for(sent, given)
+        arguments = arguments_for(sent, given, sent.prompt)
         if self._step.is_stream:
             async with self.wrapped.request_stream(*arguments) as stream:
                 async for _ in stream:
@@ -184,6 +190,16 @@ class Candidate(WrapperModel):
             response = await self.wrapped.request(*arguments)
         self._step.usage.incr(response.usage)
         return Replied(read_answer(response), response)
+
+    async def _probe(self, given: Arguments, probe: Probe) -> object:
+        """The public `request` would build the same call, but fail on a response that has no answer."""
+        model: Any = self.wrapped
+        messages, settings, parameters = arguments_for(probe.waiting, given, probe.prompt)
+        settings, parameters = model.prepare_request(settings, parameters)
+        extra_body = {**(dig(settings, "extra_body") or {}), **PROBE_FLAG, "max_tokens": 1}
+        return await model._completions_create(
+            messages, False, {**(settings or {}), "extra_body": extra_body}, parameters
+        )
 
     def _failure(self, driver: Driver) -> Exception:
         if isinstance(driver.state.failure, BadInput):

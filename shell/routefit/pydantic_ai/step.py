@@ -81,7 +81,7 @@ class AgentStep(ModelStep):
         is_open = len(self.attempt_models) < self.chain_length
         if self.driver is None:
             return self.begin({route: request}, Owner.FRAMEWORK, is_open=is_open)
-        self.driver.move_to(offer(self.driver.state, route, request, is_open=is_open))
+        self.driver.move_to(offer(self.driver.state, route, request, is_open=is_open, can_probe=route in self.probers))
         return self.driver
 
     def deliver(self, served: Served[ModelResponse]) -> ModelResponse:

@@ -6,7 +6,15 @@ from itertools import groupby, islice
 from operator import is_
 from typing import Any, TypeAlias, cast
 
-from pydantic_ai.messages import CachePoint, ModelMessage, ModelRequest, ModelResponse, TextContent, UserPromptPart
+from pydantic_ai.messages import (
+    CachePoint,
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    TextContent,
+    TextPart,
+    UserPromptPart,
+)
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.profiles.anthropic import ANTHROPIC_THINKING_BUDGET_MAP
 from pydantic_ai.settings import ModelSettings
@@ -19,7 +27,7 @@ from routefit_core.wire.replies import Answer, joined, stop_in
 from routefit_core.wire.settings import under_api_names
 from routefit_core.wire.shapes import dig, entries, fields
 from routefit_core.wire.summary_rules import plain_settings, without_thinking
-from routefit_core.wire.usage import ran_on_server
+from routefit_core.wire.usage import ran_on_server, with_cached
 
 Arguments: TypeAlias = tuple[list[ModelMessage], ModelSettings | None, ModelRequestParameters]
 """What a model's `request` takes."""
@@ -57,37 +65,32 @@ def plain_request(arguments: Arguments, model: Model) -> Request:
     }
 
 
-def arguments_for(sent: Send | Summarise, given: Arguments) -> Arguments:
-    """Build pydantic-ai's request from the core's."""
+def arguments_for(sent: Send | Summarise, given: Arguments, prompt: Prompt) -> Arguments:
+    """Build pydantic-ai's request from the core's `prompt`, which is that of `sent` or of its probe."""
     messages, settings, parameters = given
-    prompt = sent.prompt
     if isinstance(sent, Summarise):
         prompt = without_thinking(prompt) if parameters.native_tools or parameters.output_object else prompt
         settings, parameters = _for_summary(prompt.given["model_settings"], parameters, is_piece=bool(sent.piece))
-    if sent.prompt.output_tokens:
-        settings = {**(settings or ModelSettings()), "max_tokens": sent.prompt.output_tokens}
+    if prompt.output_tokens:
+        settings = {**(settings or ModelSettings()), "max_tokens": prompt.output_tokens}
     return messages_of(prompt, messages), settings, parameters
 
 
 def messages_of(prompt: Prompt, given: Sequence[ModelMessage]) -> list[ModelMessage]:
     """Turn a prompt that the core made from the `given` messages back into messages. Most stay the same objects."""
     forms, parts = prompt.given["messages"], [part for message in given for part in message.parts]
-    new = (
-        UserPromptPart(_user_content(form))
-        if at is None
-        else parts[at]
-        if form is forms[at]
-        else _edited(parts[at], form)
-        for at, form in prompt.lines
-    )
+    lines = [
+        (at, parts[at] if at is not None and form is forms[at] else _part(form, at, parts)) for at, form in prompt.lines
+    ]
     if prompt.origins is None:
+        new = (part for _, part in lines)
         return [_with_parts(message, list(islice(new, len(message.parts)))) for message in given]
     owners = [number for number, message in enumerate(given) for _ in message.parts]
-    runs = groupby(None if at is None else owners[at] for at in prompt.origins)
-    return [
-        _with_parts(ModelRequest([]) if owner is None else given[owner], list(islice(new, len(list(run)))))
-        for owner, run in runs
-    ]
+    messages = []
+    for owner, run in groupby(lines, key=lambda line: line[1].part_kind if line[0] is None else owners[line[0]]):
+        message = given[owner] if isinstance(owner, int) else ModelResponse([]) if owner == "text" else ModelRequest([])
+        messages.append(_with_parts(message, [part for _, part in run]))
+    return messages
 
 
 def _for_summary(
@@ -170,9 +173,12 @@ def _user_content(form: Mapping[str, Any]) -> Any:
     return form["content"] if isinstance(form["content"], str) else list(map(item, form["content"]))
 
 
-def _edited(part: Any, form: Mapping[str, Any]) -> Any:
-    if form["role"] == "assistant":  # The core only ever keeps or drops these.
-        return part
+def _part(form: Mapping[str, Any], origin: int | None, parts: Sequence[Any]) -> Any:
+    if form["role"] == "assistant":  # The core only ever keeps or drops the host's own.
+        return TextPart(form["content"]) if origin is None else parts[origin]
+    if origin is None:
+        return UserPromptPart(_user_content(form))
+    part = parts[origin]
     files = getattr(part, "files", None)
     return replace(part, content=[form["content"], *files] if files else _user_content(form))
 
@@ -188,4 +194,9 @@ def read_answer(response: ModelResponse, is_sum: bool = False) -> Answer:
         {"finish_reason": response.finish_reason, "stop_reason": dig(response.provider_details, "finish_reason")}
     )
     said = joined([read_entry(_form(part)) for part in response.parts])
-    return Answer(None if is_sum else usage.input_tokens or None, usage.output_tokens, stop, said)
+    return Answer(
+        None if is_sum else with_cached(usage.input_tokens, usage.cache_read_tokens) or None,
+        usage.output_tokens,
+        stop,
+        said,
+    )

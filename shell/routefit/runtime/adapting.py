@@ -9,7 +9,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from routefit.runtime.citing import read_and_log
-from routefit.runtime.driver import Driver
+from routefit.runtime.driver import Driver, Prober
 from routefit.runtime.effects import Program
 from routefit.runtime.metadata import SUMMARIES_KEY, latest_ledger, metadata_of, summaries_in
 from routefit.services.capacity import look_up
@@ -78,6 +78,7 @@ class ModelStep:
         self.is_stream = False
         self.blocks: dict[Route, tuple[Placed, ...]] = {}
         """What each route was last sent."""
+        self.probers: dict[Route, Prober] = {}
         self._members: dict[Route, _Member] = {}
         self._lookups: dict[Route, Lookup] = {}
 
@@ -104,8 +105,11 @@ class ModelStep:
             is_stream=self.is_stream,
             requests=requests,
             is_open=is_open,
+            can_probe=frozenset(self.probers),
         )
-        self.driver = Driver(begin(turn, self.ledger, self._stored_summaries), self._keep, self.look_up, None)
+        self.driver = Driver(
+            begin(turn, self.ledger, self._stored_summaries), self._keep, self.look_up, None, self.probers
+        )
         return self.driver
 
     def metadata(self, served: Served[Any] | None) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Perform what the step function says. The router and both framework adapters run on this."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias, assert_never
 
 from attrs import frozen
@@ -19,6 +20,8 @@ from routefit_core.routing import (
     Loaded,
     LookUp,
     Paused,
+    Probe,
+    Probed,
     Propagate,
     Raised,
     Read,
@@ -35,12 +38,30 @@ class Suspended:
     """A stream has begun to answer. Its driver waits to be fed how it ended."""
 
 
+@frozen
+class Prober:
+    """Reaches a route's own server through the user's client. Each function may return an awaitable."""
+
+    render: Callable[[Probe], Any]
+    running: Callable[[], Any]
+
+
 Caller: TypeAlias = Callable[[Send | Summarise], Program[Answered | Replied | Suspended]]
 
 
 def _say(level: int, decision: object, fields: dict[str, Any] | None = None) -> None:
     # Only plain values go into the record. Handlers ship a record's arguments too, and `Served` holds the request.
     log.log(level, "%s", str(decision), extra=fields)
+
+
+def _or_none(ask: Callable[[], Any]) -> Program[object]:
+    """A probe that fails costs nothing but itself."""
+    try:
+        return (yield ask())
+    except Exception as error:
+        if is_cancellation(error) or isinstance(error, Misuse):
+            raise
+        return None
 
 
 class Driver:
@@ -55,11 +76,13 @@ class Driver:
         keep: Callable[[State, State], None],
         look_up: Callable[[Route], Program[Lookup]],
         sessions: SessionSource | None,
+        probers: Mapping[Route, Prober],
     ) -> None:
         self.state = state
         self._keep = keep
         self._look_up = look_up
         self._sessions = sessions
+        self._probers = probers
         self._logged = 0
 
     def drive(self, call: Caller) -> Program[Done | Paused | Suspended]:
@@ -80,6 +103,10 @@ class Driver:
                     event = Raised(error)
             elif isinstance(action, (Done, Paused)):
                 return action
+            elif isinstance(action, Probe):
+                prober = self._probers[action.route]
+                rendered = yield from _or_none(partial(prober.render, action))
+                event = Probed(rendered, (yield from _or_none(prober.running)) if action.wants_window else None)
             elif isinstance(action, Read):
                 event = Loaded((yield from read_and_log(self._sessions, action.mentions)))
             elif isinstance(action, Propagate):
@@ -89,7 +116,7 @@ class Driver:
             if isinstance(event, Suspended):
                 return event
             self.feed(event)
-            if isinstance(event, (Raised, Loaded)):
+            if isinstance(event, (Raised, Loaded, Probed)):
                 yield STOP_IF_CANCELLED
 
     def feed(self, event: Event) -> None:

@@ -9,8 +9,10 @@ from routefit.runtime.effects import Program, arun, run
 from routefit.services.capacity import Service
 from routefit_core import BadInput, Capacity, Missing, Route, read_listing
 from routefit_core.wire.listings import has_no_listing, native_listing, next_page
+from routefit_core.wire.ollama import PROBE_FLAG
 
 MAX_PAGES = 200
+_NOT_FOR_A_PROBE = ("stream", "stream_options", "timeout", "extra_body", "extra_headers", "extra_query")
 _PROMPTLY = {"timeout": 10.0, "max_retries": 0}
 
 
@@ -37,6 +39,27 @@ def live_capacity(
     return service
 
 
+def root_of(client: Any) -> str:
+    return str(client.base_url).rstrip("/").removesuffix("/v1")
+
+
+def running_models(client: Any) -> Any:
+    """Ask the Ollama server behind an `openai` or `anthropic` client for its loaded models."""
+    return client.get(f"{root_of(client)}/api/ps", cast_to=object, options=_PROMPTLY)
+
+
+def send_probe(client: Any, request: Mapping[str, Any]) -> Any:
+    """Send a Chat Completions request as a probe. A server that doesn't know the flag writes one token."""
+    body = {name: value for name, value in request.items() if name not in _NOT_FOR_A_PROBE}
+    body |= {**(request.get("extra_body") or {}), **PROBE_FLAG, "max_tokens": 1}
+    options = {
+        "max_retries": 0,
+        "headers": request.get("extra_headers") or {},
+        "params": request.get("extra_query") or {},
+    }
+    return client.post(f"{root_of(client)}/v1/chat/completions", cast_to=object, body=body, options=options)
+
+
 def _from_listings(client: Any, model: str) -> Program[Capacity | Missing]:
     path = "/v1/models" if hasattr(client, "messages") else "/models"  # Anthropic's base URL has no /v1.
     query = None
@@ -48,8 +71,7 @@ def _from_listings(client: Any, model: str) -> Program[Capacity | Missing]:
         if (query := next_page(page)) is None:
             break
     if native := native_listing(page):
-        root = str(client.base_url).rstrip("/").removesuffix("/v1")
-        return read_listing((yield from _get(client, f"{root}/{native}")), model)
+        return read_listing((yield from _get(client, f"{root_of(client)}/{native}")), model)
     return answer
 
 
