@@ -70,7 +70,7 @@ def openai_responses(client: OpenAI) -> Sender[Response]: ...
 def openai_responses(client: AsyncOpenAI) -> Sender[Awaitable[Response]]: ...
 def openai_responses(client: object) -> Sender[Any]:
     """Send through the Responses API."""
-    return ReadySender(_sender(client, "responses.create"), _prober(client, lambda probe: as_chat(probe.prompt)))
+    return ReadySender(_sender(client, "responses.create"), _prober(client, _in_chat_form))
 
 
 @overload
@@ -79,7 +79,7 @@ def anthropic_messages(client: AnthropicClient) -> Sender[Message]: ...
 def anthropic_messages(client: AsyncAnthropicClient) -> Sender[Awaitable[Message]]: ...
 def anthropic_messages(client: object) -> Sender[Any]:
     """Send through the Messages API."""
-    return ReadySender(_sender(client, "messages.create"), _prober(client, lambda probe: as_chat(probe.prompt)))
+    return ReadySender(_sender(client, "messages.create"), _prober(client, _in_chat_form))
 
 
 def _sender(client: object, method: str) -> Sender[Any]:
@@ -96,6 +96,10 @@ def _sender(client: object, method: str) -> Sender[Any]:
         return _checked_later(response) if isawaitable(response) else _checked(response)
 
     return send
+
+
+def _in_chat_form(probe: Probe) -> dict[str, Any]:
+    return as_chat(probe.prompt) | {name: probe.request.get(name) for name in ("extra_headers", "extra_query")}
 
 
 def _prober(client: object, request_of: Callable[[Probe], dict[str, Any]]) -> Prober:

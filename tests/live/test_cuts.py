@@ -1,85 +1,102 @@
-"""Real Ollama, which cuts prompts silently, with a large model behind it."""
+"""Real Ollama, which cuts prompts silently. `medium` has its tokenizer, and so knows each prompt's true size."""
 
 import random
 
 import pytest
-from langchain.agents import create_agent
 from openai import OpenAI
-from pydantic_ai import Agent
-from pydantic_ai.capabilities import ModelFallback
 
-from routefit import Router, openai_chat, outcome_of
-from routefit.langchain import RouteFitMiddleware
-from routefit.pydantic_ai import RouteFit
-from routefit_core import Capacity, Route
-from tests.support.frameworks import LangChain, PydanticAI
-from tests.support.provider import assistant, user
+from routefit import Router, openai_chat
+from routefit_core import Route
+from tests.support.hosts import CHAT_OLLAMA, HOSTS, conversation
+from tests.support.provider import SUMMARY, asks_for_summary, assistant, user
 from tests.support.texts import text
 
-
-def through_the_router(servers, **options):
-    senders = {Route("local", one.model): openai_chat(OpenAI(base_url=one.url, api_key="unused")) for one in servers}
-    chat, history = Router(senders, **options).conversation(), []
-
-    def say(system, said):
-        served = chat.send({"messages": [{"role": "system", "content": system}, *history, user(said)]}).unwrap()
-        history.extend([user(said), assistant()])
-        return served.route.model
-
-    return say
+WINDOW_TOKENS = 2_048
+ONE_OF_EACH = ["chat-send", "responses-stream", "messages-asend", "pydantic_ai-astream", "ChatOpenAI-send"]
 
 
-def through_pydantic_ai(servers):
-    first, second = (PydanticAI.model(one.model, one.url) for one in servers)
-    agent, history = Agent(first, capabilities=[ModelFallback(second), RouteFit()]), []
-
-    def say(system, said):
-        history[:] = agent.run_sync(said, message_history=history, instructions=system).all_messages()
-        return outcome_of(history[-1]).route.model
-
-    return say
+def system(said):
+    return {"role": "system", "content": said}
 
 
-def through_langchain(servers):
-    (first, second), history = (LangChain.model(one.model, one.url) for one in servers), []
-
-    def say(system, said):
-        agent = create_agent(first, system_prompt=system, middleware=[RouteFitMiddleware(second)])
-        history[:] = agent.invoke({"messages": [*history, ("user", said)]})["messages"]
-        return outcome_of(history[-1]).route.model
-
-    return say
+def mixed(pick):
+    """Text of anything from one to six bytes a token."""
+    table = "\n".join(f"{pick.randrange(10**6)},{pick.random():.4f}" for _ in range(pick.randint(1, 25)))
+    prose = text(pick.choice(["english", "python", "html"]), pick.randint(50, 1_200), pick.random())
+    return pick.choice([table, prose, prose, text("chinese", pick.randint(30, 300), pick.random())]).strip()
 
 
-@pytest.mark.parametrize("host", [through_the_router, through_pydantic_ai, through_langchain])
+@pytest.mark.parametrize(
+    ("host", "has_tool", "num_ctx"),
+    [
+        *((host, False, None) for host in HOSTS),
+        *((host, True, None) for host in ONE_OF_EACH),
+        *((host, True, num_ctx) for num_ctx in (1_024, 3_072) for host in CHAT_OLLAMA),
+    ],
+)
+def test_no_answer_comes_from_a_cut_prompt(host, has_tool, num_ctx, ollama, medium, provider):
+    pick, history, sizes = random.Random(f"{host}{has_tool}{num_ctx}"), [], {ollama.model: [], "large": []}
+    tool = text("english", 1_500).strip() if has_tool else None
+    chain = [(ollama.model, ollama.root), ("large", provider.root)]
+    with conversation(host, chain, tool=tool, settings=num_ctx and {"num_ctx": num_ctx}) as say:
+        while len(sizes["large"]) < 3:
+            document = mixed(pick)  # It changes at each turn, so no count says much about the next.
+            history.append(user(mixed(pick)))
+            served = say(document, history[-1]["content"])
+            assert not served.truncated
+            sizes[served.route.model].append(medium.count([*[system(tool)] * has_tool, system(document), *history]))
+            history.append(assistant())
+    window_tokens = num_ctx or WINDOW_TOKENS
+    assert max(sizes[ollama.model]) <= window_tokens
+    # A route whose last count nearly filled it is put off unasked, even if the system text has since shrunk.
+    assert max(*sizes[ollama.model], sizes["large"][0]) > 0.9 * window_tokens
+
+
+@pytest.mark.parametrize("host", [*ONE_OF_EACH, *CHAT_OLLAMA])
+def test_a_lone_ollama_still_answers_and_the_answer_is_flagged(host, ollama):
+    with conversation(host, [(ollama.model, ollama.root)]) as say:
+        flags = [say("Be brief.", text("english", 4_000, turn)).truncated for turn in range(4)]
+    assert flags == [False, False, True, True]
+
+
+def test_no_summary_is_written_from_a_cut_prompt(ollama, medium):
+    client, sizes, read = OpenAI(base_url=ollama.url, api_key="unused"), [], []
+    create = client.chat.completions.create
+
+    def summarising(**request):
+        """The tiny model says only "ok"."""
+        response = create(**request)
+        sizes.append(medium.count(request["messages"]))
+        if asks_for_summary(request):
+            read.append(request["messages"])
+            response.choices[0].message.content = SUMMARY
+        return response
+
+    client.chat.completions.create = summarising
+    pick, history = random.Random(0), []
+    for turn in range(24):
+        history += [user(f"Note {turn}: {mixed(pick)}"), assistant()]
+    chat = Router({Route("ollama", ollama.model): openai_chat(client)}, compact=True).conversation()
+    served = chat.send({"messages": [*history, user("Go on.")]}).unwrap()
+    assert (served.truncated, served.compaction.is_partial) == (False, False)
+    assert max(sizes) <= WINDOW_TOKENS
+    assert [turn for turn in range(24) if f"Note {turn}:" not in str([read, served.request])] == []
+
+
 @pytest.mark.parametrize("kind", ["english", "python"])
 @pytest.mark.parametrize("has_clock", [False, True])
-def test_at_most_one_answer_comes_from_a_cut_prompt(host, kind, has_clock, ollama, medium, large):
-    say, pick, history, cut, wrongly_skipped = host([ollama, large]), random.Random(kind), [], 0, 0
+def test_with_a_custom_sender_at_most_one_answer_comes_from_a_cut_prompt(kind, has_clock, ollama, medium, provider):
+    def sender(client):
+        return lambda route, request: client.chat.completions.create(model=route.model, **request)
+
+    local = OpenAI(base_url=ollama.url, api_key="unused")
+    senders = {Route("local", ollama.model): sender(local), Route("test", "large"): sender(provider.openai())}
+    chat, pick, history, cut, wrongly_skipped = Router(senders).conversation(), random.Random(kind), [], 0, 0
     for turn in range(24):
-        system = f"It is 09:{turn:02}. " * has_clock + "Be brief."
         history.append(user(text(kind, pick.choice([40, 150, 600, 1_400]), turn)))
-        fits = medium.count([{"role": "system", "content": system}, *history]) <= 2_048  # It has Ollama's tokenizer.
-        is_ollama = say(system, history[-1]["content"]) == ollama.model
+        messages = [system(f"It is 09:{turn:02}. " * has_clock + "Be brief."), *history]
+        fits = medium.count(messages) <= WINDOW_TOKENS
+        is_ollama = chat.send({"messages": messages}).unwrap().route.model == ollama.model
         cut, wrongly_skipped = cut + (is_ollama and not fits), wrongly_skipped + (fits and not is_ollama)
         history.append(assistant())
     assert (fits, cut <= 1, wrongly_skipped) == (False, True, 0)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_with_a_declared_window_neither_tables_nor_changing_documents_hide_a_cut(seed, ollama, medium, large):
-    pick, history, sizes = random.Random(seed), [], {ollama.model: [], large.model: []}
-    say = through_the_router([ollama, large], capacity={Route("local", ollama.model): Capacity(2_048)})
-
-    def passage():
-        table = "\n".join(f"{pick.randrange(10**6)},{pick.random():.4f}" for _ in range(pick.randint(1, 30)))
-        return pick.choice([table, text("english", pick.randint(50, 1_500), pick.random())])
-
-    for _ in range(16):
-        system = passage()
-        history.append(user(passage()))
-        sizes[say(system, history[-1]["content"])].append(
-            medium.count([{"role": "system", "content": system}, *history])
-        )
-        history.append(assistant())
-    assert (max(sizes[ollama.model]) <= 2_048, min(sizes[large.model]) > 0.9 * 2_048) == (True, True)

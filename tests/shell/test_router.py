@@ -349,12 +349,12 @@ def test_a_server_that_refuses_stream_options_is_asked_again_without_them(provid
 
 
 def test_a_stream_of_last_resort_has_its_own_route_s_events(provider):
-    provider.script("small", 200, [chunk({}, "stop", usage={"prompt_tokens": 9})])
+    provider.script("small", 200, [chunk({}, "stop", usage={"prompt_tokens": 900})])
     provider.script("large", 200, [chunk(assistant(""))])
-    stream = router(provider).conversation().stream({"messages": [user("word " * 500)]}).unwrap()
+    stream = router(provider).conversation().stream({"messages": [user("word " * 5_000)]}).unwrap()
     assert (stream.route, [event.usage.prompt_tokens for event in stream], stream.served.truncated) == (
         SMALL,
-        [9],
+        [900],
         True,
     )
 

@@ -147,7 +147,10 @@ class Ollama(Server):
         self.environment = os.environ | private | {"OLLAMA_CONTEXT_LENGTH": str(window)}
 
     def create(self, model):
+        """Its template puts the descriptions of any tools in a system message of their own."""
         template = (
+            "{{ if .Tools }}<|im_start|>system\n{{ range .Tools }}{{ .Function.Description }}{{ end }}<|im_end|>\n"
+            "{{ end }}"
             "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
         )
         (recipe := self.home / "Modelfile").write_text(

@@ -47,6 +47,7 @@ class Provider:
         self.arguments = {}  # Those of the next tool call.
         self.pages = {}
         self.gets = []
+        self.headers = []  # Those of each POST.
         self._calls = []
         self._scripted = defaultdict(deque)
         provider = self
@@ -58,6 +59,7 @@ class Provider:
                 self.reply(*((page, {"error": "no"}) if isinstance(page, int) else (200, page)))
 
             def do_POST(self):
+                provider.headers.append(self.headers)
                 request = json.loads(self.rfile.read(int(self.headers["content-length"])))
                 self.reply(*provider._answer(self.path, request))
 

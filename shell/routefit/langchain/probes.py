@@ -14,6 +14,8 @@ from routefit.services.live import running_models, send_probe
 from routefit_core.routing import Probe
 from routefit_core.wire.ollama import PROBE_FLAG
 
+_SHAPING = ("extra_body", "extra_headers", "extra_query", "reasoning_effort")
+
 
 def prober_of(model: Any, build: Callable[[Probe], ModelRequest[Any]], *, is_async: bool) -> Prober | None:
     """`build` gives the request that a probe is made of. Only `ChatOpenAI` and `ChatOllama` can be probed."""
@@ -35,7 +37,8 @@ def prober_of(model: Any, build: Callable[[Probe], ModelRequest[Any]], *, is_asy
 
 def _chat_request(request: ModelRequest[Any], probe: Probe) -> dict[str, Any]:
     own = settings_of(request.model) | request.model_settings
-    shaping = {name: own[name] for name in ("extra_body", "extra_headers", "reasoning_effort") if own.get(name)}
+    own = (own.get("model_kwargs") or {}) | own
+    shaping = {name: own[name] for name in _SHAPING if own.get(name)}
     return {
         "model": probe.route.model,
         "messages": convert_to_openai_messages(_messages(request)),

@@ -127,7 +127,8 @@ def test_a_summariser_s_call_to_a_model_that_cuts_is_judged_too(provider):
     model = OpenAIChatModel("small", provider=OllamaProvider(base_url=provider.url))
     fit, fallback = RouteFit(capacity={route_of(model): Capacity(1_000)}), PydanticAI.model("large", provider.url)
     agent = Agent(model, capabilities=[ModelFallback(fallback), Summarising(), fit])
-    assert (converse(agent, provider, "One.", "Two."), summaries) == (["small", "small small"], ["ok"])
+    # The call that is refused is the probe, which this server does not know.
+    assert (converse(agent, provider, "One.", "Two."), summaries) == (["small", "small:400 small small"], ["ok"])
 
 
 @pytest.mark.parametrize("is_declared", [False, True])
