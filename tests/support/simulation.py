@@ -12,6 +12,8 @@ from routefit_core.routing import (
     Loaded,
     LookUp,
     Paused,
+    Probe,
+    Probed,
     Raised,
     Read,
     Replied,
@@ -58,7 +60,7 @@ def play_in_a_framework(turn, answer, known=None, ledger=Ledger()):  # noqa: B00
 
 def run_on(state, answer, known=None, sessions=()):
     actions = []
-    while isinstance(action := state.action, LookUp | Read | Send | Summarise):
+    while isinstance(action := state.action, LookUp | Read | Send | Summarise | Probe):
         actions.append(action)
         if isinstance(action, LookUp):
             event = (known or {}).get(action.route, Missing.CAPACITY)
@@ -68,7 +70,7 @@ def run_on(state, answer, known=None, sessions=()):
             reply = answer(action)
             event = (
                 reply
-                if isinstance(reply, Replied)
+                if isinstance(reply, Replied | Probed | Answered)
                 else Raised(reply)
                 if isinstance(reply, Exception)
                 else Answered(reply)

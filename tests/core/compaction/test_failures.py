@@ -120,14 +120,14 @@ def test_a_tool_result_that_fits_no_window_keeps_its_ends_and_is_whole_again_for
 @pytest.mark.parametrize("owner", Owner)
 @pytest.mark.parametrize("later", [http_error(503), http_error(400), ConnectionError()])
 def test_an_answer_in_hand_is_never_traded_for_a_failure(owner, later):
-    chat, cut = Chat(owner=owner), completion("From a cut prompt.", tokens=9)
+    chat, cut = Chat(owner=owner), completion("From a cut prompt.", tokens=1_900)
     chat.answer = lambda sent: later if chat.log else cut
     served = chat.send(talk(41))
     assert (served.response, served.truncated, len(chat.log) > 1) == (cut, True, True)
 
 
 def test_an_answer_from_a_cut_prompt_gives_way_to_one_from_a_summary():
-    chat = Chat(refusal=lambda *_: completion("From a cut prompt.", tokens=9))
+    chat = Chat(refusal=lambda *_: completion("From a cut prompt.", tokens=1_900))
     served = chat.send(talk(41))
     assert (served.truncated, marks(served.request)) == (False, marks(talk(41)))
 

@@ -58,12 +58,13 @@ def test_a_route_that_cuts_never_answers_from_a_cut_prompt_once_its_window_is_kn
         (Route("openai", "m", "http://localhost:11434/v1"), counted(300), True),
         (PLAIN, counted(300) | {"system_fingerprint": "fp_ollama"}, True),
         (PLAIN, [{"prompt_eval_count": 300, "done": True, "done_reason": "stop"}], True),
-        (PLAIN, counted(20), True),
+        (PLAIN, counted(256), True),
+        (PLAIN, counted(20), False),
         (PLAIN, too_long(), False),
     ],
 )
 def test_only_a_route_that_is_known_to_cut_is_put_off_on_an_estimate(route, earlier_answer, is_put_off):
-    ledger = play(Turn((route,), {"messages": [user(" word" * 296)]}, 0), lambda sent: earlier_answer)[0].ledger
+    ledger = play(Turn((route,), {"messages": [user(" word" * 300)]}, 0), lambda sent: earlier_answer)[0].ledger
     assert first_route(route, [TABLE], ledger) == (LARGE if is_put_off else route)
 
 
@@ -141,7 +142,9 @@ def test_an_outage_or_a_rejection_leaves_a_route_known_to_cut_and_a_refusal_does
     def scale_after(answer):
         ledger = play(Turn((OLLAMA,), {"messages": [TABLE]}, 0), lambda sent: counted(1_100))[0].ledger
         state, _ = play(Turn((OLLAMA,), {"messages": [user("Q")]}, 0), lambda sent: answer, ledger=ledger)
-        return state.ledger.get(OLLAMA).scale, scale_of(OLLAMA, state.ledger.get(OLLAMA))
+        return state.ledger.get(OLLAMA).scale, scale_of(
+            OLLAMA, state.ledger.get(OLLAMA), state.ledger.habits_of(OLLAMA)
+        )
 
     assert [scale_after(one) for one in (http_error(400), too_long())] == [(599, 599), (None, 1_000)]
 

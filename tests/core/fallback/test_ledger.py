@@ -3,14 +3,15 @@ from attrs import evolve
 from hypothesis import given
 from hypothesis import strategies as st
 
-from routefit_core import Ledger, Reason, Route
+from routefit_core import Capacity, CompactionPolicy, Ledger, Reason, Route
+from routefit_core.checks import MAX_COUNT
 from routefit_core.fallback.evidence import Counted, Cut, Evidence, LearnedLimit, Refused, Rejected
 from routefit_core.fallback.fingerprints import Fingerprint, Sketch
 from routefit_core.fallback.stored_ledger import MAX_LEDGER_BYTES
-from routefit_core.routing import Turn
+from routefit_core.routing import Probe, Probed, Turn
 from routefit_core.wire.sizes import Size
 from tests.support.provider import assistant, user
-from tests.support.simulation import counted, play
+from tests.support.simulation import counted, http_error, play, too_long
 from tests.support.strategies import routes, windows
 
 VERSION_1 = (
@@ -81,6 +82,40 @@ def test_a_ledger_keeps_each_route_s_latest_evidence_and_round_trips_small(recor
     assert {route: (opened.get(route), opened.limit(route)) for route in latest} == latest
     assert (opened.get(Route("never", "seen")), opened.to_json()) == (None, ledger.to_json())
     assert len(ledger.to_json()) < 400 * max(1, len(latest))
+
+
+numbers = st.sampled_from([-1, 0, 1, 300, 2_000, MAX_COUNT, MAX_COUNT + 1, 10**30])
+_INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
+_GEMINI = ("promptTokenCount", "candidatesTokenCount", "thoughtsTokenCount")
+replies = st.one_of(
+    numbers.map(counted),
+    st.fixed_dictionaries({"usage": st.fixed_dictionaries(dict.fromkeys(_INPUTS, numbers))}),
+    st.fixed_dictionaries({"usageMetadata": st.fixed_dictionaries(dict.fromkeys(_GEMINI, numbers))}),
+    st.builds(too_long, numbers, numbers),
+    numbers.map(lambda cap: http_error(400, f"max_tokens must be at most {cap}")),
+    st.sampled_from([400, 503]).map(http_error),
+)
+outputs = numbers | st.sampled_from([None, False, 0.0, "9"])
+steps = st.tuples(st.integers(0, 9), st.sampled_from([0, 1, 500]), outputs, replies, replies, numbers)
+
+
+@given(st.lists(steps, max_size=6), st.sampled_from([None, 1, 2_000, MAX_COUNT]), st.booleans())
+def test_every_ledger_that_a_conversation_reaches_opens_again(steps, window, compacts):
+    """Each step keeps some of the history, as an edit does, and adds a message."""
+    ollama, history, ledger = Route("ollama", "m"), [], Ledger()
+    known = dict.fromkeys((ollama, GPT), Capacity(window)) if window else {}
+    rules = {"can_probe": frozenset([ollama]), "compaction": CompactionPolicy() if compacts else None}
+    for kept, words, output, first, second, running in steps:
+        history = [*history[: 2 * kept], user("Q" + " word" * words)]
+        probed = Probed(
+            {"_debug_info": {"rendered_template": "Q" * (kept % 2)}}, {"id": "m", "context_length": running}
+        )
+        given = {ollama: first, GPT: second, Probe: probed}
+        turn = Turn((ollama, GPT), {"messages": history, "max_tokens": output}, 0, **rules)
+        state, _ = play(turn, lambda sent, to=given: to.get(type(sent), to[sent.route]), known, ledger)
+        ledger = Ledger.from_json(state.ledger.to_json()).unwrap()
+        assert ledger == state.ledger
+        history = [*history, assistant()]
 
 
 @given(evidence, evidence, st.none() | evidence)

@@ -85,11 +85,45 @@ def test_a_cut_is_evidence_and_its_answer_is_returned_only_when_no_route_takes_t
     assert not send(counted(3_000), slid, ledger, large=too_long())[0].truncated
 
 
-def test_of_two_cut_answers_the_later_route_s_is_returned():
-    first, ledger = send(counted(100), large=counted(200))
-    assert (first.route, send(counted(100), SECOND, ledger, large=counted(200))[0].truncated) == (L, True)
-    only_small = send(counted(100))[1]
-    assert send(counted(100), SECOND, only_small, large=counted(200))[0].route == L
+def test_of_two_cut_answers_the_one_that_read_more_is_returned_and_of_equals_the_later():
+    served = [send(counted(tokens), large=counted(600))[0] for tokens in (599, 600, 601)]
+    assert [(one.route, one.truncated) for one in served] == [(L, True), (L, True), (S, True)]
+    assert send(counted(500), SECOND, send(counted(500))[1], large=counted(600))[0].route == L
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_answer_that_is_only_doubted_beats_a_proven_cut_that_read_more(order):
+    doubted, cut = Route("ollama", "a"), Route("ollama", "b")
+    turn = Turn((doubted, cut)[::order], {"messages": [user("9" * 2_100)]}, 0)
+    state, _ = play(turn, lambda sent: counted(1_900 if sent.route == doubted else 4_000), {cut: Capacity(4_000)})
+    assert (state.served.route, state.served.truncated) == (doubted, True)
+
+
+def test_counts_that_no_window_could_explain_are_not_judged():
+    assert [is_cut(tokens, FIRST, Ledger()) for tokens in (255, 256)] == [False, True]
+    for size_bytes, least_tokens in ((100, 512), (600, 424)):
+        said = [one("a " * (size_bytes // 2)) for one in (user, assistant) * 20] + [user("Q")]
+        assert [is_cut(tokens, said, Ledger()) for tokens in (least_tokens - 1, least_tokens)] == [False, True]
+
+
+def test_no_cut_leaves_less_than_half_of_what_the_route_has_served():
+    said = [one("a " * 50) for one in (user, assistant) * 20] + [user("Q")]
+    ledger = send(counted(3_000), said)[1]
+    longer = [*said, assistant(), user("Q")]
+    assert [is_cut(tokens, longer, ledger) for tokens in (1_499, 1_500)] == [False, True]
+
+
+def test_a_route_whose_counts_were_rough_once_is_believed_from_then_on():
+    ledger = Ledger.from_json(send(counted(9))[1].to_json()).unwrap()
+    assert (is_cut(600, SECOND, Ledger()), is_cut(600, SECOND, ledger)) == (True, False)
+
+
+def test_a_request_that_surely_fits_a_trusted_window_was_not_cut_unless_the_route_is_known_to_cut():
+    most = 1_200 + 1_000 + 2 * 32
+    assert [is_cut(1_100, known={S: Capacity(tokens)}) for tokens in (most - 1, most)] == [True, False]
+    assert is_cut(1_100, known={S: Capacity(1_000_000, source=Source.CATALOG)})
+    from_ollama = send(counted(1_200) | {"system_fingerprint": "fp_ollama"})[1]
+    assert is_cut(1_100, ledger=from_ollama, known={S: Capacity(1_000_000)})
 
 
 def test_the_count_before_a_cut_or_a_bare_refusal_is_the_window_as_far_as_compaction_goes():
@@ -107,9 +141,11 @@ def test_the_count_before_a_cut_or_a_bare_refusal_is_the_window_as_far_as_compac
 
 def test_a_committed_stream_reports_its_cut():
     state = step(begin(Turn((S, L), {"messages": FIRST}, 0), Ledger()), Missing.CAPACITY)
-    served = step(state, Answered([chunk(assistant()), counted(9)], committed=True)).action.result.unwrap()
+    served = step(state, Answered([chunk(assistant()), counted(600)], committed=True)).action.result.unwrap()
     assert (served.route, served.truncated) == (S, True)
-    assert str(served).endswith("9 prompt tokens, the model may not have seen the whole conversation, rollover is due")
+    assert str(served).endswith(
+        "600 prompt tokens, the model may not have seen the whole conversation, rollover is due"
+    )
 
 
 @given(st.lists(st.text("ab 中,.\n-", max_size=400), min_size=1, max_size=8), st.integers(0, 9))
@@ -159,6 +195,9 @@ def empty(finish, prompt=2_000, written=1, message=None):
             True,
         ),
         ({"output": {"message": assistant([])}, "stopReason": "model_context_window_exceeded"}, {}, True),
+        (empty("stop", 4_401), {}, True),
+        (empty("stop", 4_400), {}, False),
+        (empty("stop", 4_401, message=assistant("a")), {}, False),
         (empty("length", written=17), {}, False),
         (empty("length", 3_900, 100), {"max_tokens": 100}, False),
         (empty("length"), {"max_tokens": 1}, False),

@@ -56,7 +56,8 @@ def test_every_field_of_version_3_is_read_and_written():
         limits=[[A, 9, 10, False, 11]],
         cited=[[C, 0, None, 13]],
         habits=[
-            {"route_key": A, "taken_at": 14, "summary_failed_at": 12, "summary_failures": 2, "output_cap_tokens": 15}
+            {"route_key": A, "taken_at": 14, "summary_failed_at": 12, "summary_failures": 2, "output_cap": [15, 13]}
+            | {"is_ollama": True, "probe_failed_at": 0, "has_rough_counts": True}
         ],
         view=[B, 16],
     )
@@ -64,11 +65,16 @@ def test_every_field_of_version_3_is_read_and_written():
     ledger = Ledger(
         (Evidence(A, fingerprint, Cut(7), 5, 8, True),),
         (LearnedLimit(A, 9, 10, False, 11),),
-        (Habits(A, 14, 12, 2, 15),),
+        (Habits(A, 14, 12, 2, (15, 13), True, 0, True),),
         (Rendering(C, 0, None, 13),),
         (B, 16),
     )
     assert (json.loads(ledger.to_json()), opened(document).unwrap()) == (document, ledger)
+
+
+def test_a_ledger_whose_output_cap_has_no_time_opens_without_it():
+    document = stored({"cut": 7}, habits=[{"route_key": A, "taken_at": 5, "output_cap_tokens": 15}])
+    assert opened(document).unwrap().habits == (Habits(A, 5),)
 
 
 def test_a_version_2_ledger_opens_whole_and_its_failed_summary_counts_for_each_route():

@@ -117,3 +117,18 @@ def test_references_are_refitted_only_after_the_routes_that_were_put_off_have_be
         (S, Reason.NO_READING),
         (L, Reason.LAST_RESORT),
     ]
+
+
+def test_a_stated_output_cap_is_remembered_for_an_hour():
+    def capped(sent):
+        is_refused = sent.route == S and sent.request["max_tokens"] > 4_096
+        return http_error(400, "max_tokens must be at most 4096") if is_refused else {}
+
+    def calls(asked, now=0, chain=(S,), **options):
+        turn = Turn(chain, {"messages": [user("Q")], "max_tokens": asked}, now, **options)
+        return [(sent.route, sent.request["max_tokens"]) for sent in sends(play(turn, capped, None, ledger)[1])]
+
+    ledger = play(Turn((S,), {"messages": [user("Q")], "max_tokens": 9_000}, 0), capped)[0].ledger
+    assert [calls(4_097, now) for now in (3_599, 3_600)] == [[(S, 4_096)], [(S, 4_097), (S, 4_096)]]
+    assert [calls(asked, chain=(S, L)) for asked in (4_096, 4_097)] == [[(S, 4_096)], [(L, 4_097)]]
+    assert calls(4_097, is_open=True) == [(S, 4_097)]

@@ -68,7 +68,7 @@ def test_output_is_never_lowered_in_an_open_chain():
 
 
 def test_an_open_chain_gets_a_cut_answer_since_no_later_route_may_follow():
-    assert alone_in_an_open_chain(counted(9))[0].served.truncated
+    assert alone_in_an_open_chain(counted(600))[0].served.truncated
 
 
 def test_the_only_route_of_an_open_chain_is_asked_although_it_has_refused_before():

@@ -23,14 +23,14 @@ def run(replies, ledger=Ledger(), messages=MESSAGES, known=KNOWN, **options):  #
 
 
 def test_routes_that_were_put_off_are_asked_nearly_full_first_then_failing_then_refusing_then_cutting():
-    replies = {A: counted(9), B: too_long(), C: http_error(400), E: {}}
+    replies = {A: counted(400), B: too_long(), C: http_error(400), E: {}}
     ledger = run(replies, run({C: http_error(400), E: {}})[0].ledger)[0].ledger
     ledger = run({D: counted(990)}, ledger)[0].ledger
     assert run(dict.fromkeys(ROUTES, DOWN), ledger)[1] == [E, D, C, B, A]
 
 
 def test_a_route_is_asked_at_once_if_nothing_would_go_before_it():
-    ledger = run({A: counted(9), B: too_long(), C: too_long()})[0].ledger
+    ledger = run({A: counted(400), B: too_long(), C: too_long()})[0].ledger
     served = run({A: {}, B: {}}, ledger)[0].action.result.unwrap()
     assert (served.route, [one.route for one in served.attempts]) == (B, [A])
     assert run({B: {}, C: {}}, ledger)[1] == [B]
@@ -75,13 +75,13 @@ def test_a_count_from_a_changed_request_is_kept_recognisable_only_past_half_of_t
 
 
 def test_a_cut_answer_is_not_listed_among_its_own_attempts_and_outlasts_a_later_failure():
-    served = run({A: counted(9), B: DOWN})[0].action.result.unwrap()
+    served = run({A: counted(400), B: DOWN})[0].action.result.unwrap()
     assert (served.route, served.summary_due, [one.route for one in served.attempts]) == (A, True, [B])
 
 
 def test_a_stream_that_breaks_after_its_content_fails_the_turn_even_with_a_cut_answer_in_hand():
     state = begin(Turn((A, B, C), {"messages": MESSAGES}, 0), Ledger())
-    for event in (Missing.CAPACITY, Answered(counted(9)), Missing.CAPACITY, Answered([too_long()], committed=True)):
+    for event in (Missing.CAPACITY, Answered(counted(400)), Missing.CAPACITY, Answered([too_long()], committed=True)):
         state = step(state, event)
     assert [(one.route, one.spoilt) for one in state.action.result.failure().attempts] == [(A, Spoilt.CUT), (B, None)]
 
@@ -151,7 +151,7 @@ def test_after_a_bug_only_earlier_routes_that_were_put_off_are_asked_and_none_on
 
 def test_a_later_sender_s_bug_does_not_lose_a_cut_answer_that_is_in_hand():
     bug = KeyError()
-    served = run({A: counted(9), B: bug})[0].served
+    served = run({A: counted(400), B: bug})[0].served
     assert (served.truncated, served.attempts[0].error) == (True, bug)
 
 

@@ -18,6 +18,10 @@ TOO_LONG = "prompt is too long: 9000 tokens > 8192 maximum"
 WINDOW = "This model's maximum context length is 8192 tokens. However, "
 OVERFLOWS = [
     (TOO_LONG, 9000, 8192),
+    ("This chat requires about 9000 tokens, but the context window of this model is 8192.", 9000, 8192),
+    ("Input tokens length is 9000. The range of total length should be [1, 8192]", 9000, 8192),
+    ("Range of total length should be less than or equal to 8192", None, 8192),
+    ("Prompt length (9000) exceeds the configured input length (8192)", 9000, 8192),
     (WINDOW + "your messages resulted in 9,000 tokens (8800 in the messages, 200 in the functions).", 9000, 8192),
     (
         WINDOW + "you requested 9500 tokens (8000 in the messages, 1000 in the functions, and 500 in the completion).",
@@ -171,6 +175,20 @@ GATEWAYS = [
 @pytest.mark.parametrize(("message", "prompt", "limit"), OVERFLOWS)
 def test_an_overflow_gives_only_the_numbers_that_it_states(message, prompt, limit):
     assert read_refusal(400, {"error": {"message": message}}) == Refusal(OVERFLOW, 400, prompt, limit)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "kind"),
+    [
+        (401, "This model supports only 32K context.", OVERFLOW),
+        (401, "This model supports only 2 keys.", OTHER),
+        (401, "max_tokens must be at most 4096", OTHER),
+        (500, "template: no user query found in messages", OVERFLOW),
+        (500, "no user found", OTHER),
+    ],
+)
+def test_an_overflow_may_come_as_a_lack_of_permission_or_a_fault_of_the_server(status, message, kind):
+    assert read_refusal(status, {"error": {"message": message}}) == Refusal(kind, status)
 
 
 @pytest.mark.parametrize(("status", "message", "kind"), LOOK_ALIKES)

@@ -20,6 +20,10 @@ def delta(**usage):
 HUNDREDS = {
     "chat": {"usage": {"prompt_tokens": 100, "prompt_tokens_details": {"cached_tokens": 80}, "total_tokens": 999}},
     "chat through a gateway": {"usage": {"prompt_tokens": 100, "cache_read_input_tokens": 80}},
+    "chat, all cached": {"usage": {"prompt_tokens": 100, "prompt_tokens_details": {"cached_tokens": 100}}},
+    "chat, cache beside": {"usage": {"prompt_tokens": 49, "prompt_tokens_details": {"cached_tokens": 51}}},
+    "chat, only the cache": {"usage": {"prompt_tokens": 0, "prompt_tokens_details": {"cached_tokens": 100}}},
+    "responses, cache beside": {"usage": {"input_tokens": 20, "input_tokens_details": {"cached_tokens": 80}}},
     "chat stream": [{"usage": None}, {"usage": {"prompt_tokens": 100}}, {"usage": {"prompt_tokens": 0}}],
     "usage in a choice": [{"choices": [{"usage": {"prompt_tokens": 100}}, {"usage": {"prompt_tokens": 5}}]}],
     "groq stream": [ChatCompletionChunk.construct(choices=[], x_groq={"usage": {"prompt_tokens": 100}})],
