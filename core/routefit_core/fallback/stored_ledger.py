@@ -55,7 +55,6 @@ class _HabitsRow(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True)
     is_ollama: bool = False
     probe_failed_at: int | None = None
     has_rough_counts: bool = False
-    output_cap_tokens: _Count | None = None  # Older ledgers have a cap with no time. It is dropped.
 
 
 class _Stored(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -123,7 +122,7 @@ def read_ledger(text: str | bytes) -> Result[Parts, BadInput]:
             raise BadInput("a route is listed twice")
         limits = tuple(LearnedLimit(*one) for one in stored.limits)
         renderings = tuple(Rendering(*one) for one in stored.cited)
-        habits = tuple(Habits(*msgspec.structs.astuple(one)[:-1]) for one in stored.habits)
+        habits = tuple(Habits(*msgspec.structs.astuple(one)) for one in stored.habits)
         if stored.summary_failed_at:  # Version 2 does not say whose summary it was.
             habits = tuple(Habits(row.route, row.at, stored.summary_failed_at, 1) for row in stored.evidence)
         return Success((tuple(map(_evidence, stored.evidence)), limits, habits, renderings, stored.view))

@@ -48,6 +48,7 @@ WORDINGS: Table = (
     # Quotas speak of tokens and limits too.
     (RATE, r"rate[ _-]?limit|throttl|quota|resource.exhausted|too many requests|please wait|tokens_limit_reached"),
     (RATE, r"\b(?:[io]?tpm|tpd|rpm|rpd)\b|per[ -](?:min|sec|hour|day|week|month)|tokens/min|(?:daily|weekly|monthly) "),
+    (OVERFLOW, r"supports only \d{1,7}[km]? (?:tokens of )?context"),  # A plan may allow a smaller window.
     (OTHER, r"credits|billing|insufficient (?:balance|funds)|(?:your|free|current) (?:plan|tier)"),
     # A gateway's own fallback failed: the numbers are another model's.
     (OTHER, r"error doing the fallback"),
@@ -96,7 +97,6 @@ WORDINGS: Table = (
     (OVERFLOW, rf"{_OUTPUT}(?: \(?{{n}}\)?)? (?:\+|plus) (?:the )?{_INPUT}~(?:{_OVER}|be {_AT_MOST}|be less than)"),
     (OVERFLOW, rf"requires (?:approximately |about )?{{prompt}} tokens, but ~{_WINDOW}~ is {{limit}}"),
     (OVERFLOW, r"(?:input tokens length is {prompt}\..{0,60})?range of total length should be (?:less than or equal to |\[1, ?){limit}"),
-    (OVERFLOW, r"supports only \d{1,7}[km]? (?:tokens of )?context"),
     (OVERFLOW, r"prompt (?:length|tokens) \({prompt}\) (?:exceeds|cannot be greater than) ~(?:input|prompt) length \({limit}\)"),
     (OVERFLOW, r"no user query found in messages"),  # Ollama cut the user's message out, and the template missed it.
     (OVERFLOW, r"reduce the length of the messages|context_length_exceeded|too_many_prompt_tokens|exceed_context_size"),

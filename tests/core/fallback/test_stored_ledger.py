@@ -72,11 +72,6 @@ def test_every_field_of_version_3_is_read_and_written():
     assert (json.loads(ledger.to_json()), opened(document).unwrap()) == (document, ledger)
 
 
-def test_a_ledger_whose_output_cap_has_no_time_opens_without_it():
-    document = stored({"cut": 7}, habits=[{"route_key": A, "taken_at": 5, "output_cap_tokens": 15}])
-    assert opened(document).unwrap().habits == (Habits(A, 5),)
-
-
 def test_a_version_2_ledger_opens_whole_and_its_failed_summary_counts_for_each_route():
     ledger = Ledger.from_json(VERSION_2).unwrap()
     old, new = json.loads(VERSION_2), json.loads(ledger.to_json())
