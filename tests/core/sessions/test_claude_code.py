@@ -1,0 +1,122 @@
+import pytest
+
+from routefit_core import read_session
+
+
+def said(rows):
+    messages = read_session("s", rows).unwrap().messages
+    return [f"{'summary' if one.checkpoint else one.role}: {one.text}" for one in messages]
+
+
+def blocks(*texts, kind="text"):
+    return [{"type": kind, "text": text} for text in texts]
+
+
+def row(kind, uuid, parent, content=None, reply=None, **more):
+    message = {"message": {"role": kind, "content": content, "id": reply}} if content is not None else {}
+    return {"type": kind, "uuid": uuid, "parentUuid": parent, "isSidechain": False, "cwd": "/shop", **message, **more}
+
+
+def queue(operation, content=None):
+    return {"type": "queue-operation", "sessionId": "s", "operation": operation, "content": content}
+
+
+def boundary(uuid, **segment):
+    return row("system", uuid, None, subtype="compact_boundary", compactMetadata={"preservedSegment": segment})
+
+
+OPENING = [row("user", "q", None, "Q"), row("assistant", "a", "q", blocks("A"))]
+QA = ["user: Q", "assistant: A"]
+ANSWER = row("assistant", "z", "a", "Z")
+CLAUDE_CODE = {
+    "rewind": ([row("user", "b", "a", "dead"), row("user", "c", "a", "live")], [*QA, "user: live"]),
+    "subagent": ([row("user", "b", None, "task", isSidechain=True)], QA),
+    "repeated row": ([ANSWER, *OPENING], [*QA, "assistant: Z"]),
+    "missing parent": ([row("progress", "p", "lost"), row("user", "b", "p", "B")], [*QA, "user: B"]),
+    "split reply": (
+        [
+            row("assistant", "b", "a", "B", "m"),
+            row("assistant", "c", "b", [], "m"),
+            row("assistant", "d", "c", "D", "m"),
+        ],
+        [*QA, "assistant: B\nD"],
+    ),
+    "error": ([row("assistant", "b", "a", "Overloaded", isApiErrorMessage=True)], QA),
+    "peer": ([row("user", "b", "a", "hello", origin={"kind": "peer"}), row("user", "c", "b", "M", isMeta=True)], QA),
+    "compaction": ([boundary("b"), row("user", "s", "b", "S", isCompactSummary=True)], ["summary: S"]),
+    "preserved rows": (
+        [
+            boundary("b", headUuid="a", anchorUuid="s", tailUuid="a"),
+            row("user", "s", "b", "S", isCompactSummary=True),
+            row("user", "n", "s", "N"),
+        ],
+        ["summary: S", "assistant: A", "user: N"],
+    ),
+    "prompt command": (
+        [row("user", "b", "a", "<command-message>x</command-message>\n<command-name>/review</command-name>")],
+        [*QA, "user: /review"],
+    ),
+    "local command": (
+        [row("user", "b", "a", "<command-name>/model</command-name><command-args>big</command-args>")],
+        QA,
+    ),
+    "queued in a turn": (
+        [queue("enqueue", "B"), row("assistant", "y", "a", "Y"), queue("remove"), row("assistant", "z", "y", "Z")],
+        [*QA, "assistant: Y", "user: B", "assistant: Z"],
+    ),
+    "queued and delivered": (
+        [*(queue("enqueue", one) for one in "BC"), queue("dequeue"), queue("dequeue"), row("user", "b", "a", "B\nC")],
+        [*QA, "user: B\nC"],
+    ),
+    "queued and attached": (
+        [
+            queue("enqueue", "B"),
+            queue("remove"),
+            row("attachment", "b", "a", attachment={"type": "queued_command", "prompt": "B"}),
+        ],
+        [*QA, "user: B"],
+    ),
+    "queued, and typed again later": (
+        [queue("enqueue", "B"), queue("remove"), ANSWER, row("user", "b", "z", "B")],
+        [*QA, "user: B", "assistant: Z", "user: B"],
+    ),
+    "queued and taken back": ([queue("enqueue", "B"), queue("popAll", "B"), ANSWER], [*QA, "assistant: Z"]),
+    "queued and rewound": (
+        [queue("enqueue", "B"), queue("remove"), ANSWER, row("user", "c", "a", "C")],
+        [*QA, "user: C"],
+    ),
+    "still queued": (
+        [queue("enqueue", one) for one in ("<task-notification>x</task-notification>", "/compact", "B")],
+        [*QA, "user: B"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CLAUDE_CODE)
+def test_claude_code_gives_its_live_branch(name):
+    rows, expected = CLAUDE_CODE[name]
+    assert said([{"type": "from-the-future"}, *OPENING, *rows]) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "typed"),
+    [
+        ("<system-reminder>R</system-reminder>\nQ\n\n<system-reminder>R</system-reminder>\n", "Q"),
+        ("<ide_selection>x</ide_selection>", None),
+        ("<task-notification>x</task-notification>\nRead the output file.", None),
+        ("<bash-stdout>x</bash-stdout><bash-stderr></bash-stderr>", None),
+        ("[Request interrupted by user for tool use]", None),
+        ("<bash-input> is what?", ...),
+        ("Why is <system-reminder>R</system-reminder> here?", ...),
+        ("<div>my page</div>", ...),
+    ],
+)
+def test_only_typed_text_is_the_user_s(text, typed):
+    assert said([row("user", "q", None, text)]) == ([f"user: {text if typed is ... else typed}"] if typed else [])
+
+
+def test_claude_code_s_title_and_workspace():
+    titles = [{"type": "custom-title", "customTitle": "Mine"}, {"type": "ai-title", "aiTitle": "Its"}]
+    labels = [{"type": "summary", "summary": name, "leafUuid": leaf} for name, leaf in (("Old", "a"), ("No", "x"))]
+    read = [read_session("s", [*labels, *OPENING, *titles[start:]]).unwrap() for start in range(3)]
+    assert [(one.label, one.cwd) for one in read] == [("Mine", "/shop"), ("Its", "/shop"), ("Old", "/shop")]
