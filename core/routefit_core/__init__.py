@@ -6,7 +6,7 @@ The public names are those below. `routefit_core.routing` has the step function,
 from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, Source
 from routefit_core.compaction.summaries import Summaries
 from routefit_core.compaction.timing import CompactionPolicy, summary_due
-from routefit_core.errors import BadInput, RoutefitError
+from routefit_core.errors import BadInput, RoutefitError, SourceFailed
 from routefit_core.fallback.evidence import Evidence
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import (
@@ -78,6 +78,7 @@ __all__ = [
     "Session",
     "Snapshot",
     "Source",
+    "SourceFailed",
     "Spoilt",
     "Summaries",
     "SummaryCall",

@@ -18,6 +18,10 @@ class BadInput(RoutefitError, ValueError):
     """The caller's data can't be used. The message names the cause."""
 
 
+class SourceFailed(BadInput):
+    """A session source raised, as in a database outage. The session may well exist, so try again later."""
+
+
 def value_of(result: Result[T, RoutefitError]) -> T:
     """Like `unwrap`, but raise the failure itself."""
     if isinstance(result, Failure):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import msgspec
 from attrs import field, frozen
@@ -13,6 +14,7 @@ from routefit_core.wire.sizes import utf8_bytes
 
 _USEFUL_BYTES = 160  # A smaller excerpt is made only when it is the last that fits.
 _SHARES = 16  # A message is oversized past this part of the budget.
+_OPENING_BUDGET_BYTES = 2_048  # A smaller budget is better spent on the newest messages alone.
 _WIDEST_BYTES = 6  # One character, escaped.
 _SURROGATES = re.compile("[\ud800-\udfff]")
 _encode = msgspec.json.Encoder().encode
@@ -78,7 +80,7 @@ def fit_session(session: Session, max_bytes: int) -> Result[Snapshot, BadInput]:
     # Every entry ends in a comma. The last one's byte pays for the closing bracket, which leaves the brace.
     room = _Room(messages, max_bytes - len(opening) - len(b"[}"))
     if messages:
-        room.fill(share=max(_USEFUL_BYTES, max_bytes // _SHARES))
+        room.fill(share=max(_USEFUL_BYTES, max_bytes // _SHARES), keeps_opening=max_bytes >= _OPENING_BUDGET_BYTES)
     if not room.kept:
         return Failure(BadInput(f"{max_bytes:,} bytes is too small a budget to show session {quoted(session.id)}"))
     *entries, last = (room.kept[index] for index in sorted(room.kept))
@@ -110,12 +112,13 @@ class _Room:
         self.kept: dict[int, bytes] = {}
         self.shortened: list[int] = []
 
-    def fill(self, share: int) -> None:
+    def fill(self, share: int, *, keeps_opening: bool) -> None:
         newest = len(self.messages) - 1
         checkpoints = [index for index, message in enumerate(self.messages) if message.checkpoint and index < newest]
-        pinned = {newest, *checkpoints}
+        requests = (index for index, one in enumerate(self.messages) if one.role == "user" and not one.checkpoint)
+        pinned = dict.fromkeys([newest, *islice(requests, keeps_opening), *reversed(checkpoints)])
         older = (index for index in range(newest, -1, -1) if index not in pinned)
-        oversized = self._keep_smallest(self._admit([newest, *reversed(checkpoints)]))
+        oversized = self._keep_smallest(self._admit(list(pinned)))
         if oversized:
             held = max(self.left // 2, _USEFUL_BYTES * len(oversized))
         else:

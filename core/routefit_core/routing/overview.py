@@ -52,11 +52,13 @@ def overview(
     observed: Observed | None,
     sessions: Sequence[Session],
     policy: BudgetPolicy,
+    *,
+    capped: bool = False,
 ) -> Result[Overview, BadInput]:
     overflow = observed if isinstance(observed, Refusal) and observed.is_overflow else None
     capacity = with_stated_limit(lookup, overflow.limit_tokens) if overflow and overflow.limit_tokens else lookup
     reading = observed if isinstance(observed, Reading) else None
     verdict = judge(route, capacity, reading, barred=Reason.REFUSED_BEFORE if overflow else None)
-    return references_for(sessions, capacity, policy).map(
+    return references_for(sessions, capacity, policy, capped=capped).map(
         lambda block: Overview(capacity, observed, verdict, block, sendable_bytes(block.budget, max(1, len(sessions))))
     )

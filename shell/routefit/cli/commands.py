@@ -78,6 +78,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RoutefitError as error:
         print(f"routefit: {report.printable(str(error))}", file=sys.stderr)
         return 2
+    except MemoryError:
+        print("routefit: there is not enough memory to read this input", file=sys.stderr)
+        return 2
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again at exit.
         if not isinstance(error, BrokenPipeError):
@@ -123,7 +126,11 @@ def _size(arguments: argparse.Namespace) -> None:
     for route in chain:
         if isinstance(lookup := run(look_up(services, route)), LookupFailed):
             raise lookup
-        overviews.append(value_of(overview(route, lookup, observed.get(route), sessions, policy)))
+        overviews.append(
+            value_of(
+                overview(route, lookup, observed.get(route), sessions, policy, capped=arguments.command == "reference")
+            )
+        )
     if arguments.command == "reference":
         report.print_reference(overviews[0])
     else:

@@ -10,7 +10,7 @@ from returns.result import Failure, Result
 
 from routefit.runtime.effects import Blocking, Program, Together, is_cancellation
 from routefit.services.folders import read_from_folder
-from routefit_core import BadInput, Mention, Session, read_session
+from routefit_core import BadInput, Mention, Session, SourceFailed, read_session
 from routefit_core.errors import quoted
 
 SessionSource: TypeAlias = Mapping[str, Any] | str | PathLike[str] | Callable[[str], Any]
@@ -38,7 +38,7 @@ def _read_one(source: SessionSource, mention: Mention) -> Program[Result[Session
     except Exception as error:
         if is_cancellation(error):
             raise
-        failure = BadInput(f"session {name} could not be read ({type(error).__name__})")
+        failure = SourceFailed(f"session {name} could not be read ({type(error).__name__})")
         failure.__cause__ = error
         return Failure(failure)
     if stored is None:

@@ -159,3 +159,18 @@ def test_no_source_text_can_close_the_block_and_a_block_comes_out_cleanly(talks)
         without_blocks(f"{block}\n\nmy {BLOCK_OPENING} words {block}!{BLOCK_OPENING}")
         == f"my {BLOCK_OPENING} words !{BLOCK_OPENING}"
     )
+
+
+@given(
+    st.lists(st.integers(1, 3_000), min_size=2, max_size=40), st.integers(2_048, 20_000), st.sets(st.integers(0, 39))
+)
+def test_a_cut_session_keeps_its_opening_request(sizes, max_bytes, checkpoints):
+    later = [Message("user", "x" * size, checkpoint=at in checkpoints) for at, size in enumerate(sizes)]
+    opening = [Message("assistant", "Hello."), Message("user", "TASK" + "t" * sizes[0])]
+    snapshot = fit_session(Session("a", [*opening, *later]), max_bytes).unwrap()
+    assert (2 in snapshot.kept, "TASK" in snapshot.text, len(sizes) + 2 in snapshot.kept) == (True, True, True)
+
+
+def test_a_budget_under_2_kib_goes_to_the_newest_messages():
+    session = Session("a", [Message("user", f"{number:03} " * 9) for number in range(99)])
+    assert [fit_session(session, max_bytes).unwrap().kept[0] == 1 for max_bytes in (2_047, 2_048)] == [False, True]

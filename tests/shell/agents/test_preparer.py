@@ -7,7 +7,18 @@ import threading
 import pytest
 
 from routefit import ReferencePreparer, RouteObserver, Waterfall
-from routefit_core import BadInput, BudgetPolicy, Capacity, Explicit, Floor, Missing, Route, Source, find_mentions
+from routefit_core import (
+    BadInput,
+    BudgetPolicy,
+    Capacity,
+    Explicit,
+    Floor,
+    Missing,
+    Route,
+    Source,
+    SourceFailed,
+    find_mentions,
+)
 from tests.support.provider import user
 
 ROUTE = Route("p", "m")
@@ -156,6 +167,7 @@ def test_an_async_function_under_a_sync_call_is_a_clear_error():
 def test_a_source_s_error_is_a_failure_that_keeps_its_cause(prepare):
     failure = prepare(Spy(cause := OSError("password=secret"))).failure()
     assert (str(failure), failure.__cause__) == ("session 'a' could not be read (OSError)", cause)
+    assert (type(failure), type(prepare(Spy(None)).failure())) == (SourceFailed, BadInput)
     assert str(prepare(session_id="a").failure()) == "session 'a' cites itself"
 
 

@@ -251,3 +251,25 @@ def test_text_stays_text_in_a_terminal_and_in_an_ascii_locale(tmp_path):
 def test_closed_standard_input_is_named(monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", None)
     assert (main(["reference", "--route", "a/b=9000", "-"]), "is closed" in capsys.readouterr().err) == (2, True)
+
+
+def test_a_reference_leaves_room_in_a_small_window_unless_its_size_is_explicit(routefit):
+    Path("long.json").write_text(json.dumps([user("The task."), *[assistant("word " * 200)] * 200]))
+    capped, explicit = (
+        routefit(f"reference --route a/b=8192 long.json {more}")[1] for more in ("", "--max-bytes 50000")
+    )
+    assert ("The task." in capped, 19_000 < len(capped) < 20_200, len(explicit) > 49_000) == (True, True, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a limit on a process's memory")
+def test_a_file_that_exhausts_memory_gets_one_line(tmp_path):
+    import resource
+
+    (file := tmp_path / "s.json").write_bytes(b"[" + b"{}," * 8_000_000 + b"{}]")
+    done = subprocess.run(
+        [*COMMAND, "reference", "--route", "a/b", "--max-bytes", "999", file],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (400 << 20, 400 << 20)),
+    )
+    assert (done.returncode, done.stderr) == (2, "routefit: there is not enough memory to read this input\n")
