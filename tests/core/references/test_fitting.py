@@ -106,8 +106,8 @@ def test_a_paste_holds_half_the_room_if_it_is_the_newest_and_a_sixteenth_if_not(
 
 
 def test_at_most_sixteen_pastes_share_the_room():
-    snapshot = fit_session(session(*["x" * 99_999] * 40, "end"), 16_200).unwrap()
-    assert (snapshot.kept_messages, snapshot.shortened_messages) == (16, 15)
+    snapshot = fit_session(session("start", *["x" * 99_999] * 40, "end"), 16_200).unwrap()
+    assert (snapshot.kept_messages, snapshot.shortened_messages) == (17, 15)
 
 
 def test_short_checkpoints_are_all_kept_beside_a_paste():

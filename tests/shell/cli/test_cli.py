@@ -228,7 +228,7 @@ def test_ctrl_c_gives_no_traceback(routefit, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
-@pytest.mark.parametrize("line", ["plan --route a/m=9", "reference --route a/m=9 . talk", "sessions ."])
+@pytest.mark.parametrize("line", ["plan --route a/m=9", "reference --route a/m=999 . talk", "sessions ."])
 def test_a_full_disk_gives_one_line(routefit, line):
     with open("/dev/full", "w") as full:
         done = subprocess.run([*COMMAND, *line.split()], stdout=full, stderr=subprocess.PIPE, text=True)
@@ -239,7 +239,7 @@ def test_a_full_disk_gives_one_line(routefit, line):
 def test_text_stays_text_in_a_terminal_and_in_an_ascii_locale(tmp_path):
     (path := tmp_path / "中\x1b[2J.json").write_text(json.dumps([user("a\x1b[2J\x9b2J中")]))
     reader, writer = os.openpty()
-    subprocess.run([*COMMAND, "reference", "--route", "a/m=9", path], stdout=writer, check=True)
+    subprocess.run([*COMMAND, "reference", "--route", "a/m=999", path], stdout=writer, check=True)
     assert r"a\u001b[2J\u009b2J中" in os.read(reader, 9_999).decode()
     os.close(reader), os.close(writer)
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
