@@ -16,7 +16,7 @@ from routefit_core.routing import overview
 from routefit_core.sessions import foreign, naming, reading, speech
 from routefit_core.sessions import listing as session_listing
 from routefit_core.sessions.lists import api, holders, langchain, pydantic_ai
-from routefit_core.sessions.logs import claude_code, claude_code_queue, codex, deepseek_harness
+from routefit_core.sessions.logs import claude_code, codex, deepseek_harness
 from routefit_core.wire import catalogs, digests, listings, messages, refusals, replies, usage
 from routefit_core.wire import settings as wire_settings
 from routefit_core.wire.sizes import floor_tokens
@@ -109,7 +109,7 @@ def places(value):
 @pytest.mark.parametrize("module", SESSIONS, ids=lambda module: module.__name__)
 def test_no_reader_raises_on_a_damaged_session(module):
     """Random values seldom get past a signature, so each run starts from a valid session."""
-    source = "".join(map(inspect.getsource, (module, speech, holders, foreign, claude_code_queue)))
+    source = "".join(map(inspect.getsource, (module, speech, holders, foreign)))
     names = sorted({*re.findall(r'"([\w./-]+)"', source), "a", "b", "c"})
     reading.read_session("s", SESSIONS[module]).unwrap()
 
