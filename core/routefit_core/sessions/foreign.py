@@ -45,17 +45,21 @@ _DATABASE_SCHEMAS = {
 }
 
 
+class OtherTool(BadInput):
+    """A file is in a format that is known, but not read."""
+
+
 def refuse_other_tools(row: Row) -> None:
     for tool, matches in _SIGNATURES.items():
         if matches(row):
-            raise BadInput(f"this is in the format of {tool}, which is not read; {_ADVICE}")
+            raise OtherTool(f"this is in the format of {tool}, which is not read; {_ADVICE}")
 
 
 def refuse_other_files(data: bytes) -> None:
     if data.startswith(_SQLITE_MAGIC):
         schema = data[:_SCHEMA_BYTES]
         owners = [f" of {tool}" for tool, mark in _DATABASE_SCHEMAS.items() if re.search(mark, schema, re.DOTALL)]
-        raise BadInput(f"this is a SQLite database{''.join(owners[:1])}; load its messages in a function source")
+        raise OtherTool(f"this is a SQLite database{''.join(owners[:1])}; load its messages in a function source")
     for first_bytes, cause in _FIRST_BYTES.items():
         if data.startswith(first_bytes):
-            raise BadInput(cause)
+            raise OtherTool(cause)

@@ -1,24 +1,19 @@
 """Describe saved sessions from the two ends of their files, and put them in order."""
 
-import json
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Iterable
 
-from attrs import evolve, frozen
+from attrs import frozen
 
-from routefit_core.errors import BadInput, value_of
 from routefit_core.sessions.naming import SessionFile
-from routefit_core.sessions.reading import LogFormat, log_format_of, read_session_bytes
+from routefit_core.sessions.reading import LOG_FORMATS, first_row, read_session_bytes
 from routefit_core.sessions.session import Session
-from routefit_core.sessions.speech import Row
-from routefit_core.wire.shapes import fields
+from routefit_core.wire.shapes import dig
 
 HEAD_BYTES = 1 << 16
 TAIL_BYTES = 1 << 16
 _TITLE_CHARACTERS = 80
-_MOST_LINES = 8
-_USER_MARK = b'"user'
+_BARE_COMMAND = re.compile(r"\s*+(?:/[\w:-]+\s*)?")  # Or nothing at all
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -33,69 +28,28 @@ class ListedSession:
     mention: str
 
 
+def is_subagent(file: SessionFile, head: bytes) -> bool:
+    row = first_row(head)
+    of_claude_code = file.id.startswith("agent-") and (file.is_nested or row.get("isSidechain"))
+    of_codex = dig(row, "payload", "source", "subagent") or dig(row, "payload", "parent_thread_id")
+    of_deepseek_harness = row.get("origin") == "subagent"
+    return bool(of_claude_code or of_codex or of_deepseek_harness)
+
+
 def glance(file: SessionFile, head: bytes, tail: bytes) -> Session | None:
-    """A session's label and `cwd`, as far as its first and last bytes show. `None` means that it can't be cited.
-
-    Without a title of its own, a session is labelled by its first prompt.
-    """
-    try:
-        # A pasted image can fill the head, and the last row can be half written.
-        rows = chain.from_iterable(islice(_rows_with(b"{", end), _MOST_LINES) for end in (head, tail))
-        if log_format := log_format_of(rows):
-            session = _glance_at_log(log_format, _row_at(head, 0), head, tail)
-        else:
-            session = _glance_at_rows(file, head)
-    except BadInput:
-        return None
-    return evolve(session, label=one_line(session.label or _first_prompt(session)))
+    """Read a file's first rows, and the titles among its last. `None` means that it takes more to find a title."""
+    if tail:
+        titles = [line for line in tail.split(b"\n")[1:] if any(log.TITLE_MARK in line for log in LOG_FORMATS)]
+        head = b"\n".join([head.rpartition(b"\n")[0], *titles])
+    session = read_session_bytes(file.id, head, logs_only=file.is_nested).value_or(None)
+    return session if session and not _BARE_COMMAND.fullmatch(title_of(session) or "") else None
 
 
-def _glance_at_log(log_format: LogFormat, first_row: Row, head: bytes, tail: bytes) -> Session:
-    """Give the format's own reader a log of a few rows: the first, one that may hold a prompt, and the titles."""
-    titles = _last_rows_with(log_format.TITLE_MARK, tail) or _last_rows_with(log_format.TITLE_MARK, head)
-    for row in chain(*(islice(_rows_with(_USER_MARK, end), _MOST_LINES) for end in (head, tail))):
-        session = log_format.read("", [first_row, row, *titles])
-        if session.messages or (session.label and session.cwd):
-            return session
-    return log_format.read("", [first_row, *titles])
-
-
-def _glance_at_rows(file: SessionFile, head: bytes) -> Session:
-    """Read the head as if it were the whole file. If one value fills it, nothing is known but the file's name."""
-    try:
-        return value_of(read_session_bytes(file.id, head, logs_only=file.is_nested))
-    except BadInput:
-        if file.is_nested or len(head) < HEAD_BYTES or _row_at(head, 0):
-            raise
-        return Session(file.id, ())
-
-
-def _row_at(data: bytes, position: int) -> Row:
-    """The row on the line that holds a position. A line that is cut off, or is no row, gives an empty one."""
-    start, end = data.rfind(b"\n", 0, position) + 1, data.find(b"\n", position)
-    try:
-        return fields(json.loads(data[start : end if end >= 0 else None]))
-    except (ValueError, RecursionError):
-        return {}
-
-
-def _rows_with(mark: bytes, data: bytes) -> Iterator[Row]:
-    position = 0
-    while position >= 0 and (position := data.find(mark, position)) >= 0:
-        yield _row_at(data, position)
-        position = data.find(b"\n", position)
-
-
-def _last_rows_with(mark: bytes, data: bytes) -> list[Row]:
-    rows: list[Row] = []
-    position = len(data)
-    while len(rows) < _MOST_LINES and (position := data.rfind(mark, 0, position)) >= 0:
-        rows.insert(0, _row_at(data, position))
-    return rows
-
-
-def _first_prompt(session: Session) -> str:
-    return next((one.text for one in session.messages if one.role == "user" and not one.checkpoint), "")
+def title_of(session: Session) -> str | None:
+    """The session's own title, or else its first prompt. A bare command such as `/init` is the last resort."""
+    prompts = [one.text for one in session.messages if one.role == "user" and not one.checkpoint]
+    requests = [text for text in prompts if not _BARE_COMMAND.fullmatch(text)]
+    return one_line(session.label or next(iter(requests or prompts), ""))
 
 
 def one_line(title: str) -> str | None:

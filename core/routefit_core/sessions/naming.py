@@ -1,7 +1,7 @@
 """What a file's place in a folder says about the session in it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from attrs import frozen
 
@@ -10,26 +10,24 @@ from routefit_core.errors import BadInput, quoted
 CODEX_INDEX = "session_index.jsonl"
 ENDINGS = (".json", ".jsonl", ".jsonl.zst", ".jsonl.zstd")
 
-_CODEX_NAME = re.compile(r"rollout-.*-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
+_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_CODEX_NAME = re.compile(rf"rollout-.*?-({_UUID})(?:_({_UUID}))?")
 _HARNESS_NAME = re.compile(r"session(?:\.v([0-9]{1,9}))?")
 _HARNESS_ESCAPES = re.compile(r"(?:~[0-9A-F]{4})+")
 
 
 @frozen
 class SessionFile:
-    """A file that may hold a session. `parts` is its path within the folder."""
+    """A file that may hold a session. `parts` is its path within the folder. A Codex undo starts a `page`."""
 
     id: str
     parts: tuple[str, ...]
     generation: int = 0
+    page: str = ""
 
     @property
     def is_nested(self) -> bool:
         return len(self.parts) > 1
-
-    @property
-    def is_subagent(self) -> bool:
-        return self.id.startswith("agent-") and self.is_nested
 
 
 def without_ending(name: str) -> str | None:
@@ -46,7 +44,7 @@ def session_file(parts: tuple[str, ...]) -> SessionFile | None:
     if not stem or (is_nested and parts[-1].endswith(".json")):
         return None
     if rollout := _CODEX_NAME.fullmatch(stem):
-        return SessionFile(rollout[1], parts)
+        return SessionFile(rollout[1], parts, page=rollout[2] or "")
     if is_nested and (log := _HARNESS_NAME.fullmatch(stem)):
         return SessionFile(_HARNESS_ESCAPES.sub(_unescaped, parts[-2]), parts, int(log[1] or 0))
     return SessionFile(stem, parts)
@@ -56,15 +54,17 @@ def _unescaped(escapes: re.Match[str]) -> str:
     return bytes.fromhex(escapes[0].replace("~", "")).decode("utf-16-be", "replace")
 
 
-def current_files(files: Iterable[SessionFile]) -> list[SessionFile]:
-    """Leave out a log's older generations, and a compressed copy that lies beside its plain log."""
+def current_files(files: Collection[SessionFile]) -> list[SessionFile]:
+    """Leave out a log's older generations and pages, and a compressed copy that lies beside its plain log."""
+    last_page = {file.id: file.page for file in sorted(files, key=lambda file: file.parts[-1]) if file.page}
+    live = [file for file in files if file.page == last_page.get(file.id, "")]
     current: dict[tuple[object, ...], SessionFile] = {}
-    for file in sorted(files, key=lambda file: (file.generation, file.parts[-1].endswith(".jsonl"), file.parts)):
+    for file in sorted(live, key=lambda file: (file.generation, file.parts[-1].endswith(".jsonl"), file.parts)):
         current[file.id, file.parts[:-1], file.parts[-1].endswith(".json")] = file
     return list(current.values())
 
 
-def only_file(files: Iterable[SessionFile]) -> SessionFile | None:
+def only_file(files: Collection[SessionFile]) -> SessionFile | None:
     """Choose among the files that have one id. Two that could be different sessions are `BadInput`."""
     found = current_files(files)
     if len(found) > 1:

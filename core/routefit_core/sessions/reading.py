@@ -1,6 +1,7 @@
 """Recognise a stored conversation's format by its signature, and hand it to that format's reader."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from io import BytesIO
 from itertools import chain, islice
 from typing import Protocol
 
@@ -17,6 +18,7 @@ from routefit_core.sessions.speech import Row
 from routefit_core.wire.documents import json_values
 
 _SIGNATURE_ROWS = 16  # A log can open with rows of a type that is newer than its reader.
+_FIRST_ROW_BYTES = 1 << 20
 
 
 class LogFormat(Protocol):
@@ -29,7 +31,7 @@ class LogFormat(Protocol):
     def read(self, session_id: str, rows: Iterable[Row]) -> Session: ...
 
 
-_LOG_FORMATS: tuple[LogFormat, ...] = (claude_code, codex, deepseek_harness)
+LOG_FORMATS: tuple[LogFormat, ...] = (claude_code, codex, deepseek_harness)
 
 
 def read_session(session_id: str, stored: object) -> Result[Session, BadInput]:
@@ -53,20 +55,28 @@ def read_session_bytes(session_id: str, data: bytes, *, logs_only: bool = False)
     """Read a file's content. Its rows are parsed as they are needed, so they are never all in memory."""
     try:
         refuse_other_files(data)
-        if logs_only and log_format_of(islice(json_values(data, is_log=True), _SIGNATURE_ROWS)) is None:
+        if logs_only and _log_format_of(islice(json_values(data, is_log=True), _SIGNATURE_ROWS)) is None:
             raise BadInput("only the logs of Claude Code, Codex and deepseek-harness are read from subfolders")
         return Success(_read(session_id, json_values(data, is_log=True)))
     except BadInput as error:
         return Failure(error)
 
 
-def log_format_of(first_items: Iterable[object]) -> LogFormat | None:
+def first_row(data: bytes) -> Row:
+    """The row that a log opens with, or an empty one."""
+    try:
+        return as_holder(next(json_values(BytesIO(data).readline(_FIRST_ROW_BYTES))))
+    except BadInput:
+        return {}
+
+
+def _log_format_of(first_items: Iterable[object]) -> LogFormat | None:
     """The format of a log that starts with these, or `None` if it is no log. Another tool's format is `BadInput`."""
     for row in map(as_holder, first_items):
         refuse_other_tools(row)
         if "role" in row:
             return None
-        for log_format in _LOG_FORMATS:
+        for log_format in LOG_FORMATS:
             if log_format.recognises(row):
                 return log_format
     return None
@@ -81,7 +91,7 @@ def _read(session_id: str, values: Iterable[object]) -> Session:
         holder = as_holder(first[0])
         refuse_other_tools(holder)
         first, items = _peek(held)
-    if log_format := log_format_of(first):
+    if log_format := _log_format_of(first):
         return log_format.read(session_id, _rows(items))
     return lists.read(session_id, items, holder)
 

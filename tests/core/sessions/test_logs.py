@@ -25,62 +25,6 @@ OPENING = [row("user", "q", None, "Q"), row("assistant", "a", "q", blocks("A"))]
 QA = ["user: Q", "assistant: A"]
 
 
-def item(role, *texts):
-    return {"type": "message", "role": role, "content": blocks(*texts, kind="input_text")}
-
-
-def event(kind, **payload):
-    return {"type": "event_msg", "payload": {"type": kind, **payload}}
-
-
-def sent(role, *texts):
-    return {"type": "response_item", "payload": item(role, *texts)}
-
-
-def turn(question, answer):
-    shown = [event("user_message", message=question), event("agent_message", message=answer)]
-    return [sent("user", question), *shown, sent("assistant", answer)]
-
-
-def compacted(summary, history=None):
-    return {"type": "compacted", "payload": {"message": summary, "replacement_history": history}}
-
-
-META = {"type": "session_meta", "payload": {"id": "s", "cwd": "/shop"}}
-CONTEXT = "<environment_context>\n<cwd>/early</cwd>\n</environment_context>"
-CODEX = {
-    "injected": ([sent("developer", "D"), sent("user", "# AGENTS.md instructions for /shop\nx", CONTEXT)], QA),
-    "editor": (
-        [sent("user", "# Context from my IDE setup:\ntabs\n## My request for Codex:\nB", "<image name=1>", "</image>")],
-        [*QA, "user: B"],
-    ),
-    "rollback": ([*turn("B", "C"), sent("user", CONTEXT), event("thread_rolled_back", num_turns=1)], QA),
-    "rollback of everything": ([event("thread_rolled_back", num_turns=9)], []),
-    "rollback of a compaction": ([*turn("B", "C"), compacted("S"), event("thread_rolled_back", num_turns=1)], QA),
-    "early compactions": ([compacted("R"), compacted("S")], ["user: Q", "summary: S"]),
-    "replacement": ([compacted("S", [item("user", "K"), item("user", "S")])], ["user: K", "summary: S"]),
-    "opaque compaction": ([compacted("", [item("user", "Q"), {"type": "compaction"}])], ["user: Q"]),
-}
-
-
-@pytest.mark.parametrize("name", CODEX)
-def test_codex_gives_its_live_branch(name):
-    rows, expected = CODEX[name]
-    assert said([META, *turn("Q", "A"), *rows]) == expected
-
-
-def test_codex_s_early_and_event_only_logs():
-    early = [{"id": "s", "timestamp": "t", "instructions": None}, item("user", CONTEXT), item("user", "Q")]
-    assert (said(early), read_session("s", early).unwrap().cwd) == (QA[:1], "/early")
-    items = [
-        {"type": "UserMessage", "content": blocks("Q")},
-        {"type": "AgentMessage", "content": blocks("A", kind="Text")},
-    ]
-    rows = [META, *(event("item_completed", item=one) for one in items), event("thread_name_updated", thread_name="T")]
-    session = read_session("s", rows).unwrap()
-    assert (said(rows), session.label, session.cwd) == (QA, "T", "/shop")
-
-
 HEADER = {"type": "session", "version": 4, "id": "s", "createdAt": 1, "cwd": "/shop"}
 
 
@@ -116,8 +60,6 @@ def test_deepseek_harness_gives_its_surface():
         ([HEADER | {"version": 5}], "format 5 is unknown"),
         ([HEADER, surface("x", operation={"start": 7, "end": 7})], "item 2 replaces a span"),
         ([HEADER, {"type": "robot/message", "surfaceOp": "append"}], "unknown type 'robot/message'"),
-        ([META, sent("narrator", "x")], "item 2 has the unknown role 'narrator'"),
-        ([META, event("thread_rolled_back")], "unknown number of turns"),
         ([*OPENING, row("user", "b", "a", 5)], "item 3 has int content"),
         (
             [*OPENING, {"role": "user", "content": "x"}],
@@ -127,7 +69,6 @@ def test_deepseek_harness_gives_its_surface():
             [*OPENING, OPENING[0] | {"type": "human"}],
             "item 3 holds a message in an unknown shape, in a row of type 'human'",
         ),
-        ([META, sent("user", "x") | {"type": "item"}], "item 2 holds a message"),
         ([*OPENING, 5], "item 3 is int"),
         ([{"title": "t", "current_node": "n", "mapping": {}}], "ChatGPT"),
         ({"sessionId": "s", "projectHash": "p", "messages": []}, "Gemini CLI"),

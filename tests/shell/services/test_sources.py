@@ -9,6 +9,7 @@ import pytest
 from zstandard import ZstdCompressor
 
 from routefit import ReferencePreparer, list_sessions
+from routefit.services import folders
 from routefit_core import find_mentions
 from tests.support.provider import user
 
@@ -24,10 +25,22 @@ def claude_row(text, cwd="/shop"):
     return {"type": "user", "cwd": cwd, "message": user(text)}
 
 
-def codex_log(text):
-    return lines(
-        {"type": "session_meta", "payload": {"cwd": "/shop"}}, {"type": "response_item", "payload": user(text)}
-    )
+def codex_log(*texts, **meta):
+    prompts = [{"type": "response_item", "payload": user(text)} for text in texts]
+    return lines({"type": "session_meta", "payload": {"cwd": "/shop", **meta}}, *prompts)
+
+
+def uuid(number):
+    return f"{UUID[:-1]}{number}"
+
+
+def rollout(day, *numbers):
+    """The path of a thread's first file, or with a second number, of one of its pages."""
+    return f"2027/01/0{day}/rollout-2027-01-0{day}T09-30-00-{'_'.join(map(uuid, numbers))}.jsonl"
+
+
+def after(number, content):
+    return {"thread_id": uuid(number), "end_byte_offset": len(content)}
 
 
 def harness_frames(*texts):
@@ -99,8 +112,8 @@ def test_each_tool_s_own_folder_is_served_by_id(tmp_path, monkeypatch):
     assert texts(cite("~/tool", "agent-1")) == ["task"]
 
 
-def test_a_listing_puts_this_workspace_first_and_reads_only_the_ends(tmp_path):
-    middle = b"not JSON\n" * 50_000
+def test_a_listing_puts_this_workspace_first_and_reads_the_ends_first(tmp_path):
+    middle = lines({"type": "progress"}) * 5_000 + b"not JSON\n" * 50_000
     title = {"type": "custom-title", "customTitle": "Tax\x1b[2J\nQuotes"}
     files = {
         "p/here.jsonl": lines(claude_row("<ide_selection>x</ide_selection>"), claude_row("word " * 99)),
@@ -111,12 +124,74 @@ def test_a_listing_puts_this_workspace_first_and_reads_only_the_ends(tmp_path):
     write(tmp_path, files)
     assert [(one.id, one.title, one.modified_at) for one in list_sessions(tmp_path, cwd="/shop").unwrap()] == [
         ("here", "word " * 15 + "wo...", 0),
-        ("large", None, 3),
-        ("image", "Later", 2),
+        ("large", "x" * 77 + "...", 3),
+        ("image", "x" * 77 + "...", 2),
         ("old", "Tax [2J Quotes", 1),
     ]
     assert [one.id for one in list_sessions(tmp_path, "QUOTES blog").unwrap()] == ["old"]
     assert "does not exist" in str(list_sessions(tmp_path / "typo").failure())
+
+
+def test_codex_s_undos_and_forks_are_followed_across_files(tmp_path):
+    first = codex_log("task")
+    page = codex_log("second", history_base=after(1, first))
+    undone = lines({"type": "response_item", "payload": user("undone")})
+    files = {
+        rollout(1, 1) + ".zst": compress(first + undone),
+        rollout(2, 1, 7): page + undone,
+        rollout(3, 1, 5): codex_log("third", history_base=after(7, page)),
+        rollout(4, 2): codex_log("forked", history_base=after(7, page), cwd="/fork"),
+    }
+    write(tmp_path, files)
+    assert texts(cite(tmp_path, uuid(1))) == ["task", "second", "third"]
+    assert texts(cite(tmp_path, uuid(2))) == ["task", "second", "forked"]
+    assert "there is no session" in cite(tmp_path, uuid(7))
+    listed = [(one.id, one.title, one.cwd) for one in list_sessions(tmp_path).unwrap()]
+    assert listed == [(uuid(2), "task", "/fork"), (uuid(1), "task", "/shop")]
+
+
+def test_a_codex_history_that_is_outside_circular_changed_or_too_large_is_refused(tmp_path, monkeypatch):
+    first, folder = codex_log("task"), tmp_path / "codex"
+    circle = codex_log(history_base=after(3, codex_log(history_base=after(3, b"x" * 100))))
+    files = {
+        rollout(1, 1): first,
+        rollout(1, 2): codex_log(history_base=after(9, first)),
+        rollout(1, 3): circle,
+        rollout(1, 4): codex_log(history_base=after(3, circle)),
+        rollout(1, 5): codex_log(history_base=after(1, first * 2)),
+        rollout(1, 6): codex_log(history_base=after(1, first)),
+    }
+    write(folder, files)
+    write(tmp_path, {"outside": first})
+    (folder / rollout(1, 9)).symlink_to(tmp_path / "outside")
+    assert all("out of reach" in cite(folder, uuid(number)) for number in (2, 3, 4))
+    assert "cut short or changed" in cite(folder, uuid(5))
+    monkeypatch.setattr(folders, "MAX_FILE_BYTES", len(first))
+    assert "larger than the limit" in cite(folder, uuid(6))
+
+
+def test_subagents_are_not_listed_but_can_be_cited(tmp_path):
+    files = {
+        rollout(1, 1): codex_log("task", source={"subagent": "review"}),
+        "agent-1.jsonl": lines(claude_row("task") | {"isSidechain": True}),
+        "p/child/session.jsonl": lines({"type": "session", "version": 3, "createdAt": 1, "origin": "subagent"}),
+    }
+    write(tmp_path, files)
+    assert list_sessions(tmp_path).unwrap() == ()
+    assert [texts(cite(tmp_path, name)) for name in (uuid(1), "agent-1")] == [["task"]] * 2
+
+
+def test_a_title_is_the_first_real_prompt_wherever_it_is(tmp_path):
+    padding = lines({"type": "progress", "data": "x" * 99_999})
+    write(tmp_path, {"a.jsonl": lines(claude_row("/init")) + padding + lines(claude_row("Fix it")) + padding})
+    assert [one.title for one in list_sessions(tmp_path).unwrap()] == ["Fix it"]
+
+
+def test_a_folder_with_only_another_tool_s_files_names_the_tool(tmp_path):
+    write(tmp_path, {"p/chats/a.json": lines({"sessionId": "s", "projectHash": "p", "messages": []})})
+    assert "Gemini CLI" in str(list_sessions(tmp_path).failure())
+    write(tmp_path, {"b.jsonl": lines(user("hello"))})
+    assert list_sessions(tmp_path, "no match").unwrap() == ()
 
 
 def test_a_torn_frame_is_left_out_and_a_damaged_one_is_named(tmp_path):

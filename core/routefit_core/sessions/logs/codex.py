@@ -1,4 +1,4 @@
-"""Codex's rollouts. The conversation is what is left after their compactions and rollbacks are replayed."""
+"""Codex's rollouts. The conversation is all that was said and not undone, with each summary in its place."""
 
 import re
 from collections.abc import Iterable
@@ -10,13 +10,14 @@ from routefit_core.errors import BadInput, quoted
 from routefit_core.sessions.session import Message, Session
 from routefit_core.sessions.speech import Row, at_item, expect_no_message, spoken, texts_in
 from routefit_core.wire.documents import json_values
-from routefit_core.wire.shapes import entries, fields, text_of
+from routefit_core.wire.shapes import dig, entries, fields, text_of
 
 TITLE_MARK = b'"thread_name_updated"'
 _ROW_TYPES = ("session_meta", "turn_context", "response_item", "event_msg", "compacted")
 _EVENT_ROLES = {"user_message": "user", "agent_message": "assistant"}
 _ITEM_ROLES = {"usermessage": "user", "agentmessage": "assistant"}
 _SUMMARY_OPENING = "Another language model started to solve this problem"
+_OUT_OF_REACH = "its history_base, which is out of reach; cite it by id from a folder that holds both, such as ~/.codex"
 _INJECTED = re.compile(
     r"\s*+(?:<(environment_context|\w*instructions|skill|user_shell_command|user_action|turn_aborted|hook_prompt"
     r"|subagent_notification|recommended_plugins|goal_context|heartbeat|codex_\w+|realtime_\w+)[\s>].*</\1>\s*+\Z"
@@ -31,14 +32,14 @@ _CWD = re.compile(r"<environment_context>\s*+(?:<cwd>|Current working directory:
 
 
 class _History:
-    """The messages so far, and what they were before each of the user's turns."""
+    """The messages so far, and where each of the user's turns starts."""
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self.has_speech = False
-        self._turn_starts: list[tuple[list[Message], int]] = []
+        self._turn_starts: list[int] = []
 
-    def add(self, role: object, content: object, summary: str = "") -> None:
+    def add(self, role: object, content: object) -> None:
         if role in ("developer", "system", "tool"):
             return
         if role not in ("user", "assistant"):
@@ -50,31 +51,28 @@ class _History:
             typed = [_without_editor_context(text) for text in texts if not _INJECTED.match(text)]
             if not typed and texts and len(texts) >= len(entries(content)):  # Not even an image is the user's.
                 return
-            is_summary = any(text.startswith(_SUMMARY_OPENING) or text == summary != "" for text in typed)
+            is_summary = any(text.startswith(_SUMMARY_OPENING) for text in typed)
             if not is_summary:
-                self._turn_starts.append((self.messages, len(self.messages)))
+                self._turn_starts.append(len(self.messages))
             self.messages += spoken("user", typed, checkpoint=is_summary)
         self.has_speech = True
 
     def compact(self, compaction: Row) -> None:
-        """Early versions wrote no replacement. They kept the user's messages, and added the summary."""
-        summary, replacement = text_of(compaction.get("message")), _History()
-        if compaction.get("replacement_history") is None:
-            replacement.messages = [one for one in self.messages if one.role == "user" and not one.checkpoint]
-        for item in map(fields, entries(compaction.get("replacement_history"))):
-            if _is_message(item):
-                replacement.add(item.get("role"), item.get("content"), summary)
-        self.messages = replacement.messages
-        if not any(message.checkpoint for message in self.messages):
-            self.messages += spoken("user", [summary], checkpoint=True)
+        """The replacement history repeats earlier messages. Only its summary is new, and that may not be readable."""
+        kept = [item for item in map(fields, entries(compaction.get("replacement_history"))) if _is_message(item)]
+        texts = [text for item in kept for text in texts_in(item.get("content")) if text.startswith(_SUMMARY_OPENING)]
+        summary = text_of(compaction.get("message")) or "".join(texts[-1:])
+        if self.messages and summary.partition("\n")[2] == self.messages[-1].text:
+            self.messages.pop()  # The model's summary is first logged as a reply.
+        self.messages += spoken("user", [summary], checkpoint=True)
 
     def roll_back(self, turns: object) -> None:
         turns = as_number(turns)
         if type(turns) is not int or turns < 0:
             raise BadInput("rolls back an unknown number of turns")
         if turns and self._turn_starts:
-            self.messages, length = self._turn_starts[-turns:][0]
-            del self.messages[length:], self._turn_starts[-turns:]
+            start = self._turn_starts[-turns:][0]
+            del self.messages[start:], self._turn_starts[-turns:]
 
 
 def recognises(row: Row) -> bool:
@@ -87,11 +85,13 @@ def read(session_id: str, rows: Iterable[Row]) -> Session:
     sent, shown = _History(), _History()
     title, cwd, number = "", "", 0
     for number, row in enumerate(rows, 1):
+        if number == 1 and (base := base_of(row)):
+            raise BadInput(f"this Codex rollout continues {quoted(base.get('thread_id'))}, {_OUT_OF_REACH}")
         kind, payload = row.get("type"), fields(row.get("payload", row))  # Early rows have no envelope.
         event = text_of(payload.get("type")) if kind == "event_msg" else ""
         try:
             if kind in ("session_meta", "turn_context"):
-                cwd = cwd or text_of(payload.get("cwd"))
+                cwd = text_of(payload.get("cwd")) if base_of(row) or not cwd else cwd  # A fork can work elsewhere.
             elif kind in ("response_item", "message", None) and _is_message(payload):
                 sent.add(payload.get("role"), payload.get("content"))
                 cwd = cwd or _cwd_in(payload.get("content"))
@@ -114,6 +114,19 @@ def read(session_id: str, rows: Iterable[Row]) -> Session:
         except BadInput as error:
             raise at_item(number, error) from None
     return Session(session_id, (sent if sent.has_speech else shown).messages, title or None, cwd or None, number - 1)
+
+
+def base_of(first_row: Row) -> Row:
+    """An undo or a fork starts a new file, whose first row says which file it continues. It is empty for any other."""
+    return fields(dig(first_row, "payload", "history_base"))
+
+
+def inherited(base: Row, content: bytes) -> Result[bytes, BadInput]:
+    """The rows of the earlier file that count. Those after them were undone, or came after the fork."""
+    end = base.get("end_byte_offset")
+    if type(end) is not int or end < 0 or (end and content[end - 1 : end] != b"\n"):
+        return Failure(BadInput("a later Codex rollout continues this one, but it was cut short or changed"))
+    return Success(content[:end])
 
 
 def titles_in_index(data: bytes) -> Result[dict[str, str], BadInput]:

@@ -1,0 +1,81 @@
+import pytest
+
+from routefit_core import read_session
+from tests.core.sessions.test_logs import QA, blocks, said
+
+
+def item(role, *texts):
+    return {"type": "message", "role": role, "content": blocks(*texts, kind="input_text")}
+
+
+def event(kind, **payload):
+    return {"type": "event_msg", "payload": {"type": kind, **payload}}
+
+
+def sent(role, *texts):
+    return {"type": "response_item", "payload": item(role, *texts)}
+
+
+def turn(question, answer):
+    shown = [event("user_message", message=question), event("agent_message", message=answer)]
+    return [sent("user", question), *shown, sent("assistant", answer)]
+
+
+def compacted(summary, history=None):
+    return {"type": "compacted", "payload": {"message": summary, "replacement_history": history}}
+
+
+META = {"type": "session_meta", "payload": {"id": "s", "cwd": "/shop"}}
+CONTEXT = "<environment_context>\n<cwd>/early</cwd>\n</environment_context>"
+PREFACE = "Another language model started to solve this problem."
+SUMMARY = f"{PREFACE}\nS"
+CODEX = {
+    "injected": ([sent("developer", "D"), sent("user", "# AGENTS.md instructions for /shop\nx", CONTEXT)], QA),
+    "editor": (
+        [sent("user", "# Context from my IDE setup:\ntabs\n## My request for Codex:\nB", "<image name=1>", "</image>")],
+        [*QA, "user: B"],
+    ),
+    "rollback": ([*turn("B", "C"), sent("user", CONTEXT), event("thread_rolled_back", num_turns=1)], QA),
+    "rollback of everything": ([event("thread_rolled_back", num_turns=9)], []),
+    "rollback of a compaction": ([*turn("B", "C"), compacted("S"), event("thread_rolled_back", num_turns=1)], QA),
+    "early compactions": ([compacted("R"), compacted("S")], [*QA, "summary: R", "summary: S"]),
+    "replacement": ([compacted("S", [item("user", "Q"), item("user", "S")])], [*QA, "summary: S"]),
+    "summary only in the replacement": ([compacted("", [item("user", SUMMARY)])], [*QA, f"summary: {SUMMARY}"]),
+    "summary logged as a reply": ([sent("assistant", "S"), compacted(SUMMARY)], [*QA, f"summary: {SUMMARY}"]),
+    "opaque compaction": ([compacted("", [item("user", "Q"), {"type": "compaction"}])], QA),
+}
+
+
+@pytest.mark.parametrize("name", CODEX)
+def test_codex_gives_its_live_branch(name):
+    rows, expected = CODEX[name]
+    assert said([META, *turn("Q", "A"), *rows]) == expected
+
+
+def test_codex_s_early_and_event_only_logs():
+    early = [{"id": "s", "timestamp": "t", "instructions": None}, item("user", CONTEXT), item("user", "Q")]
+    assert (said(early), read_session("s", early).unwrap().cwd) == (QA[:1], "/early")
+    items = [
+        {"type": "UserMessage", "content": blocks("Q")},
+        {"type": "AgentMessage", "content": blocks("A", kind="Text")},
+    ]
+    rows = [META, *(event("item_completed", item=one) for one in items), event("thread_name_updated", thread_name="T")]
+    session = read_session("s", rows).unwrap()
+    assert (said(rows), session.label, session.cwd) == (QA, "T", "/shop")
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (sent("narrator", "x"), "item 2 has the unknown role 'narrator'"),
+        (event("thread_rolled_back"), "unknown number of turns"),
+        (sent("user", "x") | {"type": "item"}, "item 2 holds a message"),
+    ],
+)
+def test_a_damaged_rollout_is_named(row, cause):
+    assert cause in str(read_session("s", [META, row]).failure())
+
+
+def test_a_rollout_without_the_one_it_continues_is_refused():
+    page = {"type": "session_meta", "payload": {"history_base": {"thread_id": "earlier", "end_byte_offset": 9}}}
+    assert "continues 'earlier'" in str(read_session("s", [page, *turn("Q", "A")]).failure())
