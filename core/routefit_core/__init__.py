@@ -6,7 +6,7 @@ The public names are those below. `routefit_core.routing` has the step function,
 from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, Source
 from routefit_core.compaction.summaries import Summaries
 from routefit_core.compaction.timing import CompactionPolicy, summary_due
-from routefit_core.errors import BadInput, RoutefitError, SourceFailed
+from routefit_core.errors import BadInput, Remedy, RoutefitError, SourceFailed
 from routefit_core.fallback.evidence import Evidence
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import (
@@ -15,22 +15,20 @@ from routefit_core.fallback.outcomes import (
     Failed,
     MessageTooLong,
     NoRoute,
+    Outcome,
     Served,
     Spoilt,
     SummaryCall,
 )
-from routefit_core.fallback.policy import RoutingPolicy
 from routefit_core.fallback.preflight import Plan, plan_summary, preflight, rollover_due
-from routefit_core.fallback.step_outcome import Outcome
-from routefit_core.fallback.verdicts import Reason, Verdict
+from routefit_core.fallback.verdicts import Reason, RoutingPolicy, Verdict
 from routefit_core.references.block import References, render_references
 from routefit_core.references.budget import Budget, BudgetPolicy, Explicit, Floor, Scaled, reference_budget
+from routefit_core.references.citing import Mention, find_mentions
 from routefit_core.references.fitting import Snapshot, fit_session
-from routefit_core.references.mentions import Mention, find_mentions
 from routefit_core.references.search import SESSION_TOOL, search_session
-from routefit_core.remedies import Remedy
 from routefit_core.routes import Reading, Route
-from routefit_core.sessions.listing import ListedSession
+from routefit_core.sessions.folders import ListedSession
 from routefit_core.sessions.reading import read_session
 from routefit_core.sessions.session import Message, Session
 from routefit_core.wire.listings import read_listing

@@ -5,9 +5,7 @@ from typing import TypeAlias
 
 from attrs import evolve, field, frozen
 
-from routefit_core.checks import is_count
-from routefit_core.errors import BadInput, RoutefitError, portable, quoted
-from routefit_core.remedies import Advises, Remedy
+from routefit_core.errors import Advises, BadInput, Remedy, RoutefitError, is_count, portable, quoted
 from routefit_core.routes import Route
 
 

@@ -1,13 +1,19 @@
-"""What a `Failure` holds. Each is an exception, so the traceback of a failed `unwrap()` shows the cause."""
+"""What a `Failure` holds, what would cure it, and the checks of what callers give us.
+
+Each failure is an exception, so the traceback of a failed `unwrap()` shows the cause.
+"""
 
 import pickle
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 from returns.result import Failure, Result, Success
 
 T = TypeVar("T")
 E = TypeVar("E")
+MAX_COUNT = 2**53
 
 
 class RoutefitError(Exception):
@@ -52,3 +58,100 @@ def quoted(value: object) -> str:
     """Show an outside value in a message: on one line, short, and with no control characters."""
     shown = repr(value[:80] if isinstance(value, str) else value)
     return shown if len(shown) <= 80 else shown[:77] + "..."
+
+
+def is_count(value: object) -> TypeGuard[int]:
+    """Say whether this is a positive whole number that JSON holds exactly. `True` is not."""
+    return type(value) is int and 0 < value <= MAX_COUNT
+
+
+def as_number(value: object) -> object:
+    """Read 8000.0 and "8000" as 8000, which is how some encoders write it. Leave anything else as it is."""
+    if type(value) is float and value.is_integer():
+        return int(value)
+    return int(value) if type(value) is str and len(value) < 16 and value.isdecimal() else value
+
+
+def at_least(minimum: int) -> Callable[[object, Any, Any], None]:
+    """Make an attrs validator for whole numbers."""
+
+    def validate(_: object, attribute: Any, value: object) -> None:
+        if type(value) is not int or value < minimum:
+            raise BadInput(f"{attribute.name} must be a whole number of at least {minimum}, not {quoted(value)}")
+
+    return validate
+
+
+def exact_share(name: str, value: object) -> Fraction:
+    """Read a number from 0 to 1 as it was written: 0.29 is 29/100."""
+    if isinstance(value, bool) or not isinstance(value, int | float | Fraction) or not 0 <= value <= 1:
+        raise BadInput(f"{name} must be a number from 0 to 1, not {quoted(value)}")
+    return Fraction(str(value))
+
+
+def expect(name: str, value: object, kind: type[T]) -> T:
+    """Give back a value of the right class, or raise `BadInput`."""
+    if not isinstance(value, kind):
+        raise BadInput(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def expect_count(name: str, value: object) -> None:
+    if not is_count(value):
+        raise BadInput(f"{name} must be a positive whole number, not {quoted(value)}")
+
+
+class Remedy(Enum):
+    COMPACT = auto()
+    COMPACT_OR_LESS_OUTPUT = auto()
+    LESS_OUTPUT = auto()
+    SHORTER_SUMMARY = auto()
+    FEWER_SESSIONS = auto()
+    SMALLER_ATTACHMENTS = auto()
+    DROP_PIN = auto()
+    DROP_IMAGES = auto()
+    WAIT = auto()
+    CHECK_SERVER = auto()
+    CHECK_LOOKUP = auto()
+    DECLARE_WINDOW = auto()
+
+    @property
+    def is_compaction(self) -> bool:
+        return self in (Remedy.COMPACT, Remedy.COMPACT_OR_LESS_OUTPUT)
+
+
+_COMPACT = "Compact the conversation or roll over to a new one."
+_ADVICE = {
+    Remedy.COMPACT: _COMPACT,
+    Remedy.COMPACT_OR_LESS_OUTPUT: f"{_COMPACT} Or ask for fewer output tokens.",
+    Remedy.LESS_OUTPUT: "Ask for fewer output tokens.",
+    Remedy.SHORTER_SUMMARY: "Ask for a shorter summary, or summarise on another route.",
+    Remedy.FEWER_SESSIONS: "Cite fewer sessions.",
+    Remedy.SMALLER_ATTACHMENTS: "Send smaller attachments.",
+    Remedy.DROP_PIN: "Drop the pin to use it.",
+    Remedy.DROP_IMAGES: "Remove the images to use it.",
+    Remedy.WAIT: "Wait, or raise the quota.",
+    Remedy.CHECK_SERVER: "Check the server, the key and the request; this attempt's `error` has the details.",
+    Remedy.CHECK_LOOKUP: "Check its capacity service, or declare its window.",
+    Remedy.DECLARE_WINDOW: "Declare its window, or shorten the conversation.",
+}
+
+
+class Advises:
+    """The base of each record of a route that did not serve."""
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def remedy(self) -> Remedy | None: ...
+
+    @property
+    def needs_compaction(self) -> bool:
+        return self.remedy is not None and self.remedy.is_compaction
+
+    @property
+    def advice(self) -> str:
+        """The remedy as a sentence."""
+        return _ADVICE[self.remedy] if self.remedy else ""

@@ -6,8 +6,7 @@ from functools import cached_property
 import xxhash
 from attrs import field, frozen
 
-from routefit_core.checks import at_least
-from routefit_core.errors import BadInput, quoted
+from routefit_core.errors import BadInput, at_least, quoted
 
 UNNAMED = "unnamed"
 """The model of a framework's route that has no name. Nothing tells two apart, so they leave no evidence."""

@@ -3,15 +3,13 @@
 The framework adapters are `routefit.pydantic_ai` and `routefit.langchain`.
 """
 
-from routefit.agents.observer import Listenable, RouteObserver
+from routefit.agents.observer import Listenable, Listener, RouteObserver, Waterfall
 from routefit.agents.preparer import ReferencePreparer
-from routefit.agents.waterfall import Listener, Waterfall
 from routefit.router import Conversation, Router, Sender, SendOptions
-from routefit.runtime.adapting import AdapterOptions
-from routefit.runtime.metadata import outcome_of
+from routefit.runtime.adapting import AdapterOptions, outcome_of
 from routefit.senders import anthropic_messages, openai_chat, openai_responses
 from routefit.services.capacity import CapacityOption, CatalogOption, Service
-from routefit.services.folders import list_sessions
+from routefit.services.files import list_sessions
 from routefit.services.live import live_capacity
 from routefit.services.options import BudgetOptions, RouterOptions
 from routefit.services.sources import SessionSource

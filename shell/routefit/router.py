@@ -9,15 +9,14 @@ from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, cast, ov
 from attrs import frozen
 from returns.result import Failure, Result, Success
 
-from routefit.runtime.citing import run_session_tool
 from routefit.runtime.driver import Driver, Prober, Suspended
 from routefit.runtime.effects import Program, arun, run
 from routefit.services.options import RouterOptions, reject_unknown, set_up
-from routefit.services.sources import SessionSource, expect_source
+from routefit.services.sources import SessionSource, expect_source, run_session_tool
 from routefit.streams import SenderStream, Stream
 from routefit_core import BadInput, Ledger, NoRoute, Request, Route, Served, Summaries
 from routefit_core.errors import value_of
-from routefit_core.references.mentions import as_cited
+from routefit_core.references.citing import as_cited
 from routefit_core.routing import Answered, Done, Replied, Send, State, Summarise, Turn, begin
 from routefit_core.routing.state import Mentions
 from routefit_core.wire.prompts import read_request

@@ -2,7 +2,7 @@ import attrs
 import pytest
 
 from routefit_core import BadInput
-from routefit_core.checks import as_number, at_least, is_count
+from routefit_core.errors import as_number, at_least, is_count
 
 
 def test_a_count_is_a_positive_whole_number_that_json_holds_exactly():

@@ -8,17 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from returns.result import Result
+from routefit_core.sessions.logs import claude_code, codex, deepseek_harness
 
 from routefit_core import Capacity, Ledger, Missing, Refusal, Route, find_mentions, fit_session
-from routefit_core.fallback import stored_ledger
+from routefit_core.fallback import ledger
 from routefit_core.references.citing import entering_positions, find_citations
 from routefit_core.routing import overview
-from routefit_core.sessions import foreign, naming, reading, speech
-from routefit_core.sessions import listing as session_listing
-from routefit_core.sessions.lists import api, holders, langchain, pydantic_ai
-from routefit_core.sessions.logs import claude_code, codex, deepseek_harness
-from routefit_core.wire import catalogs, digests, listings, messages, refusals, replies, usage
-from routefit_core.wire import settings as wire_settings
+from routefit_core.sessions import claude_code, codex, deepseek_harness, folders, lists, reading, session
+from routefit_core.wire import catalogs, digests, listings, messages, prompts, refusals, replies, usage
 from routefit_core.wire.sizes import floor_tokens
 from tests.support.simulation import draft_of, prompt_of
 from tests.support.strategies import json_values
@@ -44,14 +41,14 @@ PARSERS = {
     listings: (listing, Capacity | Missing),
     catalogs: (catalogs.read_models_dev, Result),
     reading: (lambda value: reading.read_session("s", value).bind(lambda talk: fit_session(talk, 200)), Result),
-    stored_ledger: (
+    ledger: (
         lambda value: Ledger.from_json(json.dumps({"version": len(str(value)) % 3 + 1, "evidence": value})),
         Result,
     ),
     messages: (routable, tuple),
     digests: (lambda value: draft_of(value if isinstance(value, dict) else {"input": value}).sketch(), object),
     replies: (replies.read_response, replies.Answer | Refusal),
-    wire_settings: (lambda value: wire_settings.read_settings(value if isinstance(value, dict) else {}), object),
+    prompts: (lambda value: prompts.read_settings(value if isinstance(value, dict) else {}), object),
     overview: (lambda value: overview.read_saved(Route("a", "m"), value), Result),
 }
 
@@ -72,31 +69,31 @@ def test_no_parser_raises_on_any_json_value(module):
 TEXT = [{"type": "text", "text": "x"}]
 SAID = {"role": "user", "content": TEXT}
 SESSIONS = {
-    claude_code: [
+    "claude_code": [
         {"type": "user", "uuid": "a", "parentUuid": None, "message": SAID},
         {"type": "queue-operation", "operation": "enqueue", "content": "x"},
         {"type": "attachment", "parentUuid": "a", "attachment": {"type": "queued_command", "prompt": "x"}},
         {"type": "system", "uuid": "b", "subtype": "compact_boundary", "compactMetadata": {"preservedSegment": {}}},
         {"type": "assistant", "uuid": "c", "parentUuid": "b", "message": {"id": "a", "content": TEXT}},
     ],
-    codex: [
+    "codex": [
         {"type": "response_item", "payload": {"type": "message", **SAID}},
         {"type": "compacted", "payload": {"message": "x", "replacement_history": [SAID]}},
         {"type": "event_msg", "payload": {"type": "thread_rolled_back", "num_turns": 1}},
         {"type": "event_msg", "payload": {"type": "item_completed", "item": {"type": "UserMessage", "content": TEXT}}},
     ],
-    deepseek_harness: [
+    "deepseek_harness": [
         {"type": "session", "version": 0, "createdAt": 0},
         {"type": "user/message", "seq": 0, "surfaceOp": "append", "data": {"source": {"kind": "user"}, **SAID}},
         {"type": "text-chunks", "seq0": 1, "data": {"texts": ["x"]}},
         {"type": "assistant/message", "surfaceOp": {"start": 0, "end": 0}, "data": {"message": SAID}},
     ],
-    pydantic_ai: [
+    "pydantic_ai": [
         {"kind": "request", "parts": [{"part_kind": "tool-return"}, {"part_kind": "user-prompt", "content": ["x"]}]},
         [{"kind": "response", "run_id": "a", "parts": [{"part_kind": "compaction", "content": "x"}]}],
     ],
-    langchain: [{"values": {"messages": [{"type": "constructor", "id": ["HumanMessage"], "kwargs": SAID}]}}],
-    api: [SAID, {"choices": [{"message": SAID}]}, {"object": "response", "output": [SAID]}, ["user", "x"]],
+    "langchain": [{"values": {"messages": [{"type": "constructor", "id": ["HumanMessage"], "kwargs": SAID}]}}],
+    "api": [SAID, {"choices": [{"message": SAID}]}, {"object": "response", "output": [SAID]}, ["user", "x"]],
 }
 
 
@@ -106,17 +103,20 @@ def places(value):
         yield from places(value[key])
 
 
-@pytest.mark.parametrize("module", SESSIONS, ids=lambda module: module.__name__)
-def test_no_reader_raises_on_a_damaged_session(module):
+LOGS = {"claude_code": claude_code, "codex": codex, "deepseek_harness": deepseek_harness}
+
+
+@pytest.mark.parametrize("name", SESSIONS)
+def test_no_reader_raises_on_a_damaged_session(name):
     """Random values seldom get past a signature, so each run starts from a valid session."""
-    source = "".join(map(inspect.getsource, (module, speech, holders, foreign)))
+    source = "".join(map(inspect.getsource, (LOGS.get(name, lists), session, reading)))
     names = sorted({*re.findall(r'"([\w./-]+)"', source), "a", "b", "c"})
-    reading.read_session("s", SESSIONS[module]).unwrap()
+    reading.read_session("s", SESSIONS[name]).unwrap()
 
     @settings(max_examples=settings().max_examples * 3)
     @given(st.data())
     def check(data):
-        rows = json.loads(json.dumps(SESSIONS[module]))
+        rows = json.loads(json.dumps(SESSIONS[name]))
         for _ in range(data.draw(st.integers(1, 3))):
             holder, key = data.draw(st.sampled_from(list(places(rows))))
             if isinstance(holder, dict):
@@ -126,7 +126,7 @@ def test_no_reader_raises_on_a_damaged_session(module):
         at = data.draw(st.integers(0, len(saved)))
         for content in (saved, saved[:at], saved[:at] + data.draw(st.binary(max_size=3)) + saved[at:]):
             assert isinstance(reading.read_session_bytes("s", content), Result)
-            session_listing.glance(naming.SessionFile("s", ("s.jsonl",)), content, content[at:])
+            folders.glance(folders.SessionFile("s", ("s.jsonl",)), content, content[at:])
 
     check()
 

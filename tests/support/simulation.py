@@ -5,7 +5,7 @@ from returns.pipeline import is_successful
 from returns.result import Success
 
 from routefit_core import Ledger, Missing
-from routefit_core.fallback.fingerprints import Draft
+from routefit_core.fallback.evidence import Draft
 from routefit_core.routing import (
     Answered,
     Done,

@@ -7,9 +7,8 @@ from attrs import evolve, field, frozen
 
 from routefit_core.compaction.summaries import Gap, Summary
 from routefit_core.compaction.views import summary_lengths
-from routefit_core.wire.editing import user_message, with_cache_mark_of, with_text
 from routefit_core.wire.frames import without_reasoning
-from routefit_core.wire.messages import Speaker, speaker_in
+from routefit_core.wire.messages import Speaker, speaker_in, user_message, with_cache_mark_of, with_text
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.replies import Answer, Stop
 from routefit_core.wire.shapes import fields

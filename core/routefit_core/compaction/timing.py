@@ -7,11 +7,10 @@ from attrs import field, frozen, validators
 from returns.result import Result, Success
 
 from routefit_core.capacity import Capacity, Lookup
-from routefit_core.checks import at_least, expect
-from routefit_core.errors import BadInput, quoted
+from routefit_core.errors import BadInput, at_least, expect, quoted
 from routefit_core.fallback.evidence import Counted, Cut, Evidence, Habits, Refused
-from routefit_core.fallback.policy import DEFAULT_ROUTING, RoutingPolicy
 from routefit_core.fallback.preflight import own_capacity
+from routefit_core.fallback.verdicts import DEFAULT_ROUTING, RoutingPolicy
 from routefit_core.routes import Reading, Route
 
 _INSTRUCTION = (

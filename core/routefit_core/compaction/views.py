@@ -13,15 +13,17 @@ from routefit_core.compaction.summaries import Summary
 from routefit_core.references.citing import after_a_tool_call
 from routefit_core.references.search import SESSION_TOOL
 from routefit_core.wire.digests import settings_text
-from routefit_core.wire.editing import (
+from routefit_core.wire.frames import Quote, framed_summary, unframed_summary, without_blocks
+from routefit_core.wire.messages import (
+    Entry,
+    Speaker,
     only_compaction,
+    read_entry,
     user_message,
     with_changed_results,
     with_text,
     without_bound_thinking,
 )
-from routefit_core.wire.frames import Quote, framed_summary, unframed_summary, without_blocks
-from routefit_core.wire.messages import Entry, Speaker, read_entry
 from routefit_core.wire.prompts import Line, Prompt
 from routefit_core.wire.sizes import size_of, text_bytes, utf8_bytes
 

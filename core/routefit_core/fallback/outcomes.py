@@ -1,15 +1,16 @@
 """What a routed request comes to."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, Generic, TypeAlias, TypeVar
 
+import msgspec
 from attrs import field, frozen
 
 from routefit_core.capacity import Capacity, LookupFailed
-from routefit_core.errors import RoutefitError, portable
+from routefit_core.errors import Advises, Remedy, RoutefitError, portable
 from routefit_core.fallback.verdicts import Verdict
 from routefit_core.references.block import References
-from routefit_core.remedies import Advises, Remedy
 from routefit_core.routes import Reading, Route
 from routefit_core.wire.prompts import Request
 from routefit_core.wire.refusals import Refusal
@@ -192,3 +193,53 @@ class Served(Generic[ResponseT]):
             self.rollover_due and "rollover is due",
         ]
         return f"{self.route}: served, {', '.join(str(note) for note in notes if note)}"
+
+
+@frozen
+class Outcome:
+    """Who answered, which routes were passed over, and how full the window is. Its routes have no endpoint."""
+
+    route: Route
+    skips: tuple[Route, ...]
+    prompt_tokens: int | None
+    window_tokens: int | None
+    truncated: bool
+    rollover_due: bool
+    summary_due: bool
+    summarised_messages: int
+    summary_failed: bool = False
+
+
+def outcome_fields(served: Served[object]) -> dict[str, Any]:
+    """The fields of an `Outcome`, as JSON values."""
+    passed = dict.fromkeys(attempt.route for attempt in served.attempts)
+    return {
+        "route": _name(served.route),
+        "skips": [_name(route) for route in passed if route and route != served.route],
+        "prompt_tokens": served.reading.tokens if served.reading else None,
+        "window_tokens": served.capacity.limit_tokens if served.capacity else None,
+        "truncated": served.truncated,
+        "rollover_due": served.rollover_due,
+        "summary_due": served.summary_due,
+        "summarised_messages": served.compaction.messages if served.compaction else 0,
+        "summary_failed": bool(served.compaction and served.compaction.has_failed),
+    }
+
+
+def read_outcome(stored: object) -> Outcome | None:
+    """Read what `outcome_fields` gave. Front ends hand it back, so anything else is `None`."""
+    try:
+        return msgspec.convert(_with_routes(stored), Outcome) if isinstance(stored, Mapping) else None
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return None
+
+
+def _name(route: Route) -> str:
+    return f"{route.provider}/{route.model}"
+
+
+def _with_routes(stored: Mapping[str, Any]) -> dict[str, Any]:
+    def parts(name: str) -> dict[str, str]:
+        return dict(zip(("provider", "model"), name.split("/", 1), strict=True))
+
+    return {**stored, "route": parts(stored["route"]), "skips": list(map(parts, stored["skips"]))}

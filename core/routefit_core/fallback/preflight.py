@@ -6,11 +6,9 @@ from attrs import frozen
 from returns.result import Failure, Result, Success
 
 from routefit_core.capacity import Capacity, Lookup, checked, expect_lookup
-from routefit_core.checks import expect, expect_count
-from routefit_core.errors import BadInput
+from routefit_core.errors import BadInput, expect, expect_count
 from routefit_core.fallback.outcomes import NoRoute
-from routefit_core.fallback.policy import DEFAULT_ROUTING, RoutingPolicy
-from routefit_core.fallback.verdicts import Verdict, judge
+from routefit_core.fallback.verdicts import DEFAULT_ROUTING, RoutingPolicy, Verdict, judge
 from routefit_core.routes import Reading, Route
 
 

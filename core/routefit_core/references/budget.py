@@ -7,7 +7,7 @@ from attrs import field, frozen, validators
 from returns.result import Failure, Result, Success
 
 from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, checked, expect_lookup
-from routefit_core.checks import at_least, exact_share, expect
+from routefit_core.errors import at_least, exact_share, expect
 
 FLOOR_BYTES = 65_536
 BYTES_PER_TOKEN = 4

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from attrs import evolve, frozen
 from returns.result import Failure, Result, Success
 
-from routefit_core.checks import as_number
-from routefit_core.errors import BadInput, quoted
+from routefit_core.errors import BadInput, as_number, quoted
 from routefit_core.sessions.session import Session
 from routefit_core.wire.frames import without_blocks
 from routefit_core.wire.messages import Speaker

@@ -14,16 +14,20 @@ from returns.result import Result
 
 from routefit_core.capacity import Capacity, Missing
 from routefit_core.errors import BadInput
+from routefit_core.references.block import Placed, mentions_of, remembered, render_citations
 from routefit_core.references.budget import BudgetPolicy
-from routefit_core.references.citing import Citation, Rendering, entering_positions, find_citations, session_key
-from routefit_core.references.excerpts import Excerpt
-from routefit_core.references.fitting import Snapshot
-from routefit_core.references.mentions import find_mentions
-from routefit_core.references.placing import Placed, mentions_of, remembered, render_citations
+from routefit_core.references.citing import (
+    Citation,
+    Rendering,
+    entering_positions,
+    find_citations,
+    find_mentions,
+    session_key,
+)
+from routefit_core.references.fitting import Excerpt, Snapshot
 from routefit_core.sessions.session import Message, Session
-from routefit_core.wire.editing import with_changed_speech
 from routefit_core.wire.frames import BLOCK_WARNING, STAGE_CLOSING, STAGE_MARK, STAGE_OPENING, stages_in, without_blocks
-from routefit_core.wire.messages import Speaker
+from routefit_core.wire.messages import Speaker, with_changed_speech
 from routefit_core.wire.prompts import Prompt
 
 LARGEST_WINDOW = Capacity(2**21)

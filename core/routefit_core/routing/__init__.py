@@ -9,7 +9,7 @@
     Probe: route, request     -> Probed
 """
 
-from routefit_core.routing.actions import (
+from routefit_core.routing.state import (
     Action,
     Answered,
     Done,
@@ -26,8 +26,8 @@ from routefit_core.routing.actions import (
     Send,
     State,
     Summarise,
+    Turn,
 )
-from routefit_core.routing.state import Turn
 from routefit_core.routing.transitions import begin, step
 
 __all__ = [

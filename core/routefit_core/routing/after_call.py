@@ -6,19 +6,34 @@ from attrs import evolve, frozen
 
 from routefit_core.compaction.timing import DEFAULT_COMPACTION, is_due
 from routefit_core.compaction.views import WHOLE
-from routefit_core.fallback.estimates import FIRST_SCALE, cutting_limit, is_doubtful
-from routefit_core.fallback.evidence import Counted, Cut, Evidence, Finding, LearnedLimit, Refused, Rejected, window_of
-from routefit_core.fallback.fingerprints import Draft
+from routefit_core.errors import Remedy
+from routefit_core.fallback.cuts import (
+    FIRST_SCALE,
+    cutting_limit,
+    is_doubtful,
+    is_empty_from_a_full_window,
+    judge_count,
+    most_tokens,
+    no_window_explains,
+)
+from routefit_core.fallback.evidence import (
+    Counted,
+    Cut,
+    Draft,
+    Evidence,
+    Finding,
+    LearnedLimit,
+    Refused,
+    Rejected,
+    window_of,
+)
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Compaction, Failed, Served, Spoilt
-from routefit_core.fallback.spoilage import is_empty_from_a_full_window, judge_count, most_tokens, no_window_explains
-from routefit_core.references.placing import remembered, renderings_of
-from routefit_core.remedies import Remedy
+from routefit_core.references.block import remembered, renderings_of
 from routefit_core.routes import Reading, Route
-from routefit_core.routing.actions import Replied, Send
 from routefit_core.routing.before_call import prepare_call
 from routefit_core.routing.retries import remedy_for
-from routefit_core.routing.state import Call, CutAnswer, Fit, Progress, Turn
+from routefit_core.routing.state import Call, CutAnswer, Fit, Progress, Replied, Send, Turn
 from routefit_core.wire.prompts import read_request
 from routefit_core.wire.refusals import Refusal
 from routefit_core.wire.replies import Answer

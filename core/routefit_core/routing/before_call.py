@@ -6,14 +6,12 @@ from returns.result import Failure, Result, Success
 from routefit_core.compaction.summaries import Summary, summary_for
 from routefit_core.compaction.views import view_of
 from routefit_core.errors import BadInput
-from routefit_core.fallback.estimates import cutting_limit, estimate_of, scale_of
-from routefit_core.fallback.evidence import Counted, Cut, Refused, Rejected, finding_for, has_more_room, is_fresh
-from routefit_core.fallback.fingerprints import Draft
+from routefit_core.fallback.cuts import Baseline, baseline_for, cutting_limit, estimate_of, from_nothing, scale_of
+from routefit_core.fallback.evidence import Counted, Cut, Draft, Refused, Rejected, finding_for, has_more_room, is_fresh
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.spoilage import Baseline, baseline_for, from_nothing
 from routefit_core.fallback.verdicts import Reason, Verdict, is_blind, judge
+from routefit_core.references.block import Placed, render_citations, with_blocks
 from routefit_core.references.citing import Citation, checked_citations, entering_positions, find_citations, with_ids
-from routefit_core.references.placing import Placed, render_citations, with_blocks
 from routefit_core.references.staging import Unstaged, unstaged
 from routefit_core.routes import UNNAMED, Reading, Route
 from routefit_core.routing.state import Call, Fit, Mentions, Progress, Round, Shaped, Try, Turn

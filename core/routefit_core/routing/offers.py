@@ -6,16 +6,15 @@ from attrs import evolve
 
 from routefit_core.capacity import Lookup, LookupFailed, Missing, Source
 from routefit_core.errors import BadInput
-from routefit_core.fallback.estimates import scale_of
+from routefit_core.fallback.cuts import scale_of
 from routefit_core.fallback.evidence import Window, window_of
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.policy import RoutingPolicy
+from routefit_core.fallback.verdicts import RoutingPolicy
+from routefit_core.references.block import Placed
 from routefit_core.references.budget import BudgetPolicy
-from routefit_core.references.placing import Placed
 from routefit_core.references.staging import staged, unstaged
 from routefit_core.routes import Route
-from routefit_core.routing.actions import Paused, State
-from routefit_core.routing.state import Round, Try
+from routefit_core.routing.state import Paused, Round, State, Try
 from routefit_core.routing.transitions import next_try
 from routefit_core.wire.prompts import Prompt, Request
 

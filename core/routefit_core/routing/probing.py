@@ -3,11 +3,9 @@
 from attrs import evolve
 
 from routefit_core.capacity import Capacity
-from routefit_core.fallback.evidence import LearnedLimit, is_fresh
-from routefit_core.fallback.fingerprints import Draft
-from routefit_core.fallback.spoilage import LEAST_WINDOW_TOKENS, most_tokens
-from routefit_core.routing.actions import Probe, Probed, Replied, Send, Summarise
-from routefit_core.routing.state import Call, Fit, Progress, Turn
+from routefit_core.fallback.cuts import LEAST_WINDOW_TOKENS, most_tokens
+from routefit_core.fallback.evidence import Draft, LearnedLimit, is_fresh
+from routefit_core.routing.state import Call, Fit, Probe, Probed, Progress, Replied, Send, Summarise, Turn
 from routefit_core.wire.listings import read_listing
 from routefit_core.wire.ollama import probe_of, read_probe
 

@@ -8,14 +8,13 @@ from returns.pipeline import is_successful
 
 from routefit_core.compaction.timing import Room, room_of
 from routefit_core.compaction.views import least_view_bytes, summary_lengths
-from routefit_core.fallback.estimates import FIRST_SCALE, estimate_of
+from routefit_core.errors import Remedy
+from routefit_core.fallback.cuts import FIRST_SCALE, estimate_of
 from routefit_core.fallback.outcomes import Failed, MessageTooLong, NoRoute, Spoilt
 from routefit_core.references.budget import Explicit
-from routefit_core.remedies import Remedy
 from routefit_core.routes import Route
-from routefit_core.routing.actions import Send
 from routefit_core.routing.before_call import shape
-from routefit_core.routing.state import Call, Progress, Round, Shortening, Try, Turn
+from routefit_core.routing.state import Call, Progress, Round, Send, Shortening, Try, Turn
 from routefit_core.wire.messages import Entry
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.refusals import Refusal

@@ -1,29 +1,32 @@
-"""A turn, and what the step function knows about it so far."""
+"""A turn, what the step function knows about it so far, what it asks a driver to do, and what the driver reports."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, IntEnum, auto
+from typing import Any, TypeAlias
 
 from attrs import field, frozen
+from returns.result import Result
 
-from routefit_core.capacity import Capacity, Missing
+from routefit_core.capacity import Capacity, Lookup, Missing
+from routefit_core.compaction.asking import Piece
 from routefit_core.compaction.summaries import Summaries, Summary
 from routefit_core.compaction.timing import CompactionPolicy
 from routefit_core.compaction.views import View
-from routefit_core.fallback.estimates import Estimate
-from routefit_core.fallback.evidence import Window, window_of
-from routefit_core.fallback.fingerprints import Draft
+from routefit_core.errors import BadInput
+from routefit_core.fallback.cuts import Baseline, Estimate
+from routefit_core.fallback.evidence import Draft, Window, window_of
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.outcomes import Attempt, Compaction, Failed, Served, Spoilt
-from routefit_core.fallback.policy import DEFAULT_ROUTING, RoutingPolicy
-from routefit_core.fallback.spoilage import Baseline
+from routefit_core.fallback.outcomes import Attempt, Compaction, Failed, NoRoute, Served, Spoilt
+from routefit_core.fallback.verdicts import DEFAULT_ROUTING, RoutingPolicy, Verdict
+from routefit_core.references.block import Placed, References
 from routefit_core.references.budget import DEFAULT_BUDGET, BudgetPolicy
-from routefit_core.references.citing import Citation
-from routefit_core.references.excerpts import Excerpt
-from routefit_core.references.mentions import Mention
-from routefit_core.references.placing import Placed
+from routefit_core.references.citing import Citation, Mention
+from routefit_core.references.fitting import Excerpt
 from routefit_core.references.staging import Unstaged
 from routefit_core.routes import Route
+from routefit_core.sessions.session import Session
 from routefit_core.wire.prompts import Prompt, Request
+from routefit_core.wire.replies import Reply
 
 
 class Owner(Enum):
@@ -232,3 +235,164 @@ class Progress:
 
     def window(self, turn: Turn, route: Route) -> Window:
         return window_of(self.lookups.get(route, Missing.CAPACITY), self.ledger.limit(route), turn.now, turn.policy)
+
+
+@frozen
+class LookUp:
+    """Find a route's capacity."""
+
+    route: Route
+
+
+@frozen
+class Read:
+    """Read the cited sessions."""
+
+    mentions: tuple[Mention, ...]
+
+
+@frozen
+class Calling:
+    """An action that calls a route. Send `request`, or build a framework's own request from `prompt`."""
+
+    call: Call = field(repr=False)
+
+    @property
+    def route(self) -> Route:
+        return self.call.route
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.call.prompt
+
+    @property
+    def request(self) -> dict[str, Any]:
+        return self.prompt.request
+
+
+@frozen
+class Send(Calling):
+    """Ask a route for the turn's answer. `verdict` says why it is tried."""
+
+    verdict: Verdict
+    shaped: Shaped = field(repr=False)
+
+    @property
+    def references(self) -> References | None:
+        return self.shaped.placed[-1].references if self.shaped.placed else None
+
+
+@frozen
+class Summarise(Calling):
+    """Ask a route for a summary of its cached view, or of a `piece` of transcript. The user never sees the answer.
+
+    If the turn is a stream, stream this too, and report the list of all its events.
+    """
+
+    piece: Piece | None
+
+
+@frozen
+class Probe(Calling):
+    """Ask Ollama whether a request fits, with `PROBE_FLAG` in the body. If it `wants_window`, get `/api/ps` too.
+
+    `waiting` is the call that it is about, and `reply` what came of that if it has been made already.
+    """
+
+    wants_window: bool
+    waiting: Send | Summarise = field(repr=False)
+    reply: "Replied | None" = field(repr=False)
+
+
+@frozen
+class Done:
+    result: Result[Served[Any], NoRoute | BadInput]
+
+
+@frozen
+class Propagate:
+    """The sender raised something that is no provider's error. Raise it."""
+
+    error: Exception = field(repr=False)
+
+
+@frozen
+class Paused:
+    """A framework walks the chain, and it is its move. `wanted` is a route that it should offer again."""
+
+    wanted: Route | None = None
+
+
+@frozen
+class Loaded:
+    """What came of reading each mention, in order."""
+
+    sessions: Sequence[Result[Session, BadInput]]
+
+
+@frozen
+class Answered:
+    """A response, or a stream's events. Once the user has seen content it is `committed`, and can't fall back."""
+
+    response: object = field(repr=False)
+    committed: bool = False
+
+
+@frozen
+class Raised:
+    error: Exception = field(repr=False)
+
+
+@frozen
+class Replied:
+    """What `Answered` and `Raised` are read into. A driver that has read the response or error itself reports this.
+
+    `received` is what the model really got, if something changed the request after it was sent.
+    """
+
+    reply: Reply
+    response: object = field(repr=False)
+    committed: bool = False
+    received: Request | None = field(default=None, repr=False)
+
+
+@frozen
+class Probed:
+    """The responses to a probe and to `/api/ps`. One that failed, or was not asked for, is `None`."""
+
+    rendered: object = field(repr=False)
+    running: object = field(repr=False)
+
+
+Action: TypeAlias = LookUp | Read | Send | Summarise | Probe | Done | Propagate | Paused
+Event: TypeAlias = Lookup | Loaded | Answered | Raised | Replied | Probed
+
+
+@frozen
+class State:
+    """Keep the last state's `ledger` and `summaries` for the conversation's next turn."""
+
+    turn: Turn
+    progress: Progress
+    action: Action
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.progress.ledger
+
+    @property
+    def summaries(self) -> Summaries:
+        return self.progress.summaries
+
+    @property
+    def attempts(self) -> tuple[Attempt, ...]:
+        return self.progress.attempts
+
+    @property
+    def served(self) -> Served[object] | None:
+        """The answer, if the turn ended with one."""
+        return self.action.result.value_or(None) if isinstance(self.action, Done) else None
+
+    @property
+    def failure(self) -> NoRoute | BadInput | None:
+        return self.action.result.swap().value_or(None) if isinstance(self.action, Done) else None

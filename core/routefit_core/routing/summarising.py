@@ -19,12 +19,11 @@ from routefit_core.compaction.views import (
     summary_lengths,
     view_of,
 )
+from routefit_core.errors import Remedy
 from routefit_core.fallback.evidence import Counted, is_about
 from routefit_core.fallback.outcomes import Failed, Spoilt, SummaryCall
 from routefit_core.fallback.verdicts import Verdict
-from routefit_core.remedies import Remedy
 from routefit_core.routes import Reading, Route
-from routefit_core.routing.actions import LookUp, Replied, Send, Summarise
 from routefit_core.routing.after_call import (
     SILENT_OVERFLOW,
     as_received,
@@ -34,7 +33,19 @@ from routefit_core.routing.after_call import (
 )
 from routefit_core.routing.before_call import judge_route, shape
 from routefit_core.routing.retries import may_be_size, remedy_for, room_now, with_too_long
-from routefit_core.routing.state import Call, Fit, Output, Progress, Try, Turn, Writing
+from routefit_core.routing.state import (
+    Call,
+    Fit,
+    LookUp,
+    Output,
+    Progress,
+    Replied,
+    Send,
+    Summarise,
+    Try,
+    Turn,
+    Writing,
+)
 from routefit_core.routing.summary_calls import reserve_for, summary_call
 from routefit_core.wire.digests import history_digests
 from routefit_core.wire.messages import Speaker

@@ -11,10 +11,9 @@ from routefit_core.compaction.timing import DEFAULT_COMPACTION
 from routefit_core.compaction.views import summary_lengths
 from routefit_core.fallback.verdicts import Reason
 from routefit_core.routes import Route
-from routefit_core.routing.actions import Summarise
 from routefit_core.routing.before_call import judge_route, prepare_call, shape
 from routefit_core.routing.retries import room_now
-from routefit_core.routing.state import Call, Output, Progress, Try, Turn, Writing
+from routefit_core.routing.state import Call, Output, Progress, Summarise, Try, Turn, Writing
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.sizes import size_of, text_bytes, utf8_bytes
 from routefit_core.wire.summary_rules import for_summary

@@ -12,31 +12,13 @@ from attrs import evolve
 from returns.result import Failure, Result, Success
 
 from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, checked, with_asked_window
-from routefit_core.checks import is_count
 from routefit_core.compaction.summaries import Summaries
-from routefit_core.errors import BadInput, quoted
+from routefit_core.errors import BadInput, is_count, quoted
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Attempt, Failed, MessageTooLong
 from routefit_core.fallback.verdicts import Reason, Verdict
-from routefit_core.references.placing import excerpts_of, mentions_of
+from routefit_core.references.block import excerpts_of, mentions_of
 from routefit_core.routes import Route
-from routefit_core.routing.actions import (
-    Answered,
-    Done,
-    Event,
-    Loaded,
-    LookUp,
-    Paused,
-    Probe,
-    Probed,
-    Propagate,
-    Raised,
-    Read,
-    Replied,
-    Send,
-    State,
-    Summarise,
-)
 from routefit_core.routing.after_call import SILENT_OVERFLOW, Accept, FallBack, after_a_skip, assess
 from routefit_core.routing.before_call import (
     LATER_ROUNDS,
@@ -50,14 +32,29 @@ from routefit_core.routing.before_call import (
 from routefit_core.routing.probing import after_probe, needs_probe, probe_for
 from routefit_core.routing.retries import LEAST_OUTPUT_TOKENS, failure_of, next_view, plan_retry
 from routefit_core.routing.state import (
+    Answered,
     Call,
     Compacting,
+    Done,
+    Event,
     Fit,
+    Loaded,
+    LookUp,
     Mentions,
     Owner,
+    Paused,
+    Probe,
+    Probed,
     Progress,
+    Propagate,
+    Raised,
+    Read,
+    Replied,
     Round,
+    Send,
     Shaped,
+    State,
+    Summarise,
     Try,
     Turn,
     Writing,

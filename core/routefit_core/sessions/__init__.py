@@ -1,1 +1,1 @@
-"""Saved conversations in, a `Session` out. `lists` reads lists of messages, and `logs` the logs of coding agents."""
+"""Saved conversations in, a `Session` out. `lists` reads lists of messages, and each tool's log has its own reader."""

@@ -13,8 +13,7 @@ from attrs import frozen
 from returns.result import Failure, Result, Success
 
 from routefit_core.capacity import Capacity, Missing, Source
-from routefit_core.checks import is_count
-from routefit_core.errors import BadInput
+from routefit_core.errors import BadInput, is_count
 from routefit_core.routes import Route
 from routefit_core.wire.shapes import dig, entries, fields, text_of
 

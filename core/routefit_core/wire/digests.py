@@ -9,8 +9,7 @@ import msgspec
 import xxhash
 from attrs import field, frozen
 
-from routefit_core.wire.prompts import Prompt
-from routefit_core.wire.settings import Settings
+from routefit_core.wire.prompts import Prompt, Settings
 from routefit_core.wire.shapes import fields
 
 _STATEFUL_TYPES = ("compaction", "item_reference")

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from routefit_core.capacity import Capacity, Missing, Source
-from routefit_core.checks import as_number, is_count
+from routefit_core.errors import as_number, is_count
 from routefit_core.wire.refusals import read_error
 from routefit_core.wire.shapes import dig, entries, fields, text_of
 

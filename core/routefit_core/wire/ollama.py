@@ -7,8 +7,7 @@ from typing import Any
 import xxhash
 
 from routefit_core.routes import Route
-from routefit_core.wire.editing import user_message
-from routefit_core.wire.messages import Entry
+from routefit_core.wire.messages import Entry, user_message
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.shapes import dig, entries, fields, text_of
 from routefit_core.wire.sizes import system_entries

@@ -1,4 +1,4 @@
-"""A request as routing sees it: the keyword arguments of some API, without the model."""
+"""A request as routing sees it: the messages, and the settings that matter, among some API's keyword arguments."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -7,16 +7,132 @@ from typing import Any, TypeAlias
 from attrs import evolve, field, frozen
 from returns.result import Failure, Result, Success
 
-from routefit_core.errors import BadInput
-from routefit_core.wire.editing import with_text
-from routefit_core.wire.messages import Entry, Speaker, read_entry
-from routefit_core.wire.settings import Settings, read_settings, with_output
+from routefit_core.errors import BadInput, is_count
+from routefit_core.wire.messages import Entry, Speaker, read_entry, with_text
+from routefit_core.wire.shapes import dig, entries, fields
 
+OUTPUT_KEYS = frozenset({
+    "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict",
+    "maxOutputTokens", "maxTokens",
+})  # fmt: skip
+OUTPUT_HOLDERS = frozenset({"config", "generation_config", "generationConfig", "inferenceConfig", "options"})
+# Besides the messages, these settings put text in the prompt or change the room for it.
+_PROMPTING = frozenset({
+    "system", "instructions", "system_instruction", "systemInstruction", "tools", "functions", "tool_choice",
+    "function_call", "tool_config", "toolConfig", "mcp_servers", "documents", "response_format", "text", "format",
+    "output_config", "output_format", "thinking", "think", "reasoning", "reasoning_effort", "chat_template_kwargs",
+    "config", "options", "extra_body", "betas", "num_ctx",
+})  # fmt: skip
+# With these the server adds to the prompt, or takes from it, out of our sight.
+_STATEFUL = frozenset({
+    "previous_response_id", "previous_message_id", "conversation", "prompt", "context", "context_management",
+    "cached_content", "cachedContent", "truncation", "truncate", "truncate_prompt_tokens", "transforms", "plugins",
+    "conversation_id", "web_search_options", "search_parameters", "enable_search",
+})  # fmt: skip
+_COMMON_WORDS = ("prompt", "context", "config", "options", "text", "format", "tools")
+_THINKING_BUDGETS = (
+    ("thinking", "budget_tokens"),
+    ("reasoning", "max_tokens"),
+    ("extra_body", "thinking", "budget_tokens"),
+    ("extra_body", "reasoning", "max_tokens"),
+    ("thinking_budget",),
+    ("thinking_config", "thinking_budget"),
+    ("config", "thinking_config", "thinking_budget"),
+    ("generationConfig", "thinkingConfig", "thinkingBudget"),
+    ("additionalModelRequestFields", "thinking", "budget_tokens"),
+    ("additional_model_request_fields", "thinking", "budget_tokens"),
+    ("additional_model_requests_fields", "thinking", "budget_tokens"),
+)
+_RELEVANT = _PROMPTING | _STATEFUL | OUTPUT_KEYS | OUTPUT_HOLDERS | {"extra_headers"}
+_RELEVANT |= {path[0] for path in _THINKING_BUDGETS}
 Request: TypeAlias = Mapping[str, Any]
 Line: TypeAlias = tuple[int | None, Any]
 """A message, after the position in the host's history that it comes from. A message of routefit's own has none."""
 
 _CONVERSATION_KEYS = ("messages", "input", "contents")
+
+
+@frozen
+class Settings:
+    """What a request asks for besides its messages.
+
+    `prompting` holds the settings that put text in the prompt or change the room for it, such as tools.
+    `leaves_evidence` is false when no count can be tied to the request, as when the server holds part of the prompt.
+    `thinking_tokens` is a budget that is paid out of the output, which must be larger.
+    `window_tokens` is the window that the request itself asks Ollama for.
+    """
+
+    prompting: Mapping[str, Any] = field(factory=dict, repr=False)
+    output_tokens: int | None = None
+    leaves_evidence: bool = True
+    thinking_tokens: int = field(default=0, repr=False)
+    window_tokens: int | None = field(default=None, repr=False)
+
+
+_NONE_SET = Settings()
+
+
+def read_settings(request: Mapping[str, Any]) -> Settings:
+    """Read a request's keyword arguments.
+
+    >>> read_settings({"max_tokens": 9, "previous_response_id": "r", "temperature": 1})
+    Settings(output_tokens=9, leaves_evidence=False)
+    """
+    if _RELEVANT.isdisjoint(request):
+        return _NONE_SET
+    prompting = {key: request[key] for key in _PROMPTING.intersection(request) if request[key]}
+    if beta := dig(request.get("extra_headers"), "anthropic-beta"):  # It can widen the window.
+        prompting["beta"] = beta
+    holders = [request, *(fields(request[name]) for name in OUTPUT_HOLDERS.intersection(request))]
+    asked = [holder[key] for holder in holders for key in OUTPUT_KEYS.intersection(holder)]
+    # No output at all only warms a cache.
+    amounts = [tokens for tokens in asked if is_count(tokens) or (type(tokens) is int and not tokens)]
+    budgets = [tokens for path in _THINKING_BUDGETS if path[0] in request and is_count(tokens := dig(request, *path))]
+    window_tokens = next(filter(is_count, (dig(request, "options", "num_ctx"), request.get("num_ctx"))), None)
+    return Settings(
+        prompting, min(amounts, default=None), not _is_stateful(request), max(budgets, default=0), window_tokens
+    )
+
+
+def with_output(request: Mapping[str, Any], tokens: int) -> dict[str, Any]:
+    """Copy a request, with this much output wherever it asks for some.
+
+    >>> with_output({"max_tokens": 900, "options": {"num_predict": 900}}, 50)
+    {'max_tokens': 50, 'options': {'num_predict': 50}}
+    """
+
+    def changes(holder: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: tokens for key in OUTPUT_KEYS.intersection(holder) if is_count(holder[key])}
+
+    holders = {name: fields(request[name]) for name in OUTPUT_HOLDERS.intersection(request)}
+    inner = {name: {**holder, **changes(holder)} for name, holder in holders.items() if changes(holder)}
+    return {**request, **changes(request), **inner}
+
+
+def under_api_names(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick from a framework's settings those that `read_settings` knows, and drop the provider's prefix from each.
+
+    >>> under_api_names({"openai_truncation": "auto", "seed": 1})
+    {'truncation': 'auto'}
+    """
+    picked = {}
+    for name, value in settings.items():
+        if value is not None:
+            key = name if name in _RELEVANT else name.partition("_")[2]
+            if key in _RELEVANT and (key == name or key not in _COMMON_WORDS):
+                picked[key] = value
+    return picked
+
+
+def _is_stateful(request: Mapping[str, Any]) -> bool:
+    for settings in (request, fields(request.get("extra_body")), fields(request.get("config"))):
+        for key in _STATEFUL.intersection(settings):
+            value = settings[key]
+            if key == "plugins":
+                value = any(dig(plugin, "id") in ("context-compression", "web") for plugin in entries(value))
+            if (value and value != "disabled") or (key == "web_search_options" and value == {}):
+                return True
+    return False
 
 
 @frozen

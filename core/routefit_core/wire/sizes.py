@@ -8,8 +8,7 @@ from attrs import frozen
 from routefit_core.wire.digests import settings_text
 from routefit_core.wire.frames import without_reasoning
 from routefit_core.wire.messages import Entry, Speaker, read_parts
-from routefit_core.wire.prompts import Prompt
-from routefit_core.wire.settings import Settings
+from routefit_core.wire.prompts import Prompt, Settings
 from routefit_core.wire.shapes import entries
 
 _HAN = "\u3400-\u9fff"

@@ -6,9 +6,8 @@ from typing import Any
 from attrs import evolve, frozen
 
 from routefit_core.routes import Route
-from routefit_core.wire.editing import has_bare_blocks, without_bound_thinking
-from routefit_core.wire.prompts import Prompt
-from routefit_core.wire.settings import OUTPUT_HOLDERS, read_settings
+from routefit_core.wire.messages import has_bare_blocks, without_bound_thinking
+from routefit_core.wire.prompts import OUTPUT_HOLDERS, Prompt, read_settings
 from routefit_core.wire.shapes import dig, entries, fields, text_of
 
 

@@ -7,8 +7,7 @@ from typing import Any
 from attrs import field, frozen
 from returns.result import Failure, Result, Success
 
-from routefit_core.checks import MAX_COUNT, as_number, is_count
-from routefit_core.errors import RoutefitError
+from routefit_core.errors import MAX_COUNT, RoutefitError, as_number, is_count
 from routefit_core.routes import Reading, Route
 from routefit_core.wire.shapes import dig, entries, fields, text_of
 

@@ -10,10 +10,9 @@ from routefit.runtime.effects import Program, arun, run
 from routefit.services.options import BudgetOptions, set_up
 from routefit.services.sources import SessionSource, expect_source, read_each
 from routefit_core import BadInput, LookupFailed, Mention, Missing, References, Route
-from routefit_core.checks import expect
-from routefit_core.errors import collect
+from routefit_core.errors import collect, expect
 from routefit_core.references.block import references_for
-from routefit_core.references.mentions import select_sources
+from routefit_core.references.citing import select_sources
 
 Prepared: TypeAlias = Result[References | None, BadInput | LookupFailed]
 

@@ -6,21 +6,34 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
+from io import BufferedReader
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from routefit.cli import report
-from routefit.cli.inputs import read_named_sessions
 from routefit.runtime.effects import run
 from routefit.services import files
 from routefit.services.capacity import catalogs_from, look_up, services_from
-from routefit.services.folders import list_sessions
-from routefit_core import BadInput, BudgetPolicy, Capacity, LookupFailed, Reading, Route, RoutefitError
-from routefit_core.checks import MAX_COUNT
-from routefit_core.errors import quoted, value_of
+from routefit.services.files import list_sessions, read_file, read_stream
+from routefit.services.sources import read_each
+from routefit_core import (
+    BadInput,
+    BudgetPolicy,
+    Capacity,
+    LookupFailed,
+    Mention,
+    Reading,
+    Route,
+    RoutefitError,
+    Session,
+)
+from routefit_core.errors import MAX_COUNT, quoted, value_of
 from routefit_core.references.budget import DEFAULT_BUDGET
 from routefit_core.routing.overview import Observed, Overview, overview, read_saved
+from routefit_core.sessions.folders import without_ending
+from routefit_core.sessions.reading import read_session_bytes
 from routefit_core.wire.documents import parse_body
 
 _ROUTE_HELP = "PROVIDER/MODEL, with =WINDOW in tokens to declare its window"
@@ -180,3 +193,30 @@ def _readings(specs: Sequence[str], chain: dict[Route, Capacity | None]) -> dict
 def _saved(route: Route, path: Path) -> Observed:
     saved = value_of(files.read_file(path, parse_body))
     return value_of(read_saved(route, saved).alt(lambda error: files.problem(path, error)))
+
+
+def read_named_sessions(names: Sequence[str]) -> Sequence[Session]:
+    if names and names[0] != "-" and os.path.isdir(os.path.expanduser(names[0])):
+        return _from_folder(names[0], names[1:])
+    by_id: dict[str, str] = {}
+    for name in names:
+        session_id = "stdin" if name == "-" else without_ending(Path(name).name) or Path(name).stem
+        if os.path.realpath(first := by_id.setdefault(session_id, name)) != os.path.realpath(name):
+            raise BadInput(f"{first!r} and {name!r} would both be session {quoted(session_id)}")
+    return [_from_file(session_id, name) for session_id, name in by_id.items()]
+
+
+def _from_folder(folder: str, ids: Sequence[str]) -> Sequence[Session]:
+    if not ids:
+        raise BadInput(f"{folder!r} is a folder: put a session's id after it (see routefit sessions)")
+    return tuple(map(value_of, run(read_each(folder, [Mention(session_id) for session_id in dict.fromkeys(ids)]))))
+
+
+def _from_file(session_id: str, name: str) -> Session:
+    parse = partial(read_session_bytes, session_id)
+    if name != "-":
+        return value_of(read_file(Path(name), parse))
+    if sys.stdin is None:
+        raise BadInput("standard input is closed")
+    read = read_stream(cast(BufferedReader, sys.stdin.buffer)).bind(parse)
+    return value_of(read.alt(lambda error: BadInput(f"standard input: {error}")))

@@ -1,23 +1,121 @@
-"""Route each of LangChain's model calls, and keep what was learned in its messages."""
+"""Route each of LangChain's model calls, and stage cited text at the start of a run, before any guard."""
 
 from __future__ import annotations  # Or each call would evaluate those of its inner functions.
 
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any, Unpack
 
+from attrs import evolve
 from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse, ModelRequest, ModelResponse
 from langchain.chat_models import init_chat_model
+from langchain.tools import ToolRuntime
 from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import HumanMessage, convert_to_messages
 from langchain_core.runnables import Runnable
-from langchain_core.tools import BaseTool
+from langchain_core.tools import BaseTool, StructuredTool
+from langgraph.runtime import Runtime, get_runtime
+from langgraph.types import Command
 
-from routefit.langchain.citing import CitingHooks, session_tool
-from routefit.langchain.stages import Stages
-from routefit.langchain.step import FallbackOn, LangChainStep
-from routefit.runtime.adapting import Adapter, AdapterOptions
+from routefit.langchain.step import FallbackOn, LangChainStep, edits, ledger_in, with_metadata
+from routefit.langchain.translation import history_prompt, messages_of
+from routefit.runtime.adapting import Adapter, AdapterOptions, metadata_of
 from routefit.runtime.effects import Program, arun, run
-from routefit_core import BadInput
+from routefit.services.sources import run_session_tool
+from routefit_core import SESSION_TOOL, BadInput, Ledger
+from routefit_core.references.staging import left_over, stage_position
+from routefit_core.wire.frames import FROM_A_TOOL
+
+_MOST_IDS = 1_024
+
+
+class Stages:
+    """The latest messages that this process staged text in, by id. A run that fails stores nothing of its own."""
+
+    def __init__(self) -> None:
+        self._staged: deque[str] = deque(maxlen=_MOST_IDS)
+        self._reached_a_model: deque[str] = deque(maxlen=_MOST_IDS)
+
+    def note_staged(self, messages: Sequence[Any]) -> None:
+        self._staged.extend(_staged_id(messages))
+
+    def note_reached(self, messages: Sequence[Any]) -> None:
+        self._reached_a_model.extend(_staged_id(messages))
+
+    def with_withheld(self, ledger: Ledger, messages: Sequence[Any]) -> Ledger:
+        """Mark as withheld any session that a guard stopped."""
+        history = history_prompt(messages)
+        if (at := stage_position(history)) is None:
+            return ledger
+        message_id = messages[at].id
+        reached = message_id in self._reached_a_model if message_id in self._staged else None
+        return evolve(ledger, renderings=left_over(history, at, ledger.renderings, reached_a_model=reached))
+
+
+def _staged_id(messages: Sequence[Any]) -> list[str]:
+    at = stage_position(history_prompt(messages))
+    return [] if at is None else [messages[at].id]
+
+
+class CitingHooks(AgentMiddleware[Any, Any, Any]):
+    _adapter: Adapter
+    _stages: Stages
+
+    def before_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any] | None:
+        return run(self._stage(state["messages"], runtime))
+
+    async def abefore_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any] | None:
+        return await arun(self._stage(state["messages"], runtime))
+
+    def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
+        return _marked(handler(request))
+
+    async def awrap_tool_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+        return _marked(await handler(request))
+
+    def _stage(self, messages: list[Any], runtime: Runtime[Any]) -> Program[dict[str, Any] | None]:
+        thread_id = getattr(getattr(runtime, "execution_info", None), "thread_id", None)
+        history, stored = history_prompt(messages), ledger_in(messages)
+        ledger = self._stages.with_withheld(stored, messages)
+        prompt = yield from self._adapter.stage(history, ledger, thread_id, runtime, is_typed=True)
+        self._stages.note_staged(staged := messages_of(prompt, messages))
+        if ledger != stored:
+            staged[-1] = with_metadata(staged[-1], metadata_of(ledger))
+        changed = edits(messages, staged)
+        return {"messages": changed} if changed else None
+
+
+def _marked(result: Any) -> Any:
+    """Mark each message that a tool adds in the user's role."""
+    if isinstance(result, list):
+        return list(map(_marked, result))
+    if not (isinstance(result, Command) and isinstance(result.update, dict) and result.update.get("messages")):
+        return result
+    added = result.update["messages"]
+    messages = [
+        one.model_copy(update={"additional_kwargs": {**one.additional_kwargs, FROM_A_TOOL: True}})
+        if isinstance(one, HumanMessage)
+        else one
+        for one in convert_to_messages(added if isinstance(added, list) else [added])
+    ]
+    return replace(result, update={**result.update, "messages": messages})
+
+
+def session_tool(adapter: Adapter) -> BaseTool:
+    def program(runtime: ToolRuntime[Any, Any], arguments: dict[str, Any]) -> Program[str]:
+        messages = runtime.state["messages"]
+        return run_session_tool(adapter.source(get_runtime()), history_prompt(messages), ledger_in(messages), arguments)
+
+    def call(runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
+        return run(program(runtime, arguments))
+
+    async def acall(runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
+        return await arun(program(runtime, arguments))
+
+    name, description, schema = (SESSION_TOOL[key] for key in ("name", "description", "parameters"))
+    return StructuredTool(name=name, description=description, args_schema=schema, func=call, coroutine=acall)
 
 
 class MiddlewareOptions(AdapterOptions, total=False):

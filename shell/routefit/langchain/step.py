@@ -5,32 +5,37 @@ from __future__ import annotations  # Or each call would evaluate those of its i
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import Any, TypeAlias
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any, Self, TypeAlias
 
+from attrs import frozen
 from langchain.agents.middleware import ExtendedModelResponse, ModelRequest, ModelResponse
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.exceptions import ContextOverflowError, LangChainException
 from langchain_core.messages import AIMessage
 from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.tracers.context import register_configure_hook
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphBubbleUp
 from langgraph.types import Command
 
-from routefit.langchain.errors import RouteSkipped, error_for
-from routefit.langchain.history import edits, with_metadata
 from routefit.langchain.probes import prober_of
 from routefit.langchain.translation import (
     forms_of,
     history_prompt,
     messages_of,
+    names_in,
     plain_request,
     read_answer,
     request_for,
     route_of,
+    settings_of,
 )
-from routefit.langchain.watcher import CallWatcher
-from routefit.runtime.adapting import Adapter, ModelStep
+from routefit.runtime.adapting import Adapter, ModelStep, latest_ledger
 from routefit.runtime.effects import Program
-from routefit_core import BadInput, MessageTooLong, Request, Route, Served
+from routefit_core import Attempt, BadInput, Failed, Ledger, MessageTooLong, Request, Route, Served
+from routefit_core.fallback.outcomes import explain
 from routefit_core.references.staging import with_served_blocks
 from routefit_core.routing import Probe, Replied, Send, State, Summarise
 from routefit_core.routing.state import Owner
@@ -40,6 +45,104 @@ from routefit_core.wire.shapes import dig
 FallbackOn: TypeAlias = tuple[type[Exception], ...] | Callable[[Exception], bool]
 Handler: TypeAlias = Callable[[ModelRequest[Any]], Any]
 _SUMMARY_SOURCE = "summarization"
+
+
+class RouteSkipped(ContextOverflowError):
+    """The conversation is too long for a model, by that model's own earlier calls or by its spoilt answer."""
+
+
+class RouteUnfit(LangChainException):
+    """A model was passed over, for a reason that calls for no compaction."""
+
+
+def error_for(attempt: Attempt) -> Exception:
+    """A model's own error where it has one. Whatever compaction can cure is the framework's overflow error."""
+    if not (isinstance(attempt, Failed) and isinstance(error := attempt.error, Exception)):
+        return (RouteSkipped if attempt.needs_compaction else RouteUnfit)(explain(attempt))
+    if not attempt.needs_compaction or isinstance(error, ContextOverflowError):
+        return error
+    return _as_an_overflow(error)
+
+
+def _as_an_overflow(error: Exception) -> Exception:
+    kind: type = type(error)
+    overflow = _also_an_overflow(kind).__new__(_also_an_overflow(kind), *error.args)
+    overflow.args, overflow.__cause__ = error.args, error
+    vars(overflow).update(vars(error))
+    return overflow
+
+
+@cache
+def _also_an_overflow(kind: type) -> type[Exception]:
+    """As with LangChain's own errors, code that catches the SDK's class keeps working."""
+
+    def reduce(overflow: Exception) -> tuple[object, ...]:
+        return _as_an_overflow, (overflow.__cause__,)
+
+    return type(kind.__name__, (kind, ContextOverflowError), {"__reduce__": reduce})
+
+
+@frozen
+class Started:
+    name: object
+    serialized: object
+    messages: list[Any]
+    tools: list[Any] | None
+
+
+class CallWatcher(BaseCallbackHandler):
+    """Notes which chat models start during one call of the handler."""
+
+    run_inline = True
+
+    def __init__(self, source: str | None) -> None:
+        self._source = source
+        self.started: list[Started] = []
+        self.counts_streamed = 0
+
+    def __enter__(self) -> Self:
+        self._token = _watcher.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _watcher.reset(self._token)
+
+    def on_chat_model_start(self, serialized: dict[str, Any], messages: Any, **details: Any) -> None:
+        if dig(details, "metadata", "lc_source") == self._source:  # Or it is a middleware's own side call.
+            name, tools = dig(details, "metadata", "ls_model_name"), dig(details, "invocation_params", "tools")
+            self.started.append(Started(name, serialized, messages[0], tools))
+            self.counts_streamed = 0
+
+    def on_llm_new_token(self, token: Any, **details: Any) -> None:
+        self.counts_streamed += bool(dig(details, "chunk", "message", "usage_metadata", "input_tokens"))
+
+    def saw_another_than(self, model: Any) -> bool:
+        if not self.started:
+            return False
+        last, own = self.started[-1], settings_of(model)
+        names = names_in(own)
+        # Azure reports a model with its version, and Bedrock the model behind a profile.
+        aliases = [*names, *(f"{name}-{own.get('model_version')}" for name in names), str(own.get("base_model_id"))]
+        same_name = not names or not isinstance(last.name, str) or any(one.endswith(last.name) for one in aliases)
+        return not same_name or last.serialized != self.started[0].serialized
+
+
+_watcher = ContextVar[CallWatcher | None]("routefit_watcher", default=None)
+
+register_configure_hook(_watcher, inheritable=False)
+
+
+def ledger_in(messages: Sequence[Any]) -> Ledger:
+    return latest_ledger(message.response_metadata for message in reversed(messages))
+
+
+def with_metadata(message: Any, metadata: dict[str, Any]) -> Any:
+    return message.model_copy(update={"response_metadata": message.response_metadata | metadata})
+
+
+def edits(before: Sequence[Any], after: Sequence[Any]) -> list[Any]:
+    """The messages that were changed in place. They keep their ids."""
+    return [new for old, new in zip(before, after, strict=True) if new is not old]
 
 
 class LangChainStep(ModelStep):

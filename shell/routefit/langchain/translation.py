@@ -11,15 +11,14 @@ from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from routefit_core import Request, Route
-from routefit_core.checks import is_count
+from routefit_core.errors import is_count
 from routefit_core.routes import UNNAMED
 from routefit_core.routing import Send, Summarise
 from routefit_core.wire.frames import FROM_A_TOOL
 from routefit_core.wire.messages import read_entry
 from routefit_core.wire.ollama import shows_ollama
-from routefit_core.wire.prompts import Prompt, read_request
+from routefit_core.wire.prompts import OUTPUT_KEYS, Prompt, read_request, under_api_names, with_output
 from routefit_core.wire.replies import Answer, stop_in
-from routefit_core.wire.settings import OUTPUT_KEYS, under_api_names, with_output
 from routefit_core.wire.shapes import dig, entries, fields
 from routefit_core.wire.summary_rules import forces_a_call, plain_settings, runs_by_itself, without_thinking
 from routefit_core.wire.usage import ran_on_server, with_cached

@@ -14,14 +14,13 @@ from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError, RetryM
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext
 
-from routefit.pydantic_ai.candidates import Borrowed, Windowed, routes_in, with_candidates
-from routefit.pydantic_ai.step import AgentStep, ledger_in
+from routefit.pydantic_ai.candidates import AgentStep, Borrowed, Windowed, ledger_in, routes_in, with_candidates
 from routefit.pydantic_ai.translation import history_prompt
 from routefit.runtime.adapting import Adapter, AdapterOptions
-from routefit.runtime.citing import run_session_tool
 from routefit.runtime.effects import arun
+from routefit.services.sources import run_session_tool
 from routefit_core import SESSION_TOOL
-from routefit_core.references.placing import Placed
+from routefit_core.references.block import Placed
 from routefit_core.routing.offers import may_cut, out_of_routes
 
 

@@ -22,9 +22,8 @@ from pydantic_ai.settings import ModelSettings
 from routefit_core import Request, Route
 from routefit_core.routing import Send, Summarise
 from routefit_core.wire.messages import read_entry
-from routefit_core.wire.prompts import Prompt, read_request
+from routefit_core.wire.prompts import Prompt, read_request, under_api_names
 from routefit_core.wire.replies import Answer, joined, stop_in
-from routefit_core.wire.settings import under_api_names
 from routefit_core.wire.shapes import dig, entries, fields
 from routefit_core.wire.summary_rules import plain_settings, without_thinking
 from routefit_core.wire.usage import ran_on_server, with_cached

@@ -1,30 +1,67 @@
-"""What the framework adapters share: their options, and the state of one model step."""
+"""What the framework adapters share: their options, one model step, and what is stored on its answer."""
 
 from __future__ import annotations  # Or each call would evaluate those of its inner functions.
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
 from attrs import evolve, frozen
+from returns.result import Failure
 
-from routefit.runtime.citing import read_and_log
 from routefit.runtime.driver import Driver, Prober
-from routefit.runtime.effects import Program
-from routefit.runtime.metadata import SUMMARIES_KEY, latest_ledger, metadata_of, summaries_in
-from routefit.services.capacity import look_up
-from routefit.services.catalogs import built_in_catalog
+from routefit.runtime.effects import Program, log
+from routefit.services.capacity import built_in_catalog, look_up
 from routefit.services.options import RouterOptions, set_up
-from routefit.services.sources import SessionSource, expect_source
-from routefit_core import BadInput, Capacity, Ledger, Lookup, Request, Route, Served, Summaries
+from routefit.services.sources import SessionSource, expect_source, read_and_log
+from routefit_core import BadInput, Capacity, Ledger, Lookup, Outcome, Request, Route, Served, Summaries
 from routefit_core.errors import value_of
+from routefit_core.fallback.outcomes import outcome_fields, read_outcome
+from routefit_core.references.block import Placed, excerpts_of, mentions_of, render_citations
 from routefit_core.references.citing import checked_citations, find_citations, newest_position
-from routefit_core.references.placing import Placed, excerpts_of, mentions_of, render_citations
 from routefit_core.references.staging import LARGEST_WINDOW, staged, unstaged
 from routefit_core.routing import Send, State, Turn, begin
 from routefit_core.routing.state import Mentions, Owner
 from routefit_core.wire.catalogs import profile_capacity
 from routefit_core.wire.prompts import Prompt
+from routefit_core.wire.shapes import dig
+
+LEDGER_KEY = "routefit_ledger"
+OUTCOME_KEY = "routefit_outcome"
+SUMMARIES_KEY = "routefit_summaries"
+_EMPTY = Ledger()
+
+
+def metadata_of(ledger: Ledger, served: Served[Any] | None = None) -> dict[str, Any]:
+    stored = {LEDGER_KEY: ledger.to_json()} if ledger != _EMPTY else {}
+    return {**stored, OUTCOME_KEY: outcome_fields(served)} if served else stored
+
+
+def outcome_of(answer: object) -> Outcome | None:
+    """What became of the step that gave a pydantic-ai `ModelResponse` or a LangChain `AIMessage`."""
+    return read_outcome(dig(answer, "response_metadata", OUTCOME_KEY) or dig(answer, "metadata", OUTCOME_KEY))
+
+
+def latest_ledger(metadata: Iterable[Mapping[str, Any] | None]) -> Ledger:
+    """`metadata` is that of a history's messages, newest first."""
+    # An answer with an outcome and no ledger says that there is nothing to know.
+    latest = next((one for one in metadata if one and (LEDGER_KEY in one or OUTCOME_KEY in one)), {})
+    if LEDGER_KEY not in latest:
+        return Ledger()
+    if isinstance(opened := Ledger.from_json(latest[LEDGER_KEY]), Failure):
+        # Without evidence every route is tried, which is better than a conversation that can never go on.
+        log.warning("starting a new ledger: %s", str(opened.failure()))
+    return opened.value_or(Ledger())
+
+
+def summaries_in(metadata: Iterable[Mapping[str, Any] | None]) -> Summaries:
+    """`metadata` is that of a history's messages, oldest first. Each summary is stored once, where it was written."""
+    summaries = Summaries()
+    for stored in (one[SUMMARIES_KEY] for one in metadata if one and SUMMARIES_KEY in one):
+        if isinstance(opened := Summaries.from_json(stored), Failure):
+            log.warning("passing over a stored summary: %s", str(opened.failure()))
+        summaries = summaries.adding(opened.value_or(Summaries()).written)
+    return summaries
 
 
 class AdapterOptions(RouterOptions, total=False):

@@ -7,12 +7,10 @@ from typing import Any, TypeAlias, assert_never
 
 from attrs import frozen
 
-from routefit.runtime.citing import read_and_log
-from routefit.runtime.effects import STOP_IF_CANCELLED, Misuse, Program, is_cancellation
-from routefit.services.logs import log
-from routefit.services.sources import SessionSource
+from routefit.runtime.effects import STOP_IF_CANCELLED, Misuse, Program, is_cancellation, log
+from routefit.services.sources import SessionSource, read_and_log
 from routefit_core import Lookup, Route, Served
-from routefit_core.fallback.step_outcome import outcome_fields
+from routefit_core.fallback.outcomes import outcome_fields
 from routefit_core.routing import (
     Answered,
     Done,

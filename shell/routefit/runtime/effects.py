@@ -5,6 +5,7 @@ requests below.
 """
 
 import inspect
+import logging
 import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
@@ -19,6 +20,7 @@ Program: TypeAlias = Generator[Any, Any, T]
 
 STOP_IF_CANCELLED = object()
 _background_tasks: set[object] = set()  # An event loop holds its tasks only weakly.
+log = logging.getLogger("routefit")
 
 
 class Misuse(TypeError):

@@ -7,10 +7,17 @@ from typing import Any, TypedDict
 from attrs import frozen
 
 from routefit.runtime.effects import Program
-from routefit.services.capacity import CapacityOption, CatalogOption, Service, catalogs_from, look_up, services_from
-from routefit.services.lookups import SharedLookups
+from routefit.services.capacity import (
+    CapacityOption,
+    CatalogOption,
+    Service,
+    SharedLookups,
+    catalogs_from,
+    look_up,
+    services_from,
+)
 from routefit_core import BadInput, BudgetPolicy, CompactionPolicy, Lookup, Route, RoutingPolicy
-from routefit_core.checks import expect
+from routefit_core.errors import expect
 
 
 class BudgetOptions(TypedDict, total=False):

@@ -1,4 +1,4 @@
-"""Where cited sessions come from: a mapping, a folder or the user's function."""
+"""Read cited sessions from a mapping, a folder or the user's function, and answer the session tool."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -8,10 +8,13 @@ from typing import Any, TypeAlias
 from attrs import evolve
 from returns.result import Failure, Result
 
-from routefit.runtime.effects import Blocking, Program, Together, is_cancellation
-from routefit.services.folders import read_from_folder
-from routefit_core import BadInput, Mention, Session, SourceFailed, read_session
+from routefit.runtime.effects import Blocking, Program, Together, is_cancellation, log
+from routefit.services.files import read_from_folder
+from routefit_core import BadInput, Ledger, Mention, Session, SourceFailed, read_session
 from routefit_core.errors import quoted
+from routefit_core.references.citing import has_cited
+from routefit_core.references.search import read_arguments, search_history, search_session
+from routefit_core.wire.prompts import Prompt
 
 SessionSource: TypeAlias = Mapping[str, Any] | str | PathLike[str] | Callable[[str], Any]
 
@@ -50,3 +53,34 @@ def _read_one(source: SessionSource, mention: Mention) -> Program[Result[Session
 def expect_source(source: object) -> None:
     if not (source is None or callable(source) or isinstance(source, Mapping | str | PathLike)):
         raise BadInput(f"sessions must be a folder, a mapping or a function, not {type(source).__name__}")
+
+
+def read_and_log(source: SessionSource | None, mentions: Sequence[Mention]) -> Program[list[Result[Session, BadInput]]]:
+    """A turn may go on without a session that can't be read, so each failure is logged."""
+    results = yield from read_each(source, mentions)
+    for result in results:
+        if isinstance(result, Failure):
+            log.warning("%s", str(result.failure()))
+    return results
+
+
+def run_session_tool(
+    source: SessionSource | None, history: Prompt, ledger: Ledger, arguments: object, own_id: str | None = None
+) -> Program[str]:
+    """Whatever goes wrong is told to the model, which can try again."""
+    asked = read_arguments(arguments)
+    if isinstance(asked, Failure):
+        return f"Error: {asked.failure()}."
+    query = asked.unwrap()
+    found: Result[str, BadInput]
+    if query.session_id in ("", own_id):
+        found = yield Blocking(partial(search_history, history), query)
+    elif not has_cited(history, ledger.renderings, query.session_id):
+        return f"Error: the user has not cited session {quoted(query.session_id)}. Omit session_id for this one."
+    else:
+        (session,) = yield from read_and_log(source, [Mention(query.session_id)])
+        if isinstance(session, Failure):  # Its message can name a path.
+            return f"Error: session {quoted(query.session_id)} can't be read."
+        search = partial(search_session, query=query.query, start=query.start, offset=query.offset)
+        found = yield Blocking(search, session.unwrap())
+    return found.value_or(None) or f"Error: {found.failure()}."

@@ -7,8 +7,7 @@ from attrs import evolve
 
 from routefit_core import BadInput, Capacity, CompactionPolicy, Reading, RoutingPolicy, summary_due
 from routefit_core.compaction.timing import Room, is_waiting, room_of
-from routefit_core.fallback.evidence import Counted, Evidence, Refused
-from routefit_core.fallback.fingerprints import Sketch
+from routefit_core.fallback.evidence import Counted, Evidence, Refused, Sketch
 from routefit_core.routing.state import Owner
 from routefit_core.wire.sizes import Size
 from tests.core.compaction.chats import POLICY, SYSTEM, Chat, L, S, chat_round, talk

@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routefit_core import Capacity, CompactionPolicy, Ledger, Missing, Reason, Route, RoutingPolicy, Source
-from routefit_core.fallback.estimates import Estimate, cutting_limit, estimate_of, is_doubtful, scale_of
+from routefit_core.fallback.cuts import Baseline, Estimate, cutting_limit, estimate_of, is_doubtful, scale_of
 from routefit_core.fallback.evidence import LearnedLimit, window_of
-from routefit_core.fallback.spoilage import Baseline
 from routefit_core.routing import Turn
 from tests.support.provider import assistant, user
 from tests.support.simulation import counted, draft_of, http_error, play, sends, too_long

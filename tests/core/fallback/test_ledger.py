@@ -4,10 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routefit_core import Capacity, CompactionPolicy, Ledger, Reason, Route
-from routefit_core.checks import MAX_COUNT
-from routefit_core.fallback.evidence import Counted, Cut, Evidence, LearnedLimit, Refused, Rejected
-from routefit_core.fallback.fingerprints import Fingerprint, Sketch
-from routefit_core.fallback.stored_ledger import MAX_LEDGER_BYTES
+from routefit_core.errors import MAX_COUNT
+from routefit_core.fallback.evidence import Counted, Cut, Evidence, Fingerprint, LearnedLimit, Refused, Rejected, Sketch
+from routefit_core.fallback.ledger import MAX_LEDGER_BYTES
 from routefit_core.routing import Probe, Probed, Turn
 from routefit_core.wire.sizes import Size
 from tests.support.provider import assistant, user

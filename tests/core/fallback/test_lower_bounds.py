@@ -3,8 +3,8 @@
 import pytest
 
 from routefit_core import Capacity, Missing
+from routefit_core.fallback.cuts import Baseline, baseline_for, is_empty_from_a_full_window, judge_count
 from routefit_core.fallback.evidence import Counted, Cut, Evidence, Refused
-from routefit_core.fallback.spoilage import Baseline, baseline_for, is_empty_from_a_full_window, judge_count
 from routefit_core.wire.messages import read_entry
 from routefit_core.wire.prompts import Entry, Speaker
 from routefit_core.wire.replies import Answer, Stop

@@ -3,8 +3,7 @@
 import pytest
 
 from routefit_core import Ledger
-from routefit_core.fallback.evidence import Counted, Evidence, Habits, LearnedLimit
-from routefit_core.fallback.fingerprints import Fingerprint
+from routefit_core.fallback.evidence import Counted, Evidence, Fingerprint, Habits, LearnedLimit
 from routefit_core.references.citing import Rendering
 
 

@@ -6,8 +6,17 @@ import pytest
 from attrs import astuple
 
 from routefit_core import Ledger, Message, Reason, Route, Session
-from routefit_core.fallback.evidence import Counted, Cut, Evidence, Habits, LearnedLimit, Refused, Rejected
-from routefit_core.fallback.fingerprints import Fingerprint, Sketch
+from routefit_core.fallback.evidence import (
+    Counted,
+    Cut,
+    Evidence,
+    Fingerprint,
+    Habits,
+    LearnedLimit,
+    Refused,
+    Rejected,
+    Sketch,
+)
 from routefit_core.references.citing import Rendering
 from routefit_core.routing import Turn
 from routefit_core.wire.sizes import Size

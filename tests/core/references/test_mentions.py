@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routefit_core import Explicit, Mention, Message, Session, find_mentions, render_references
-from routefit_core.references.mentions import select_sources
+from routefit_core.references.citing import select_sources
 
 A, B = "@[x](session:a)", "@[y](session:b)"
 names = st.text(st.sampled_from("a []()\\`@%\n~/中") | st.characters(codec="utf-8"), min_size=1)

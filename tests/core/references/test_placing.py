@@ -4,9 +4,9 @@ import pytest
 from returns.result import Failure, Success
 
 from routefit_core import BadInput, Capacity, Ledger, LookupFailed, Mention, Message, Missing, Route, Session
+from routefit_core.references.block import excerpts_of
 from routefit_core.references.citing import Citation, Rendering, has_cited, newest_position, session_key
-from routefit_core.references.excerpts import whole
-from routefit_core.references.placing import excerpts_of
+from routefit_core.references.fitting import whole
 from routefit_core.routing import Answered, Loaded, Read, Turn, begin, step
 from routefit_core.routing.state import Mentions
 from routefit_core.wire.frames import ids_in_blocks

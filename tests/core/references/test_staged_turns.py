@@ -15,9 +15,9 @@ from routefit_core import (
     Session,
     reference_budget,
 )
+from routefit_core.references.block import render_citations
 from routefit_core.references.citing import entering_positions, find_citations, has_cited, session_key
-from routefit_core.references.excerpts import whole
-from routefit_core.references.placing import render_citations
+from routefit_core.references.fitting import whole
 from routefit_core.references.staging import (
     LARGEST_WINDOW,
     left_over,

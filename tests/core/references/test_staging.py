@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routefit_core import BudgetPolicy, Message, Missing, Session
+from routefit_core.references.block import render_citations
 from routefit_core.references.citing import find_citations
-from routefit_core.references.excerpts import whole
-from routefit_core.references.placing import render_citations
+from routefit_core.references.fitting import whole
 from routefit_core.references.staging import staged, unstaged, with_served_blocks
 from routefit_core.wire.frames import STAGE_CLOSING, STAGE_OPENING, without_blocks
 from tests.support.provider import user

@@ -10,7 +10,7 @@ from openai import omit
 from openai.types.chat import ChatCompletionMessage
 
 from routefit_core.wire.digests import message_digests, version_1_digest
-from routefit_core.wire.settings import under_api_names
+from routefit_core.wire.prompts import under_api_names
 from tests.support.provider import assistant, user
 from tests.support.simulation import draft_of
 

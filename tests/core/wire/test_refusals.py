@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routefit_core import Refusal, RefusalKind, read_refusal
-from routefit_core.wire.error_text import MAX_BODY_CHARS
-from routefit_core.wire.refusals import read_error, refusal_in
+from routefit_core.wire.refusals import MAX_BODY_CHARS, read_error, refusal_in
 
 OVERFLOW, RATE, OUTPUT, PAYLOAD, OTHER = RefusalKind
 TOO_LONG = "prompt is too long: 9000 tokens > 8192 maximum"

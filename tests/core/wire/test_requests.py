@@ -4,9 +4,8 @@ import pytest
 
 from routefit_core.references.citing import entering_positions
 from routefit_core.wire.messages import Entry, Speaker, read_entry
-from routefit_core.wire.prompts import read_request
+from routefit_core.wire.prompts import read_request, read_settings
 from routefit_core.wire.replies import StreamSoFar
-from routefit_core.wire.settings import read_settings
 from tests.support.provider import assistant, chunk, user
 from tests.support.simulation import prompt_of
 

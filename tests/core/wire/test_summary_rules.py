@@ -9,10 +9,9 @@ from routefit_core.compaction.asking import summary_request, transcript_of, usab
 from routefit_core.compaction.summaries import Summary
 from routefit_core.compaction.views import WHOLE, standing_messages, summary_lengths, view_of
 from routefit_core.references.search import read_arguments, search_history
-from routefit_core.wire.editing import without_bound_thinking
-from routefit_core.wire.prompts import read_request
+from routefit_core.wire.messages import without_bound_thinking
+from routefit_core.wire.prompts import read_request, read_settings
 from routefit_core.wire.replies import Stop, read_response, read_whole_stream
-from routefit_core.wire.settings import read_settings
 from routefit_core.wire.sizes import size_of
 from routefit_core.wire.summary_rules import for_summary
 from tests.support.provider import assistant, chunk, user

@@ -13,7 +13,7 @@ from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
 from routefit.langchain import RouteFitMiddleware, route_of
-from routefit.langchain.errors import error_for
+from routefit.langchain.step import error_for
 from routefit_core import Capacity, Failed, Remedy, read_refusal
 from tests.support.frameworks import LangChain, thread
 from tests.support.provider import SMALL, user

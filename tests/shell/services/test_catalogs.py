@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from routefit.services.catalogs import built_in_catalog
+from routefit.services.capacity import built_in_catalog
 from routefit_core import Missing, Route
 from routefit_core.wire.catalogs import catalog_capacity, read_genai_prices
 
@@ -17,7 +17,7 @@ def test_the_built_in_catalog_is_what_a_real_import_gives():
 def test_loading_the_catalog_imports_nothing_of_genai_prices_and_leaves_it_usable():
     program = """
 import sys
-from routefit.services.catalogs import built_in_catalog
+from routefit.services.capacity import built_in_catalog
 
 assert built_in_catalog()
 assert not [name for name in sys.modules if name.startswith(("genai_prices", "pydantic"))]

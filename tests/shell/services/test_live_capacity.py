@@ -37,7 +37,7 @@ def test_a_failed_lookup_costs_no_route_and_the_last_good_answer_is_kept(api, pr
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_concurrent_turns_share_one_hanging_lookup_and_none_waits_for_its_end(monkeypatch, is_async):
-    monkeypatch.setattr("routefit.services.lookups.WAIT_SECONDS", 0.05)
+    monkeypatch.setattr("routefit.services.capacity.WAIT_SECONDS", 0.05)
     asked, released = [], threading.Event()
 
     def hanging(route):

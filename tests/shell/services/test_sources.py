@@ -9,7 +9,7 @@ import pytest
 from zstandard import ZstdCompressor
 
 from routefit import ReferencePreparer, list_sessions
-from routefit.services import folders
+from routefit.services import files as folders
 from routefit_core import find_mentions
 from tests.support.provider import user
 

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterable
 
-from routefit_core.checks import as_number
-from routefit_core.errors import BadInput, quoted
-from routefit_core.sessions.session import Message, Session
-from routefit_core.sessions.speech import Row, at_item, spoken, texts_in
+from routefit_core.errors import BadInput, as_number, quoted
+from routefit_core.sessions.session import Message, Row, Session, at_item, spoken, texts_in
 from routefit_core.wire.shapes import entries, fields, text_of
 
 TITLE_MARK = b'"session/title"'

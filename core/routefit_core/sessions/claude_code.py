@@ -9,8 +9,7 @@ from operator import attrgetter
 from attrs import define
 
 from routefit_core.errors import BadInput
-from routefit_core.sessions.session import Message, Session
-from routefit_core.sessions.speech import Role, Row, at_item, expect_no_message, spoken, texts_in
+from routefit_core.sessions.session import Message, Role, Row, Session, at_item, expect_no_message, spoken, texts_in
 from routefit_core.wire.shapes import dig, entries, fields, text_of
 
 TITLE_MARK = b'-title"'

@@ -5,10 +5,8 @@ from collections.abc import Iterable
 
 from returns.result import Failure, Result, Success
 
-from routefit_core.checks import as_number
-from routefit_core.errors import BadInput, quoted
-from routefit_core.sessions.session import Message, Session
-from routefit_core.sessions.speech import Row, at_item, expect_no_message, spoken, texts_in
+from routefit_core.errors import BadInput, as_number, quoted
+from routefit_core.sessions.session import Message, Row, Session, at_item, expect_no_message, spoken, texts_in
 from routefit_core.wire.documents import json_values
 from routefit_core.wire.shapes import dig, entries, fields, text_of
 

@@ -1,1 +1,0 @@
-"""Lists of messages, as providers take them and frameworks save them."""
