@@ -5,7 +5,7 @@ Each failure is an exception, so the traceback of a failed `unwrap()` shows the 
 
 import pickle
 from collections.abc import Callable, Iterable
-from enum import Enum, auto
+from enum import Enum
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
@@ -26,6 +26,43 @@ class BadInput(RoutefitError, ValueError):
 
 class SourceFailed(BadInput):
     """A session source raised, as in a database outage. The session may well exist, so try again later."""
+
+
+class Remedy(Enum):
+    """What would let a route serve. Each value is the advice that a user reads."""
+
+    COMPACT = "Compact the conversation or roll over to a new one."
+    COMPACT_OR_LESS_OUTPUT = f"{COMPACT} Or ask for fewer output tokens."
+    LESS_OUTPUT = "Ask for fewer output tokens."
+    SHORTER_SUMMARY = "Ask for a shorter summary, or summarise on another route."
+    FEWER_SESSIONS = "Cite fewer sessions."
+    SMALLER_ATTACHMENTS = "Send smaller attachments."
+    DROP_PIN = "Drop the pin to use it."
+    DROP_IMAGES = "Remove the images to use it."
+    WAIT = "Wait, or raise the quota."
+    CHECK_SERVER = "Check the server, the key and the request; this attempt's `error` has the details."
+    CHECK_LOOKUP = "Check its capacity service, or declare its window."
+    DECLARE_WINDOW = "Declare its window, or shorten the conversation."
+
+
+class Advises:
+    """The base of each record of a route that did not serve."""
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def remedy(self) -> Remedy | None: ...
+
+    @property
+    def needs_compaction(self) -> bool:
+        return self.remedy in (Remedy.COMPACT, Remedy.COMPACT_OR_LESS_OUTPUT)
+
+    @property
+    def advice(self) -> str:
+        """The remedy as a sentence."""
+        return self.remedy.value if self.remedy else ""
 
 
 def value_of(result: Result[T, RoutefitError]) -> T:
@@ -99,59 +136,3 @@ def expect(name: str, value: object, kind: type[T]) -> T:
 def expect_count(name: str, value: object) -> None:
     if not is_count(value):
         raise BadInput(f"{name} must be a positive whole number, not {quoted(value)}")
-
-
-class Remedy(Enum):
-    COMPACT = auto()
-    COMPACT_OR_LESS_OUTPUT = auto()
-    LESS_OUTPUT = auto()
-    SHORTER_SUMMARY = auto()
-    FEWER_SESSIONS = auto()
-    SMALLER_ATTACHMENTS = auto()
-    DROP_PIN = auto()
-    DROP_IMAGES = auto()
-    WAIT = auto()
-    CHECK_SERVER = auto()
-    CHECK_LOOKUP = auto()
-    DECLARE_WINDOW = auto()
-
-    @property
-    def is_compaction(self) -> bool:
-        return self in (Remedy.COMPACT, Remedy.COMPACT_OR_LESS_OUTPUT)
-
-
-_COMPACT = "Compact the conversation or roll over to a new one."
-_ADVICE = {
-    Remedy.COMPACT: _COMPACT,
-    Remedy.COMPACT_OR_LESS_OUTPUT: f"{_COMPACT} Or ask for fewer output tokens.",
-    Remedy.LESS_OUTPUT: "Ask for fewer output tokens.",
-    Remedy.SHORTER_SUMMARY: "Ask for a shorter summary, or summarise on another route.",
-    Remedy.FEWER_SESSIONS: "Cite fewer sessions.",
-    Remedy.SMALLER_ATTACHMENTS: "Send smaller attachments.",
-    Remedy.DROP_PIN: "Drop the pin to use it.",
-    Remedy.DROP_IMAGES: "Remove the images to use it.",
-    Remedy.WAIT: "Wait, or raise the quota.",
-    Remedy.CHECK_SERVER: "Check the server, the key and the request; this attempt's `error` has the details.",
-    Remedy.CHECK_LOOKUP: "Check its capacity service, or declare its window.",
-    Remedy.DECLARE_WINDOW: "Declare its window, or shorten the conversation.",
-}
-
-
-class Advises:
-    """The base of each record of a route that did not serve."""
-
-    __slots__ = ()
-
-    if TYPE_CHECKING:
-
-        @property
-        def remedy(self) -> Remedy | None: ...
-
-    @property
-    def needs_compaction(self) -> bool:
-        return self.remedy is not None and self.remedy.is_compaction
-
-    @property
-    def advice(self) -> str:
-        """The remedy as a sentence."""
-        return _ADVICE[self.remedy] if self.remedy else ""

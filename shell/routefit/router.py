@@ -3,25 +3,36 @@
 from __future__ import annotations  # Or each call would evaluate those of its inner functions.
 
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
-from attrs import frozen
+from attrs import define, evolve, field, frozen
 from returns.result import Failure, Result, Success
 
 from routefit.runtime.driver import Driver, Prober, Suspended
 from routefit.runtime.effects import Program, arun, run
-from routefit.services.options import RouterOptions, reject_unknown, set_up
+from routefit.services.capacity import CapacityOption, CatalogOption
+from routefit.services.options import Setup
 from routefit.services.sources import SessionSource, expect_source, run_session_tool
 from routefit.streams import SenderStream, Stream
-from routefit_core import BadInput, Ledger, NoRoute, Request, Route, Served, Summaries
-from routefit_core.errors import value_of
-from routefit_core.references.citing import as_cited
-from routefit_core.routing import Answered, Done, Replied, Send, State, Summarise, Turn, begin
-from routefit_core.routing.state import Mentions
-from routefit_core.wire.prompts import read_request
+from routefit_core import (
+    BadInput,
+    BudgetPolicy,
+    CompactionPolicy,
+    Ledger,
+    NoRoute,
+    Request,
+    Route,
+    RoutingPolicy,
+    Served,
+    Summaries,
+)
+from routefit_core.hosting import as_cited, read_request, value_of
+from routefit_core.routing import Answered, Done, Mentions, Replied, Send, State, Summarise, Turn, begin
 
-ResponseT = TypeVar("ResponseT")
+ResponseT = TypeVar("ResponseT", covariant=True)
+AwaitedT = TypeVar("AwaitedT")
 Sender: TypeAlias = Callable[[Route, dict[str, Any]], ResponseT]
 """A function that calls one route. An async one is a `Sender[Awaitable[Response]]`."""
 
@@ -37,31 +48,32 @@ class ReadySender:
         return self.send(route, request)
 
 
-class SendOptions(TypedDict, total=False):
-    cite: Iterable[str]
-    """Session ids to reference, besides those that the user mentions."""
-    pin: Route | None
-    """The only route that may serve this request."""
-    summary_tokens: int | None
-    """With `pin`: this is a summary of that route's cached prefix, and needs this much room after it."""
-
-
 class Router(Generic[ResponseT]):
-    """A fallback chain, in the order of `senders`. It holds no evidence, so threads and tasks can share it."""
+    """A fallback chain, in the order of `senders`. It holds no evidence, so threads and tasks can share it.
 
-    @overload
+    `capacity` maps a `Route` to a `Capacity`, as a mapping or a function that may give `None`, or is a list of those.
+    `catalog` is `True` for the built-in one, the path of a models.dev `api.json` to ask first, or `False` for none.
+    `clock` gives seconds since the epoch, for the expiry of evidence.
+    `compact` summarises a conversation before it outgrows its routes. It spends tokens.
+    """
+
     def __init__(
-        self, senders: Mapping[Route, Sender[Awaitable[ResponseT]]], **options: Unpack[RouterOptions]
-    ) -> None: ...
-    @overload
-    def __init__(self, senders: Mapping[Route, Sender[ResponseT]], **options: Unpack[RouterOptions]) -> None: ...
-    def __init__(self, senders: Mapping[Route, Sender[Any]], **options: Unpack[RouterOptions]) -> None:
+        self,
+        senders: Mapping[Route, Sender[ResponseT]],
+        *,
+        capacity: CapacityOption = (),
+        catalog: CatalogOption = True,
+        budget: BudgetPolicy = BudgetPolicy(),  # noqa: B008 (it is frozen)
+        policy: RoutingPolicy = RoutingPolicy(),  # noqa: B008
+        clock: Callable[[], float] = time.time,
+        compact: bool | CompactionPolicy = False,
+    ) -> None:
         pairs = senders.items() if isinstance(senders, Mapping) else ()
         if not pairs or not all(isinstance(route, Route) and callable(sender) for route, sender in pairs):
             raise BadInput("senders must map at least one Route to a function of (route, request)")
         self._senders = dict(senders)
         self._probers = {route: sender.prober for route, sender in pairs if isinstance(sender, ReadySender)}
-        self._setup = set_up(options, RouterOptions)
+        self._setup = Setup(capacity, catalog, budget, policy, clock, compact)
 
     def conversation(
         self,
@@ -80,49 +92,47 @@ class Router(Generic[ResponseT]):
         return Conversation(self, ledger or Ledger(), summaries or Summaries(), sessions, session_id)
 
 
+@define(eq=False, repr=False, slots=False)
 class Conversation(Generic[ResponseT]):
     """One conversation's evidence. To resume it anywhere, store its `ledger` and `summaries` beside its messages."""
 
-    def __init__(
-        self,
-        router: Router[ResponseT],
-        ledger: Ledger,
-        summaries: Summaries,
-        sessions: SessionSource | None,
-        session_id: str | None,
-    ) -> None:
-        self._senders = router._senders
-        self._probers = router._probers
-        self._setup = router._setup
-        self._ledger = ledger
-        self._summaries = summaries
-        self._lock = threading.Lock()
-        self._sessions = sessions
-        self._session_id = session_id
+    _router: Router[ResponseT]
+    ledger: Ledger
+    summaries: Summaries
+    _sessions: SessionSource | None
+    _session_id: str | None
+    _lock: threading.Lock = field(factory=threading.Lock, init=False)
 
-    @property
-    def ledger(self) -> Ledger:
-        return self._ledger
+    def send(
+        self, request: Request, *, cite: Iterable[str] = (), pin: Route | None = None, summary_tokens: int | None = None
+    ) -> Result[Served[ResponseT], NoRoute | BadInput]:
+        """Route a request: the keyword arguments of the senders' API, without the model.
 
-    @property
-    def summaries(self) -> Summaries:
-        return self._summaries
-
-    def send(self, request: Request, **options: Unpack[SendOptions]) -> Result[Served[ResponseT], NoRoute | BadInput]:
-        """Route a request: the keyword arguments of the senders' API, without the model."""
-        return run(self._send(request, options))
+        `cite` has session ids to reference, besides those that the user mentions. `pin` is the only route that may
+        serve. With `summary_tokens`, this is a summary of that route's cached prefix, and needs so much room after it.
+        """
+        return run(self._send(self._turn(request, cite, pin, summary_tokens)))
 
     async def asend(
-        self, request: Request, **options: Unpack[SendOptions]
-    ) -> Result[Served[ResponseT], NoRoute | BadInput]:
-        return await arun(self._send(request, options))
+        self: Conversation[Awaitable[AwaitedT]],
+        request: Request,
+        *,
+        cite: Iterable[str] = (),
+        pin: Route | None = None,
+        summary_tokens: int | None = None,
+    ) -> Result[Served[AwaitedT], NoRoute | BadInput]:
+        return await arun(self._send(self._turn(request, cite, pin, summary_tokens)))
 
-    def stream(self, request: Request, **options: Unpack[SendOptions]) -> Result[Stream, NoRoute | BadInput]:
+    def stream(
+        self, request: Request, *, cite: Iterable[str] = (), pin: Route | None = None, summary_tokens: int | None = None
+    ) -> Result[Stream, NoRoute | BadInput]:
         """Route a request with `"stream": True` added, and return once some route has sent content."""
-        return run(self._stream(request, options, is_async=False))
+        return run(self._stream(self._turn(request, cite, pin, summary_tokens), is_async=False))
 
-    async def astream(self, request: Request, **options: Unpack[SendOptions]) -> Result[Stream, NoRoute | BadInput]:
-        return await arun(self._stream(request, options, is_async=True))
+    async def astream(
+        self, request: Request, *, cite: Iterable[str] = (), pin: Route | None = None, summary_tokens: int | None = None
+    ) -> Result[Stream, NoRoute | BadInput]:
+        return await arun(self._stream(self._turn(request, cite, pin, summary_tokens), is_async=True))
 
     def run_session_tool(self, request: Request, arguments: str | Mapping[str, Any]) -> str:
         """Answer the model's call of `SESSION_TOOL`, from this request's history or a session that its user cited."""
@@ -132,62 +142,52 @@ class Conversation(Generic[ResponseT]):
         return await arun(self._search(request, arguments))
 
     def _search(self, request: Request, arguments: object) -> Program[str]:
-        return run_session_tool(
-            self._sessions, value_of(read_request(request)), self._ledger, arguments, self._session_id
+        history = value_of(read_request(request))
+        return run_session_tool(self._sessions, history, arguments, self._session_id or "")
+
+    def _turn(self, request: Request, cite: Iterable[str], pin: Route | None, summary_tokens: int | None) -> Turn:
+        return self._router._setup.turn(
+            tuple(self._router._senders),
+            request,
+            cited=as_cited(cite),
+            own_id=self._session_id,
+            pin=pin,
+            summary_tokens=summary_tokens,
+            mentions=Mentions.TEXT if self._sessions is None else Mentions.READ,
+            can_probe=frozenset(self._router._probers),
         )
+
+    def _driver(self, turn: Turn) -> Driver:
+        state = begin(turn, self.ledger, self.summaries)
+        return Driver(state, self._keep, self._router._setup.look_up, self._sessions, self._router._probers)
 
     def _keep(self, before: State, after: State) -> None:
         if after.ledger is not before.ledger or after.summaries is not before.summaries:
             with self._lock:
-                self._ledger = self._ledger.merged(before.ledger, after.ledger)
-                self._summaries = self._summaries.merged(before.summaries, after.summaries)
+                self.ledger = self.ledger.merged(before.ledger, after.ledger)
+                self.summaries = self.summaries.merged(before.summaries, after.summaries)
 
-    def _driver(self, request: Request, options: SendOptions, *, is_stream: bool = False) -> Driver:
-        if options:
-            reject_unknown(options, SendOptions)
-        setup = self._setup
-        turn = Turn(
-            chain=tuple(self._senders),
-            request=request,
-            now=int(setup.clock()),
-            cited=as_cited(options["cite"]) if "cite" in options else (),
-            own_id=self._session_id,
-            pin=options.get("pin"),
-            summary_tokens=options.get("summary_tokens"),
-            budget=setup.budget,
-            policy=setup.policy,
-            compaction=setup.compaction,
-            mentions=Mentions.TEXT if self._sessions is None else Mentions.READ,
-            is_stream=is_stream,
-            can_probe=frozenset(self._probers),
-        )
-        return Driver(
-            begin(turn, self._ledger, self._summaries), self._keep, setup.look_up, self._sessions, self._probers
-        )
+    def _send(self, turn: Turn) -> Program[Result[Served[Any], NoRoute | BadInput]]:
+        def call(sent: Send | Summarise) -> Program[Answered]:
+            return Answered((yield self._router._senders[sent.route](sent.route, sent.request)))
 
-    def _call(self, sent: Send | Summarise) -> Program[Answered]:
-        return Answered((yield self._senders[sent.route](sent.route, sent.request)))
-
-    def _send(self, request: Request, options: SendOptions) -> Program[Result[Served[ResponseT], NoRoute | BadInput]]:
-        if isinstance(request, Mapping) and request.get("stream"):
+        if isinstance(turn.request, Mapping) and turn.request.get("stream"):
             return Failure(BadInput("the request asks for a stream: use stream or astream"))
-        outcome = yield from self._driver(request, options).drive(self._call)
+        outcome = yield from self._driver(turn).drive(call)
         return cast("Done", outcome).result
 
-    def _stream(
-        self, request: Request, options: SendOptions, *, is_async: bool
-    ) -> Program[Result[Stream, NoRoute | BadInput]]:
+    def _stream(self, turn: Turn, *, is_async: bool) -> Program[Result[Stream, NoRoute | BadInput]]:
         sources: list[tuple[Send, SenderStream]] = []
 
         def call(sent: Send | Summarise) -> Program[Answered | Replied | Suspended]:
-            stream = yield self._senders[sent.route](sent.route, {**sent.request, "stream": True})
+            stream = yield self._router._senders[sent.route](sent.route, {**sent.request, "stream": True})
             source = SenderStream(stream, is_async=is_async)
             if isinstance(sent, Summarise):
                 return Answered((yield from source.read_all()))
             sources.append((sent, source))
             return (yield from source.open())
 
-        driver = self._driver(request, options, is_stream=True)
+        driver = self._driver(evolve(turn, is_stream=True))
         outcome = yield from driver.drive(call)
         if isinstance(outcome, Done) and isinstance(outcome.result, Failure):
             return outcome.result

@@ -1,30 +1,32 @@
 """A stream that has begun to answer."""
 
 from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
 from routefit.runtime.driver import Driver, Suspended
 from routefit.runtime.effects import Program, arun, is_cancellation, run
 from routefit_core import Request, Served
+from routefit_core.hosting import StreamSoFar
 from routefit_core.routing import Replied, Send
-from routefit_core.wire.replies import StreamSoFar
 
 _END = object()
 
 
-class Stream:
+class Stream(Iterator[Any], AsyncIterator[Any], AbstractAsyncContextManager["Stream"]):
     """The events of the route that answered, for `for` after `stream` and `async for` after `astream`.
 
-    Use it in `with` or `async with`, so that leaving early closes the connection. `route` and `request` are known from
-    the start, and `served` once the last event has been read.
+    Use it in `with` or `async with`, so that leaving early closes the connection. `route`, `request` and `history` are
+    known from the start, and `served` once the last event has been read.
     """
 
     def __init__(self, driver: Driver, sent: Send, source: "SenderStream") -> None:
         self.route = sent.route
         self.request: Request = sent.request
+        self.history = list(sent.shaped.history.messages)
         self._driver = driver
         self._source = source
-        self._unread = source.unread
 
     @property
     def served(self) -> Served[Any] | None:
@@ -32,8 +34,8 @@ class Stream:
         return self._driver.served
 
     def _next(self) -> Program[Any]:
-        if self._unread:
-            return self._unread.popleft()
+        if self._source.unread:
+            return self._source.unread.popleft()
         if self._source.closed:
             return _END
         event = yield from self._source.next()
@@ -42,19 +44,13 @@ class Stream:
         return event
 
     def _close(self) -> Program[None]:
-        self._unread.clear()
+        self._source.unread.clear()
         yield from self._source.close()
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Any:
         if (event := run(self._next())) is _END:
             raise StopIteration
         return event
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> Any:
         if (event := await arun(self._next())) is _END:
@@ -69,9 +65,6 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         run(self._close())
 
-    async def __aenter__(self) -> Self:
-        return self
-
     async def __aexit__(self, *_: object) -> None:
         await arun(self._close())
 
@@ -81,9 +74,7 @@ class SenderStream:
 
     def __init__(self, stream: Any, *, is_async: bool) -> None:
         if hasattr(stream, "keys") or hasattr(stream, "__pydantic_extra__") or isinstance(stream, str):
-            raise TypeError(
-                "the sender was asked for a stream and returned one response: pass on the request's 'stream'"
-            )
+            raise TypeError("the sender returned one response, not a stream: pass on the request's 'stream'")
         self.is_async = is_async and hasattr(stream, "__aiter__")
         self._stream = stream
         self._iterator = aiter(stream) if self.is_async else iter(stream)

@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from routefit_core import Capacity, LookupFailed, Missing, Route, Source
-from routefit_core.capacity import checked, is_settled, stronger, with_stated_limit
+from routefit_core.routes import checked, is_settled, stronger, with_stated_limit
 
 DECLARED, SERVER, CATALOG = (
     Capacity(8_000, vision=True, source=source) for source in ("declared", "server", "catalog")

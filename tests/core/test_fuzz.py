@@ -8,22 +8,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from returns.result import Result
-from routefit_core.sessions.logs import claude_code, codex, deepseek_harness
 
 from routefit_core import Capacity, Ledger, Missing, Refusal, Route, find_mentions, fit_session
 from routefit_core.fallback import ledger
 from routefit_core.references.citing import entering_positions, find_citations
 from routefit_core.routing import overview
-from routefit_core.sessions import claude_code, codex, deepseek_harness, folders, lists, reading, session
+from routefit_core.sessions import claude_code, codex, deepseek_harness, folders, reading, session
 from routefit_core.wire import catalogs, digests, listings, messages, prompts, refusals, replies, usage
-from routefit_core.wire.sizes import floor_tokens
+from routefit_core.wire.prompts import fewest_tokens
 from tests.support.simulation import draft_of, prompt_of
 from tests.support.strategies import json_values
 
 
 def routable(value):
     prompt = prompt_of(value if isinstance(value, dict) else {"messages": value})
-    _ = prompt.has_images, floor_tokens(prompt.entries), find_citations(prompt, entering_positions(prompt))
+    _ = prompt.has_images, fewest_tokens(prompt.entries), find_citations(prompt, entering_positions(prompt))
     for at in entering_positions(prompt)[:1]:
         prompt = prompt.with_prefix(at, "BLOCK")
         assert "BLOCK" in json.dumps(prompt.request)
@@ -109,7 +108,7 @@ LOGS = {"claude_code": claude_code, "codex": codex, "deepseek_harness": deepseek
 @pytest.mark.parametrize("name", SESSIONS)
 def test_no_reader_raises_on_a_damaged_session(name):
     """Random values seldom get past a signature, so each run starts from a valid session."""
-    source = "".join(map(inspect.getsource, (LOGS.get(name, lists), session, reading)))
+    source = "".join(map(inspect.getsource, (LOGS.get(name, reading), session, reading)))
     names = sorted({*re.findall(r'"([\w./-]+)"', source), "a", "b", "c"})
     reading.read_session("s", SESSIONS[name]).unwrap()
 
@@ -126,7 +125,7 @@ def test_no_reader_raises_on_a_damaged_session(name):
         at = data.draw(st.integers(0, len(saved)))
         for content in (saved, saved[:at], saved[:at] + data.draw(st.binary(max_size=3)) + saved[at:]):
             assert isinstance(reading.read_session_bytes("s", content), Result)
-            folders.glance(folders.SessionFile("s", ("s.jsonl",)), content, content[at:])
+            folders.SessionFile("s", ("s.jsonl",)).glance(content, content[at:])
 
     check()
 

@@ -2,9 +2,8 @@ import pytest
 
 from routefit_core import BadInput, Reading, Route
 from routefit_core.errors import quoted
-from routefit_core.routes import Assembled, choose_route
 
-A, B = Route("a", "m"), Route("b", "m")
+A = Route("a", "m")
 
 
 @pytest.mark.parametrize(
@@ -36,10 +35,6 @@ def test_a_route_is_printable_text(parts):
 def test_a_reading_is_a_route_and_a_count(route, tokens):
     with pytest.raises(BadInput, match=r"needs the Route .*'a/m'|tokens must be a whole number of at least 0, not \S+"):
         Reading(route, tokens)
-
-
-def test_the_assembly_outranks_the_options_even_with_no_route():
-    assert [choose_route(seen, A) for seen in (None, Assembled(B), Assembled(None))] == [A, B, None]
 
 
 def test_outside_values_are_shown_short_and_inert():

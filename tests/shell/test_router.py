@@ -107,6 +107,14 @@ def test_a_stream_falls_back_on_an_error_before_its_first_content(provider, send
     assert stream.served.attempts[0].refusal.is_overflow
 
 
+def test_a_stream_gives_its_history_with_the_cited_text_from_the_start(provider):
+    chat = router(provider).conversation(sessions={"old": [user("The port is 8443.")]})
+    with chat.stream(HELLO, cite=["old"]).unwrap() as stream:
+        assert (stream.served, "8443" in str(stream.history)) == (None, True)
+        list(stream)
+    assert stream.history == stream.served.history
+
+
 def test_a_stream_never_falls_back_after_its_first_content(provider):
     provider.script("small", 200, [chunk(assistant("par")), {"error": TOO_LONG}])
     chat = router(provider).conversation()
@@ -174,7 +182,7 @@ def test_misuse_names_its_cause(provider):
         (lambda: Router({"a/m": print}), BadInput, "at least one Route"),
         (lambda: router(provider).conversation(ledger="{}"), BadInput, "Ledger.from_json"),
         (lambda: router(provider).conversation(summaries="{}"), BadInput, "Summaries.from_json"),
-        (lambda: chat.send(HELLO, max_tokens=5), TypeError, "belong in the request"),
+        (lambda: chat.send(HELLO, max_tokens=5), TypeError, "unexpected keyword argument 'max_tokens'"),
         (lambda: async_chat.send(HELLO), TypeError, "use asend"),
         (lambda: deaf.stream(HELLO), TypeError, "returned one response"),
     ):
@@ -320,10 +328,11 @@ def test_a_host_that_goes_on_from_the_served_request_keeps_its_route_and_the_use
 
 def test_a_plain_tool_loop_reaches_a_fact_that_the_snapshot_left_out(provider):
     notes = [user(f"note {number} " + "x" * 500) for number in range(200)]
-    chat = router(provider).conversation(sessions={"old": [user("The port is 8443."), *notes], "private": notes})
+    old = [notes[0], user("The port is 8443."), *notes[1:]]  # The opening request is always kept.
+    chat = router(provider).conversation(sessions={"old": old, "private": notes})
     served = chat.send({"messages": [user("Which port?")]}, cite="old", pin=LARGE).unwrap()
-    assert "8443" not in served.references.block and "Left out: 1-7" in served.references.block
-    assert "[1] user: The port is 8443." in chat.run_session_tool(
+    assert "8443" not in served.references.block and "Left out: 2-" in served.references.block
+    assert "[2] user: The port is 8443." in chat.run_session_tool(
         served.request, '{"session_id": "old", "query": "port"}'
     )
     for arguments, error in (

@@ -5,21 +5,19 @@ from math import isqrt
 
 from attrs import evolve, field, frozen
 
-from routefit_core.compaction.summaries import Gap, Summary
-from routefit_core.compaction.views import summary_lengths
+from routefit_core.compaction.views import Gap, Summary, summary_lengths
 from routefit_core.wire.frames import without_reasoning
 from routefit_core.wire.messages import Speaker, speaker_in, user_message, with_cache_mark_of, with_text
-from routefit_core.wire.prompts import Prompt
+from routefit_core.wire.prompts import Prompt, utf8_bytes
 from routefit_core.wire.replies import Answer, Stop
 from routefit_core.wire.shapes import fields
-from routefit_core.wire.sizes import utf8_bytes
 
 LEAST_PIECE_BYTES = 512
 _ENOUGH_SUMMARY_BYTES = 400
 _BREAK_CHARS = 256
 _MARKUP = re.compile(
-    r"<(?:think|tool_call|function|invoke|\|?tool[_▁ ]|｜)|\[TOOL_CALLS\]|<\|(?:python_tag|channel)"
-    r'|(?:```\w*\s*)?[\[\s]*\{\s*"(?:name|tool|function|tool_calls)"\s*:'
+    r"<(?:think|transcript>|summary-of-|tool_call|function|invoke|\|?tool[_▁ ]|｜)|<\|(?:python_tag|channel)"
+    r'|\[TOOL_CALLS\]|(?:```\w*\s*)?[\[\s]*\{\s*"(?:name|tool|function|tool_calls)"\s*:'
 )
 
 

@@ -6,12 +6,11 @@ from fractions import Fraction
 from attrs import field, frozen, validators
 from returns.result import Result, Success
 
-from routefit_core.capacity import Capacity, Lookup
 from routefit_core.errors import BadInput, at_least, expect, quoted
-from routefit_core.fallback.evidence import Counted, Cut, Evidence, Habits, Refused
+from routefit_core.fallback.evidence import Counted, Cut, Evidence, Habits, Overflowed
 from routefit_core.fallback.preflight import own_capacity
 from routefit_core.fallback.verdicts import DEFAULT_ROUTING, RoutingPolicy
-from routefit_core.routes import Reading, Route
+from routefit_core.routes import Capacity, Lookup, Reading, Route
 
 _INSTRUCTION = (
     "Summarise the conversation above, so that it can go on from your summary alone. Keep the user's goals and rules, "
@@ -84,9 +83,9 @@ def room_of(capacity: Capacity | None, evidence: Evidence | None, too_many_bytes
         finding, size_bytes = evidence.finding, sketch.size.text_bytes
         if isinstance(finding, Counted):
             ratio = Fraction(size_bytes, finding.tokens)
-        elif isinstance(finding, Cut) or (isinstance(finding, Refused) and not finding.output_tokens):
+        elif isinstance(finding, Cut) or (isinstance(finding, Overflowed) and not finding.output_tokens):
             too_many_bytes = min(size_bytes, too_many_bytes or size_bytes)
-        if isinstance(finding, Refused) and finding.prompt_alone and limit_tokens:
+        if isinstance(finding, Overflowed) and finding.prompt_alone and limit_tokens:
             ratio = Fraction(size_bytes, limit_tokens + finding.excess_tokens)
     ratio = min(max(ratio, Fraction(1)), _MOST_BYTES_PER_TOKEN)
     if too_many_bytes and (limit_tokens is None or limit_tokens * ratio > 2 * too_many_bytes):

@@ -1,32 +1,32 @@
-"""What a route is sent in the place of a long history. ADR 0023 has the rules.
+"""Summaries, and the view that a route is sent in the place of a long history. ADR 0023 has the rules.
 
 A view is the system text, one message with the summary and the user's own earlier words, and the history's tail.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import Annotated, TypeAlias
 
+import msgspec
 import xxhash
 from attrs import evolve, field, frozen
+from returns.result import Failure, Result, Success
 
-from routefit_core.compaction.summaries import Summary
+from routefit_core.errors import BadInput, quoted
 from routefit_core.references.citing import after_a_tool_call
 from routefit_core.references.search import SESSION_TOOL
-from routefit_core.wire.digests import settings_text
+from routefit_core.routes import Route
+from routefit_core.wire import messages
+from routefit_core.wire.digests import history_digests, settings_text, size_of
 from routefit_core.wire.frames import Quote, framed_summary, unframed_summary, without_blocks
-from routefit_core.wire.messages import (
-    Entry,
-    Speaker,
-    only_compaction,
-    read_entry,
-    user_message,
-    with_changed_results,
-    with_text,
-    without_bound_thinking,
-)
-from routefit_core.wire.prompts import Line, Prompt
-from routefit_core.wire.sizes import size_of, text_bytes, utf8_bytes
+from routefit_core.wire.prompts import Line, Prompt, text_bytes, utf8_bytes
 
+VERSION = 1
+MAX_SUMMARIES_BYTES = 1 << 24
+_Position = Annotated[int, msgspec.Meta(ge=0)]
+
+Gap: TypeAlias = tuple[_Position, _Position]
+"""A range of characters, in the history's transcript, that no summariser has seen."""
 WHOLE = "0" * 16
 """The digest of the view that is the whole history."""
 _NUDGE_BYTES = 64  # A message as short as "Go on." sets no new task.
@@ -36,6 +36,99 @@ _CUT_MARK = "\n[…the middle of this text was cut to fit the context window…]
 _LEFT_OUT = "The conversation up to here is left out."
 _UNSEEN = " Part of it is not in the record either."
 _SEARCH = f" To search all of it, tool results included, call {SESSION_TOOL['name']} with a query and no session_id."
+
+
+@frozen
+class Summary:
+    """It stands for the first `length` messages after the head, and was written to fit one route.
+
+    Its writer may also have seen the answer that follows those, so the `digest` is of `digest_length` messages.
+    `parts` is its text in the history's order, with a `Gap` wherever some is missing. Positions count from the head.
+    `quoted` has the user's words that a view keeps, the dearest first: a message, and which of its quotes.
+    `standing` has the system messages and the provider's own compaction items that a view keeps.
+    """
+
+    route_key: str
+    length: _Position
+    digest_length: _Position
+    digest: str
+    parts: tuple[str | Gap, ...] = field(repr=False)
+    quoted: tuple[tuple[_Position, _Position], ...] = field(default=(), repr=False)
+    standing: tuple[_Position, ...] = field(default=(), repr=False)
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def is_complete(self) -> bool:
+        return all(isinstance(part, str) for part in self.parts)
+
+
+@frozen
+class Summaries:
+    """One conversation's latest summaries, oldest first. Unlike a ledger, it holds text.
+
+    >>> Summaries.from_json(Summaries().to_json()).unwrap() == Summaries()
+    True
+    """
+
+    written: tuple[Summary, ...] = ()
+
+    def adding(self, new: Iterable[Summary]) -> "Summaries":
+        """Each route keeps its newest summary, and its two newest complete ones, since an edit may void the first."""
+        written = self.written
+        for summary in new:
+            own = [one for one in written if one.route_key == summary.route_key and one.is_complete and one != summary]
+            others = [one for one in written if one.route_key != summary.route_key]
+            written = (*others, *own[-1 if summary.is_complete else -2 :], summary)
+        return Summaries(written)
+
+    def since(self, earlier: "Summaries") -> tuple[Summary, ...]:
+        return tuple(one for one in self.written if one not in earlier.written)
+
+    def merged(self, before: "Summaries", after: "Summaries") -> "Summaries":
+        """Take over what a turn changed from `before` to `after`, although other turns may have added to these."""
+        return after if self is before else self.adding(after.since(before))
+
+    def of(self, history: Prompt) -> list[Summary]:
+        """Those that still stand for the start of this history."""
+        digests = history_digests(history, (one.digest_length for one in self.written)) if self.written else {}
+        return [one for one in self.written if digests.get(one.digest_length) == one.digest]
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(_Stored(VERSION, self.written)).decode()
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Result[Summaries, BadInput]":
+        if not isinstance(text, str | bytes) or len(text) > MAX_SUMMARIES_BYTES:
+            return Failure(BadInput("stored summaries are JSON text of at most 16 MiB"))
+        try:
+            stored = msgspec.json.decode(text, type=_Stored)
+        except (ValueError, RecursionError) as error:
+            return Failure(BadInput(f"the summaries are damaged: {quoted(str(error))}"))
+        if stored.version != VERSION:
+            return Failure(BadInput(f"the summaries have format version {stored.version}, and not {VERSION}"))
+        if not all(map(_is_sound, stored.summaries)):
+            return Failure(BadInput("the summaries are damaged: one does not agree with its own length"))
+        return Success(Summaries(stored.summaries))
+
+
+class _Stored(msgspec.Struct):
+    version: int
+    summaries: tuple[Summary, ...]
+
+
+def _is_sound(summary: Summary) -> bool:
+    kept = (*summary.standing, *dict(summary.quoted))
+    return bool(summary.parts) and max(kept, default=0) < summary.length <= summary.digest_length
+
+
+def summary_for(route: Route, chain: Sequence[Route], valid: Iterable[Summary]) -> Summary | None:
+    """A complete summary applies to its own route and to those after it. The one that reaches furthest is used."""
+    ranks = {one.key: rank for rank, one in enumerate(chain[: chain.index(route) + 1])}
+    usable = [one for one in valid if one.is_complete and one.route_key in ranks]
+    return max(reversed(usable), key=lambda one: (one.length, ranks[one.route_key]), default=None)
 
 
 @frozen
@@ -81,14 +174,18 @@ def summary_lengths(history: Prompt) -> tuple[int, int]:
     An answer is never parted from its tool calls and their results, nor from a call of the server's that it ends.
     """
     said = history.entries[history.head_length :]
-    if said and said[-1].speaker is Speaker.ASSISTANT:  # A prefill is no answer.
+    if said and said[-1].speaker is messages.Speaker.ASSISTANT:  # A prefill is no answer.
         said = said[:-1]
-    before_answer, before_newest, open_calls, before = 0, 0, 0, Speaker.SYSTEM
+    before_answer, before_newest, open_calls, before = 0, 0, 0, messages.Speaker.SYSTEM
     for at, entry in enumerate(said):
         if entry.opens_turn:
-            open_calls, before = 0, Speaker.USER
-        elif entry.speaker is not Speaker.SYSTEM:
-            if entry.speaker is Speaker.ASSISTANT and before is not Speaker.ASSISTANT and open_calls <= 0:
+            open_calls, before = 0, messages.Speaker.USER
+        elif entry.speaker is not messages.Speaker.SYSTEM:
+            if (
+                entry.speaker is messages.Speaker.ASSISTANT
+                and before is not messages.Speaker.ASSISTANT
+                and open_calls <= 0
+            ):
                 before_answer = at
             before_newest, open_calls, before = at + 1, open_calls + entry.server_calls, entry.speaker
     return before_answer, before_newest
@@ -134,7 +231,7 @@ def standing_messages(history: Prompt, length: int, room_bytes: int) -> tuple[in
     """A provider's compaction items stay, and so do system messages: the newest of each text, while there is room."""
     kept, seen = [], set()
     for at, entry in reversed(list(enumerate(history.entries[history.head_length :][:length]))):
-        is_system = entry.speaker is Speaker.SYSTEM
+        is_system = entry.speaker is messages.Speaker.SYSTEM
         if entry.has_compaction or (is_system and (not entry.text or entry.has_media)):
             kept.append(at)
         elif is_system and entry.text not in seen and utf8_bytes(entry.text) <= room_bytes:
@@ -152,9 +249,9 @@ def shortened(text: str, max_bytes: int) -> str:
     return data[:each].decode(errors="ignore") + _CUT_MARK + data[-each:].decode(errors="ignore")
 
 
-def _quotes(entry: Entry) -> list[Quote]:
+def _quotes(entry: messages.Entry) -> list[Quote]:
     """The user's words in a message. A host that goes on from a view has them inside its summary's message."""
-    if entry.speaker is not Speaker.USER:
+    if entry.speaker is not messages.Speaker.USER:
         return []
     text = "\n".join(entry.texts)
     said = unframed_summary(text)[1] if entry.is_summary else [Quote(text)] * entry.is_typed
@@ -179,7 +276,7 @@ def _record(history: Prompt, summary: Summary, most_bytes: int | None) -> str:
 
 def _follows_a_result(history: Prompt, position: int) -> bool:
     for entry in map(history.entry, range(position, -1, -1)):
-        if entry.results or entry.speaker is Speaker.ASSISTANT:
+        if entry.results or entry.speaker is messages.Speaker.ASSISTANT:
             return bool(entry.results)
     return False
 
@@ -188,21 +285,23 @@ def _opened(history: Prompt, summary: Summary, record: str, tail: list[Line]) ->
     """Roles must take turns, a provider's compaction item must come first, and a system message after a user's."""
     head = history.head_length
     standing = [(head + at, history.messages[head + at]) for at in summary.standing]
-    compactions = [(at, only_compaction(one)) for at, one in standing if read_entry(one).has_compaction]
-    system = [(at, one) for at, one in standing if not read_entry(one).has_compaction]
-    asking = next((count for count, (_, one) in enumerate(tail) if not read_entry(one).opens_turn), len(tail))
-    opening: list[Line] = [(None, user_message(record, history.messages, history.key))]
+    compactions = [
+        (at, messages.only_compaction(one)) for at, one in standing if messages.read_entry(one).has_compaction
+    ]
+    system = [(at, one) for at, one in standing if not messages.read_entry(one).has_compaction]
+    asking = next((count for count, (_, one) in enumerate(tail) if not messages.read_entry(one).opens_turn), len(tail))
+    opening: list[Line] = [(None, messages.user_message(record, history.messages, history.key))]
     if asking:
-        opening = [(tail[0][0], with_text(tail[0][1], record, history.key)), *tail[1:asking]]
+        opening = [(tail[0][0], messages.with_text(tail[0][1], record, history.key)), *tail[1:asking]]
     return [*compactions, *opening, *system, *tail[asking:]]
 
 
 def _without_thinking(lines: Sequence[Line]) -> Iterator[Line]:
     """Thinking that was written under another view is not valid under this one."""
-    return ((at, kept) for at, message in lines if (kept := without_bound_thinking(message)) is not None)
+    return ((at, kept) for at, message in lines if (kept := messages.without_bound_thinking(message)) is not None)
 
 
-def _fair_share(said: Sequence[Entry], most_bytes: int) -> int | None:
+def _fair_share(said: Sequence[messages.Entry], most_bytes: int) -> int | None:
     """The size to cut the longest tool results to, so that all of them take `most_bytes`. `None` if they do now."""
     sizes = sorted(utf8_bytes(result) for entry in said for result in entry.results)
     for done, size in enumerate(sizes):
@@ -213,5 +312,5 @@ def _fair_share(said: Sequence[Entry], most_bytes: int) -> int | None:
 
 
 def _with_shorter_results(message: object, max_bytes: int) -> object:
-    is_long = any(utf8_bytes(result) > max_bytes for result in read_entry(message).results)
-    return with_changed_results(message, partial(shortened, max_bytes=max_bytes)) if is_long else message
+    is_long = any(utf8_bytes(result) > max_bytes for result in messages.read_entry(message).results)
+    return messages.with_changed_results(message, partial(shortened, max_bytes=max_bytes)) if is_long else message

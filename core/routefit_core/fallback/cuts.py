@@ -8,25 +8,13 @@ import re
 
 from attrs import frozen
 
-from routefit_core.capacity import Capacity, Missing, Source
-from routefit_core.fallback.evidence import (
-    Counted,
-    Cut,
-    Draft,
-    Evidence,
-    Habits,
-    LearnedLimit,
-    Window,
-    is_about,
-    is_fresh,
-)
-from routefit_core.fallback.verdicts import RoutingPolicy
-from routefit_core.routes import Route
-from routefit_core.wire.digests import settings_text
+from routefit_core.fallback.evidence import Counted, Cut, Draft, Evidence, Habits, Window, is_about
+from routefit_core.routes import Capacity, Missing, Route, Source
+from routefit_core.wire.digests import settings_text, size_of
 from routefit_core.wire.messages import Entry
 from routefit_core.wire.ollama import is_ollama
+from routefit_core.wire.prompts import fewest_tokens, system_entries, text_bytes, utf8_bytes
 from routefit_core.wire.replies import Answer, Stop
-from routefit_core.wire.sizes import floor_tokens, size_of, system_entries, text_bytes, utf8_bytes
 
 LEAST_WINDOW_TOKENS = 1_024
 _TEMPLATE_TOKENS = 256
@@ -39,7 +27,7 @@ FIRST_SCALE = 1_000
 _LEAST_SCALE, _MOST_SCALE = 500, 3_000
 _PRIOR_UNITS = 256
 _MESSAGE_UNITS = 4
-_LEAST_WINDOW_TOKENS = 2_048
+_USUAL_WINDOW_TOKENS = 2_048
 _WORD = r" ?(?:[A-Za-z][a-z]{0,10}|[\u0080-\u07ff]{1,3})"
 _MARKS = r" ?(?:[-=_*#.]{4,32}|[!-/:-@\[-`{-~]{1,3})"
 _UNIT = re.compile(rf"{_WORD}|{_MARKS}|\s{{1,16}}|.")
@@ -47,7 +35,7 @@ _UNIT = re.compile(rf"{_WORD}|{_MARKS}|\s{{1,16}}|.")
 
 @frozen
 class Baseline:
-    """What a request is known to take on one route: at least `tokens`, and the floor of what was `added`."""
+    """What a request is known to take on one route: at least `tokens`, and the least for what was `added`."""
 
     tokens: int
     added: tuple[Entry, ...]
@@ -56,7 +44,7 @@ class Baseline:
         """The lower bound. It leaves out the added text, and saves a scan, if that is too short to pass this number."""
         if text_bytes(self.added) <= (unless_within - self.tokens) * _HONEST_BYTES_PER_TOKEN:
             return self.tokens
-        return self.tokens + floor_tokens(self.added)
+        return self.tokens + fewest_tokens(self.added)
 
 
 def baseline_for(evidence: Evidence | None, draft: Draft) -> Baseline | None:
@@ -95,7 +83,7 @@ def no_window_explains(tokens: int, draft: Draft, earlier: Evidence | None) -> b
     """A server keeps the newest message, and drops no more than it must. So no cut leaves a count this small."""
     served_tokens = earlier.finding.tokens if earlier and isinstance(earlier.finding, Counted) else 0
     window_tokens, said = max(served_tokens, LEAST_WINDOW_TOKENS), draft.prompt.entries
-    if tokens < min(LEAST_WINDOW_TOKENS // 4, floor_tokens(said[-1:])):
+    if tokens < min(LEAST_WINDOW_TOKENS // 4, fewest_tokens(said[-1:])):
         return True
     return 2 * tokens < window_tokens and tokens + max(utf8_bytes(entry.text) for entry in said) < window_tokens
 
@@ -116,13 +104,11 @@ def judge_count(
     return Counted(tokens, answer.output_tokens or 0, max(0, least_tokens - tokens))
 
 
-def is_empty_from_a_full_window(
-    answer: Answer, asked_tokens: int | None, is_nearly_full: bool, limit_tokens: int | None = None
-) -> bool:
+def is_empty_from_a_full_window(answer: Answer, asked_tokens: int | None, is_nearly_full: bool, limit: int = 0) -> bool:
     """A reasoning model that spent the output it was given also ends with no text, and is not meant."""
     if not answer.is_empty:
         return False
-    if answer.stop is Stop.WINDOW_FULL or (limit_tokens and (answer.prompt_tokens or 0) > limit_tokens * 11 // 10):
+    if answer.stop is Stop.WINDOW_FULL or (limit and (answer.prompt_tokens or 0) > limit * 11 // 10):
         return True
     written = answer.output_tokens
     if answer.stop is not Stop.LENGTH or (asked_tokens is not None and (written or 0) >= asked_tokens):
@@ -166,22 +152,20 @@ def estimate_of(draft: Draft, baseline: Baseline | None, scale: int) -> Estimate
     return Estimate(baseline.tokens if baseline else 0, units, scale, is_plain_text)
 
 
-def cutting_limit(window: Window, limit: LearnedLimit | None, now: int, policy: RoutingPolicy) -> int | None:
+def cutting_limit(window: Window) -> int | None:
     """Where the route would cut. The most that it lately served is rounded up to a power of two, as windows are."""
-    is_recent = limit is not None and is_fresh(limit.taken_at, now, policy.evidence_seconds)
-    if is_recent and window.likely and window.likely.source is Source.OBSERVED:
-        return _power_of_two(window.likely.limit_tokens)
-    return window.trusted_tokens
+    is_observed = window.recent and window.likely and window.likely.source is Source.OBSERVED
+    return _power_of_two(window.likely_tokens) if is_observed else window.trusted_tokens
 
 
 def is_doubtful(tokens: int, estimate: Estimate, limit_tokens: int | None, earlier: Evidence | None) -> bool:
     """Say whether a count may hide a cut: it is a window to the token, or stops under one that the estimate passed."""
-    if tokens >= max(_LEAST_WINDOW_TOKENS, limit_tokens or 0) and tokens.bit_count() == 1:
+    if tokens >= max(_USUAL_WINDOW_TOKENS, limit_tokens or 0) and tokens.bit_count() == 1:
         return True
     if limit_tokens is not None:
         return estimate.tokens > max(limit_tokens, tokens * 10 // 9)
     last = earlier.finding if earlier and isinstance(earlier.finding, Counted) else Counted(0)
-    window_tokens = _power_of_two(max(last.tokens, _LEAST_WINDOW_TOKENS))
+    window_tokens = _power_of_two(max(last.tokens, _USUAL_WINDOW_TOKENS))
     if tokens > window_tokens and last.is_doubtful:
         return False  # The window that was feared is not there, so it is the estimate that was wrong.
     return estimate.tokens > max(window_tokens, _power_of_two(tokens), tokens * 33 // 32)

@@ -1,18 +1,22 @@
 """What one route showed about one request, and for how long that counts. ADRs 0012 and 0013 have the rules."""
 
 from itertools import islice
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
+import msgspec
 from attrs import field, frozen
 
-from routefit_core.capacity import Capacity, Missing, Source, with_stated_limit
+from routefit_core.errors import MAX_COUNT
 from routefit_core.fallback.verdicts import RoutingPolicy
-from routefit_core.wire.digests import Digests, message_digests, shows_whole_prompt, version_1_digest
+from routefit_core.routes import Capacity, Missing, Source, with_stated_limit
+from routefit_core.wire.digests import Digests, Size, message_digests, shows_whole_prompt, size_of, version_1_digest
 from routefit_core.wire.messages import Speaker, read_entry
-from routefit_core.wire.prompts import Prompt
-from routefit_core.wire.sizes import Size, size_of, utf8_bytes
+from routefit_core.wire.prompts import Prompt, utf8_bytes
 
-_PROBE_SECONDS = 300
+Count = Annotated[int, msgspec.Meta(gt=0, le=4 * MAX_COUNT)]  # A finding can be a sum of counts.
+Amount = Annotated[int, msgspec.Meta(ge=0, le=4 * MAX_COUNT)]
+Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
+_RETRY_SECONDS = 300
 _MOST_SKIPS = 16
 _ADVICE_LIFETIMES = 24
 
@@ -114,9 +118,9 @@ class Draft:
 class Counted:
     """The route served the request and counted its prompt.
 
-    `missing_tokens` is how far the count was below its floor: too little to show a cut, but it adds up.
+    `missing_tokens` is how far the count was below its lower bound: too little to show a cut, but it adds up.
     `is_doubtful` says that an estimate suggested a cut. The count is then only a lower bound.
-    `is_rough` says that it was below that floor although nothing was cut.
+    `is_rough` says that it was below that bound although nothing was cut.
     """
 
     tokens: int
@@ -127,7 +131,7 @@ class Counted:
 
 
 @frozen
-class Refused:
+class Overflowed:
     """The route refused the request as too long: for its prompt alone, or perhaps with the output that it asked for."""
 
     prompt_alone: bool
@@ -143,17 +147,17 @@ class Cut:
 
 
 @frozen
-class Rejected:
+class Failing:
     """The route gave an unexplained 4xx this many times in a row, and is passed over for `skips_left` more steps."""
 
     times: int = 1
     skips_left: int = 0
 
-    def again(self) -> "Rejected":
-        return Rejected(self.times + 1, min(2 << min(self.times, _MOST_SKIPS), _MOST_SKIPS))
+    def again(self) -> "Failing":
+        return Failing(self.times + 1, min(2 << min(self.times, _MOST_SKIPS), _MOST_SKIPS))
 
 
-Finding: TypeAlias = Counted | Refused | Cut | Rejected
+Finding: TypeAlias = Counted | Overflowed | Cut | Failing
 
 
 @frozen
@@ -196,11 +200,11 @@ class Habits:
     allows, and when. `has_rough_counts` says that a count of its has shown that they can't be judged.
     """
 
-    route_key: str
+    route_key: Digest
     taken_at: int = 0
-    summary_failed_at: int = 0
-    summary_failures: int = 0
-    output_cap: tuple[int, int] | None = None
+    summary_failed_at: Amount = 0
+    summary_failures: Amount = 0
+    output_cap: tuple[Count, int] | None = None
     is_ollama: bool = False
     probe_failed_at: int | None = None
     has_rough_counts: bool = False
@@ -214,13 +218,15 @@ class Habits:
 class Window:
     """All that is known now of one route's window.
 
-    `lookup` is what the services say. `current` adds a limit that a refusal stated, and is what judges the route and
+    `lookup` is what the services say. `current` adds a limit that the server stated, and is what judges the route and
     sizes its references. `likely` says when to summarise. That bars no route, so weaker and older knowledge counts.
+    `recent` is a learned limit that is still fresh.
     """
 
     lookup: Capacity | Missing
     current: Capacity | Missing
     likely: Capacity | None
+    recent: LearnedLimit | None = None
 
     @property
     def trusted_tokens(self) -> int | None:
@@ -231,27 +237,35 @@ class Window:
     def reported_tokens(self) -> int | None:
         return _trusted_tokens(self.lookup)
 
+    @property
+    def likely_tokens(self) -> int:
+        return self.likely.limit_tokens if self.likely else 0
+
+    @property
+    def is_stated(self) -> bool:
+        """Whether the server itself has lately told its window."""
+        return self.recent is not None and self.recent.is_stated
+
 
 def window_of(lookup: Capacity | Missing, limit: LearnedLimit | None, now: int, policy: RoutingPolicy) -> Window:
     reported = lookup if isinstance(lookup, Capacity) else None
     is_usable = limit and is_fresh(limit.taken_at, now, policy.evidence_seconds * _ADVICE_LIFETIMES)
     if not limit or not is_usable or has_more_room(lookup, limit.reported_tokens, limit):
         return Window(lookup, lookup, reported)
+    recent = limit if is_fresh(limit.taken_at, now, policy.evidence_seconds) else None
     if limit.is_stated:
         stated = with_stated_limit(lookup, limit.tokens)
-        return Window(lookup, stated if is_fresh(limit.taken_at, now, policy.evidence_seconds) else lookup, stated)
+        return Window(lookup, stated if recent else lookup, stated, recent)
     # What was served is a little under the window, so a trusted window that is not far above it is the better number.
     is_confirmed = reported and reported.may_skip and reported.limit_tokens < 2 * limit.tokens
-    return Window(lookup, lookup, reported if is_confirmed else Capacity(limit.tokens, source=Source.OBSERVED))
+    return Window(lookup, lookup, reported if is_confirmed else Capacity(limit.tokens, source=Source.OBSERVED), recent)
 
 
 def has_more_room(lookup: Capacity | Missing, then_reported: int | None, limit: LearnedLimit | None) -> bool:
     """Say whether a service now reports more than it did then, or the server more than its refusal stated."""
-    if not isinstance(lookup, Capacity) or not lookup.may_skip:
-        return False
-    stated = limit.tokens if limit and limit.is_stated and lookup.source is Source.SERVER else None
-    earlier_tokens = then_reported or stated
-    return earlier_tokens is not None and lookup.limit_tokens > earlier_tokens
+    is_live = isinstance(lookup, Capacity) and lookup.source is Source.SERVER
+    earlier_tokens = then_reported or (limit.tokens if limit and limit.is_stated and is_live else None)
+    return earlier_tokens is not None and (_trusted_tokens(lookup) or 0) > earlier_tokens
 
 
 def _trusted_tokens(capacity: Capacity | Missing) -> int | None:
@@ -263,11 +277,11 @@ def finding_for(evidence: Evidence | None, draft: Draft, now: int, policy: Routi
     if evidence is None or not is_fresh(evidence.taken_at, now, policy.evidence_seconds):
         return None
     finding = evidence.finding
-    if isinstance(finding, Rejected):
-        is_recent = is_fresh(evidence.taken_at, now, _PROBE_SECONDS)
+    if isinstance(finding, Failing):
+        is_recent = is_fresh(evidence.taken_at, now, _RETRY_SECONDS)
         if not (finding.skips_left and evidence.passed_over and is_recent):
             return None
-    if isinstance(finding, Refused) and not finding.prompt_alone:
+    if isinstance(finding, Overflowed) and not finding.prompt_alone:
         before, asked = finding.output_tokens, draft.prompt.settings.output_tokens
         # A request that names no output gets the server's default, which can't be compared with a number.
         if asked != before and (asked is None or before is None or asked < before):
@@ -279,7 +293,7 @@ def is_about(evidence: Evidence, draft: Draft) -> bool:
     """Say whether a request is the same conversation as the evidence's, and no smaller."""
     fingerprint, finding = evidence.fingerprint, evidence.finding
     # No token is shorter than a byte, so losing fewer bytes than the excess can't have made room.
-    spare_bytes = finding.excess_tokens if isinstance(finding, Refused) else 0
+    spare_bytes = finding.excess_tokens if isinstance(finding, Overflowed) else 0
     is_same = draft.extends(fingerprint) or draft.resembles(fingerprint, spare_bytes)
     return is_same and not draft.may_have_shrunk(fingerprint)
 

@@ -1,17 +1,15 @@
 """What a routed request comes to."""
 
-from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import msgspec
 from attrs import field, frozen
 
-from routefit_core.capacity import Capacity, LookupFailed
 from routefit_core.errors import Advises, Remedy, RoutefitError, portable
 from routefit_core.fallback.verdicts import Verdict
 from routefit_core.references.block import References
-from routefit_core.routes import Reading, Route
+from routefit_core.routes import Capacity, LookupFailed, Reading, Route
 from routefit_core.wire.prompts import Request
 from routefit_core.wire.refusals import Refusal
 from routefit_core.wire.wordings import RefusalKind
@@ -226,20 +224,14 @@ def outcome_fields(served: Served[object]) -> dict[str, Any]:
     }
 
 
-def read_outcome(stored: object) -> Outcome | None:
+def read_outcome(stored: Any) -> Outcome | None:
     """Read what `outcome_fields` gave. Front ends hand it back, so anything else is `None`."""
     try:
-        return msgspec.convert(_with_routes(stored), Outcome) if isinstance(stored, Mapping) else None
+        route, *skips = (Route(*name.split("/", 1)) for name in (stored["route"], *stored["skips"]))
+        return msgspec.convert({**stored, "route": route, "skips": skips}, Outcome, from_attributes=True)
     except (ValueError, TypeError, KeyError, AttributeError):
         return None
 
 
 def _name(route: Route) -> str:
     return f"{route.provider}/{route.model}"
-
-
-def _with_routes(stored: Mapping[str, Any]) -> dict[str, Any]:
-    def parts(name: str) -> dict[str, str]:
-        return dict(zip(("provider", "model"), name.split("/", 1), strict=True))
-
-    return {**stored, "route": parts(stored["route"]), "skips": list(map(parts, stored["skips"]))}

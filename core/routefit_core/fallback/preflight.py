@@ -5,11 +5,10 @@ from collections.abc import Iterable, Mapping
 from attrs import frozen
 from returns.result import Failure, Result, Success
 
-from routefit_core.capacity import Capacity, Lookup, checked, expect_lookup
 from routefit_core.errors import BadInput, expect, expect_count
 from routefit_core.fallback.outcomes import NoRoute
 from routefit_core.fallback.verdicts import DEFAULT_ROUTING, RoutingPolicy, Verdict, judge
-from routefit_core.routes import Reading, Route
+from routefit_core.routes import Capacity, Lookup, Reading, Route, checked, expect_lookup
 
 
 @frozen

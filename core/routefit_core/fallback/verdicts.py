@@ -5,9 +5,8 @@ from fractions import Fraction
 
 from attrs import field, frozen
 
-from routefit_core.capacity import Capacity, Lookup, Source
 from routefit_core.errors import Advises, BadInput, Remedy, at_least, exact_share
-from routefit_core.routes import Reading, Route
+from routefit_core.routes import Capacity, Lookup, Reading, Route, Source
 
 
 def _threshold(value: float | Fraction) -> Fraction:
@@ -60,12 +59,9 @@ class Reason(StrEnum):
 _REASONS_TO_TRY = frozenset(
     {Reason.FITS, Reason.NO_READING, Reason.NO_CAPACITY, Reason.CATALOG_ONLY, Reason.LAST_RESORT}
 )
+_FOR_SIZE = (Reason.TOO_FULL, Reason.OUTGROWN, Reason.REFUSED_BEFORE, Reason.CUT_BEFORE, Reason.MAY_CUT)
 _REMEDIES = {
-    Reason.TOO_FULL: Remedy.COMPACT,
-    Reason.OUTGROWN: Remedy.COMPACT,
-    Reason.REFUSED_BEFORE: Remedy.COMPACT,
-    Reason.CUT_BEFORE: Remedy.COMPACT,
-    Reason.MAY_CUT: Remedy.COMPACT,
+    **dict.fromkeys(_FOR_SIZE, Remedy.COMPACT),
     Reason.KEEPS_FAILING: Remedy.CHECK_SERVER,
     Reason.OUTPUT_CAPPED: Remedy.LESS_OUTPUT,
     Reason.NO_SUMMARY_ROOM: Remedy.SHORTER_SUMMARY,
@@ -149,7 +145,7 @@ def judge(
         if reading.tokens <= capacity.limit_tokens:
             reason, required = Reason.FITS, reading.tokens
     elif summary_tokens is not None:
-        with_summary = summary_window(reading, summary_tokens, policy)
+        with_summary = reading.tokens + summary_tokens + policy.summary_margin_tokens
         if with_summary <= capacity.window_tokens and with_summary - summary_tokens <= capacity.limit_tokens:
             reason, required, limit = Reason.FITS, with_summary, capacity.window_tokens
         elif with_summary > capacity.window_tokens:
@@ -157,11 +153,6 @@ def judge(
     if reason is not Reason.FITS and not capacity.may_skip:
         reason = Reason.CATALOG_ONLY
     return Verdict(route, reason, reading.tokens, required, limit)
-
-
-def summary_window(prefix: Reading, summary_tokens: int, policy: RoutingPolicy) -> int:
-    """The window that a summary of a cached prefix needs."""
-    return prefix.tokens + summary_tokens + policy.summary_margin_tokens
 
 
 def is_blind(lookup: Lookup | None) -> bool:

@@ -1,22 +1,21 @@
 """The untrusted block that carries snapshots, and its place in a prompt. ADRs 0008 and 0017 have the rules."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
-from attrs import evolve, field, frozen
+from attrs import field, frozen
 from returns.result import Failure, Result, Success
 
-from routefit_core.capacity import Capacity, Missing
 from routefit_core.errors import BadInput, collect
 from routefit_core.references.budget import Budget, BudgetPolicy, reference_budget, sendable_bytes
-from routefit_core.references.citing import Citation, Mention, Rendering, rendering_of, session_key
+from routefit_core.references.citing import Citation, Mention
 from routefit_core.references.fitting import Excerpt, Snapshot, json_text, whole
+from routefit_core.routes import Capacity, Missing
 from routefit_core.sessions.session import Session
 from routefit_core.wire.frames import BLOCK_CLOSING, BLOCK_OPENING, BLOCK_WARNING
 from routefit_core.wire.prompts import Prompt
 
 _MOST_LISTED = 8
-MOST_RENDERINGS = 4
 
 
 @frozen
@@ -29,6 +28,15 @@ class References:
     max_bytes: int
 
 
+@frozen
+class Placed:
+    """The block for one citation, and the sessions that it was made from."""
+
+    citation: Citation
+    references: References
+    excerpts: tuple[Excerpt, ...]
+
+
 def render_references(
     sessions: Iterable[Session], budget: Budget, max_bytes: int | None = None
 ) -> Result[References, BadInput]:
@@ -38,23 +46,54 @@ def render_references(
 
 
 def references_for(
-    sources: Sequence[Session | Excerpt],
+    sessions: Sequence[Session], capacity: Capacity | Missing, policy: BudgetPolicy, *, capped: bool = False
+) -> Result[References, BadInput]:
+    """Size the budget for a route, and render. A block that routefit would send itself is `capped`, to leave room."""
+    budget = reference_budget(capacity, policy).unwrap()
+    return render_references(sessions, budget, sendable_bytes(budget, len(sessions)) if capped else None)
+
+
+def mentions_of(citations: Iterable[Citation]) -> tuple[Mention, ...]:
+    return tuple(mention for citation in citations for mention in citation.mentions)
+
+
+def excerpts_of(
+    citations: Iterable[Citation], read: Sequence[Result[Session, BadInput]]
+) -> Result[dict[str, Excerpt], BadInput]:
+    """Pair `mentions_of(citations)` with what was read. Only a new citation that can't be read fails the turn."""
+    excerpts = {}
+    mentions = [(mention, citation.is_new) for citation in citations for mention in citation.mentions]
+    for (mention, is_new), result in zip(mentions, read, strict=True):
+        if isinstance(result, Success):
+            excerpts[mention.session_id] = whole(result.unwrap())
+        elif is_new:
+            return Failure(result.failure())
+    return Success(excerpts)
+
+
+def render_citations(
+    citations: Iterable[Citation],
+    excerpts: Mapping[str, Excerpt],
     capacity: Capacity | Missing,
     policy: BudgetPolicy,
-    *,
-    capped: bool = False,
-    as_before: int | None = None,
     at_most: int | None = None,
-) -> Result[References, BadInput]:
-    """Size the budget for a route, and render.
+) -> Result[tuple[Placed, ...], BadInput]:
+    """Render each citation for a route. After a refusal, each source gets `at_most` bytes."""
+    budget, placed = reference_budget(capacity, policy).unwrap(), []
+    for citation in citations:
+        if own := tuple(excerpts[one.session_id] for one in citation.mentions if one.session_id in excerpts):
+            rendered = _rendered(own, budget, min(sendable_bytes(budget, len(own)), at_most or budget.max_bytes))
+            if isinstance(rendered, Success):
+                placed.append(Placed(citation, rendered.unwrap(), own))
+            elif citation.is_new:
+                return Failure(rendered.failure())
+    return Success(tuple(placed))
 
-    A block that routefit sends itself is `capped`, to leave room. One that is rendered again gets the bytes that it
-    had `as_before`, and one that was refused gets `at_most`.
-    """
-    budget = reference_budget(capacity, policy).unwrap()
-    each_bytes = as_before or (sendable_bytes(budget, len(sources)) if capped else budget.max_bytes)
-    excerpts = (whole(source) if isinstance(source, Session) else source for source in sources)
-    return _rendered(excerpts, budget, min(each_bytes, at_most or each_bytes))
+
+def with_blocks(prompt: Prompt, placed: Iterable[Placed]) -> Prompt:
+    for one in placed:
+        prompt = prompt.with_prefix(one.citation.position, one.references.block)
+    return prompt
 
 
 def _rendered(excerpts: Iterable[Excerpt], budget: Budget, each_bytes: int) -> Result[References, BadInput]:
@@ -78,74 +117,3 @@ def _notice(snapshot: Snapshot) -> str:
 
 def _listed(numbers: Sequence[str]) -> str:
     return ", ".join(numbers[:_MOST_LISTED]) + (f" and more up to {numbers[-1]}" if numbers[_MOST_LISTED:] else "")
-
-
-@frozen
-class Placed:
-    citation: Citation
-    references: References
-    excerpts: tuple[Excerpt, ...]
-
-
-def mentions_of(citations: Iterable[Citation]) -> tuple[Mention, ...]:
-    return tuple(mention for citation in citations for mention in citation.mentions)
-
-
-def excerpts_of(
-    citations: Iterable[Citation], read: Sequence[Result[Session, BadInput]], renderings: Sequence[Rendering]
-) -> Result[dict[str, Excerpt], BadInput]:
-    """Pair `mentions_of(citations)` with what was read. Only a new citation that can't be read fails the turn."""
-    excerpts = {}
-    mentions = [(mention, citation.is_new) for citation in citations for mention in citation.mentions]
-    for (mention, is_new), result in zip(mentions, read, strict=True):
-        if isinstance(result, Failure):
-            if is_new:
-                return result
-            continue
-        session, earlier = whole(result.unwrap()).session, rendering_of(renderings, mention.session_id)
-        if earlier and not is_new:  # The session may have grown since.
-            if not earlier.total_messages:
-                continue
-            said = session.messages[: earlier.total_messages]
-            session = evolve(session, messages=said, captured_through=earlier.captured_through)
-        excerpts[mention.session_id] = whole(session)
-    return Success(excerpts)
-
-
-def render_citations(
-    citations: Iterable[Citation],
-    excerpts: Mapping[str, Excerpt],
-    capacity: Capacity | Missing,
-    policy: BudgetPolicy,
-    renderings: Sequence[Rendering],
-    at_most: int | None = None,
-) -> Result[tuple[Placed, ...], BadInput]:
-    placed = []
-    for citation in citations:
-        if own := tuple(excerpts[one.session_id] for one in citation.mentions if one.session_id in excerpts):
-            earlier = None if citation.is_new else rendering_of(renderings, own[0].session.id)
-            as_before = earlier.max_bytes if earlier else None
-            rendered = references_for(own, capacity, policy, capped=True, as_before=as_before, at_most=at_most)
-            if isinstance(rendered, Failure) and citation.is_new:
-                return rendered
-            placed += [Placed(citation, one, own) for one in filter(None, [rendered.value_or(None)])]
-    return Success(tuple(placed))
-
-
-def with_blocks(prompt: Prompt, placed: Iterable[Placed]) -> Prompt:
-    for one in placed:
-        prompt = prompt.with_prefix(one.citation.position, one.references.block)
-    return prompt
-
-
-def renderings_of(placed: Iterable[Placed]) -> Iterator[Rendering]:
-    for one in placed:
-        for excerpt in one.excerpts:
-            key, session = session_key(excerpt.session.id), excerpt.session
-            yield Rendering(key, excerpt.total_messages, session.captured_through, one.references.max_bytes)
-
-
-def remembered(renderings: tuple[Rendering, ...], new: Iterable[Rendering]) -> tuple[Rendering, ...]:
-    """Only the latest few are kept, so that the ledger stays small."""
-    latest = {one.session_key: one for one in new}
-    return (*(one for one in renderings if one.session_key not in latest), *latest.values())[-MOST_RENDERINGS:]

@@ -6,8 +6,8 @@ from typing import TypeAlias
 from attrs import field, frozen, validators
 from returns.result import Failure, Result, Success
 
-from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, checked, expect_lookup
 from routefit_core.errors import at_least, exact_share, expect
+from routefit_core.routes import Capacity, Lookup, LookupFailed, Missing, checked, expect_lookup
 
 FLOOR_BYTES = 65_536
 BYTES_PER_TOKEN = 4

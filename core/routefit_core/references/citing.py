@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from urllib.parse import quote, unquote
 
-import xxhash
 from attrs import field, frozen
 from returns.result import Failure, Result, Success
 
@@ -23,6 +22,7 @@ _TOKEN = re.compile(
     re.MULTILINE,
 )
 _ESCAPED = re.compile(r"\\([\[\]\\`\n])")
+_WITHDRAWN = re.compile(r"\]\(withdrawn:([^\s()]+)\)")
 
 
 @frozen
@@ -62,10 +62,29 @@ def find_mentions(text: str) -> list[Mention]:
                 pass
         else:
             open_spans[length] = len(found)
-    return [
-        Mention(unquote(token["id"], errors="surrogateescape"), _ESCAPED.sub(r"\1", token["label"]) or None)
-        for token in found
-    ]
+    return [Mention(_decoded(token["id"]), _ESCAPED.sub(r"\1", token["label"]) or None) for token in found]
+
+
+def withdraw_mentions(text: str, session_ids: Collection[str]) -> str:
+    """Make these sessions' mentions cite nothing, and say so to the model.
+
+    >>> withdraw_mentions("See @[it](session:a) and @[that](session:b).", {"a"})
+    'See @[it](withdrawn:a) and @[that](session:b).'
+    """
+
+    def changed(token: re.Match[str]) -> str:
+        is_withdrawn = token["id"] and _decoded(token["id"]) in session_ids
+        return f"@[{token['label']}](withdrawn:{token['id']})" if is_withdrawn else token[0]
+
+    return _TOKEN.sub(changed, text)
+
+
+def _withdrawn_ids(text: str) -> list[str]:
+    return list(map(_decoded, _WITHDRAWN.findall(without_blocks(text)))) if "](withdrawn:" in text else []
+
+
+def _decoded(session_id: str) -> str:
+    return unquote(session_id, errors="surrogateescape")
 
 
 def as_cited(given: object) -> tuple[Mention, ...]:
@@ -99,27 +118,6 @@ class Citation:
     is_new: bool
 
 
-@frozen
-class Rendering:
-    """How a session was last cited, so that its block can be made again with the same text.
-
-    With no messages, it says that a guard withheld the session, which is then neither rendered again nor searched.
-    """
-
-    session_key: str
-    total_messages: int
-    captured_through: int | None = None
-    max_bytes: int = 1
-
-
-def session_key(session_id: str) -> str:
-    return xxhash.xxh3_64_hexdigest(session_id.encode(errors="surrogatepass"))
-
-
-def rendering_of(renderings: Sequence[Rendering], session_id: str) -> Rendering | None:
-    return next((one for one in renderings if one.session_key == session_key(session_id)), None)
-
-
 def entering_positions(prompt: Prompt) -> list[int]:
     """The user's messages that no model has answered. A prefill may follow them."""
     positions, last = [], len(prompt.messages) - 1
@@ -138,17 +136,20 @@ def newest_position(prompt: Prompt, *, is_from_the_user: bool) -> list[int]:
     return entering if is_from_the_user else [at for at in entering if at not in set(after_a_tool_call(prompt))]
 
 
-def find_citations(prompt: Prompt, new: Collection[int], renderings: Sequence[Rendering] = ()) -> list[Citation]:
-    """Each session is cited by the latest message that mentions it, unless that or a later one has its block."""
-    answered: set[str] = set()
+def find_citations(prompt: Prompt, new: Collection[int]) -> list[Citation]:
+    """Each session is cited by the latest message that mentions it, unless that or a later one settles it.
+
+    A message settles a session if it has its block, or a mention of it that was withdrawn.
+    """
+    unvouched = set(after_a_tool_call(prompt)).difference(new)
+    settled: set[str] = set()
     citations = []
-    mentioned = _mentioned(prompt, new, renderings)
-    for at in range(len(prompt.messages) - 1, min(mentioned, default=len(prompt.messages)) - 1, -1):
-        if _is_typed(prompt.entries[at]):
-            answered.update(session_id for text in prompt.entries[at].texts for session_id in ids_in_blocks(text))
-        if mentions := tuple(one for one in mentioned.get(at, ()) if one.session_id not in answered):
+    for at, texts in _typed_newest_first(prompt):
+        settled.update(one for text in texts for one in [*ids_in_blocks(text), *_withdrawn_ids(text)])
+        mentions = tuple(one for text in texts for one in find_mentions(text) if one.session_id not in settled)
+        if mentions and at not in unvouched:
             citations.append(Citation(at, mentions, at in new))
-            answered.update(one.session_id for one in mentions)
+            settled.update(one.session_id for one in mentions)
     return citations[::-1]
 
 
@@ -175,35 +176,21 @@ def checked_citations(
     return Success(tuple(citation for citation in merged if citation.mentions))
 
 
-def has_cited(prompt: Prompt, renderings: Sequence[Rendering], session_id: str) -> bool:
-    """Say whether the user has cited this session in this conversation."""
-    typed = (one.session_id for mentions in _mentioned(prompt, (), ()).values() for one in mentions)
-    rendering = rendering_of(renderings, session_id)
-    return rendering.total_messages > 0 if rendering else session_id in typed
+def has_cited(prompt: Prompt, session_id: str, vouched: Collection[str] | None) -> bool:
+    """Say whether the user has cited this session in this conversation, and it has not been withdrawn since.
 
-
-def _mentioned(prompt: Prompt, new: Collection[int], renderings: Sequence[Rendering]) -> dict[int, list[Mention]]:
-    """The mentions that the user typed, by position.
-
-    Frameworks put a tool's content in the user's role, so an earlier message after a tool call is doubtful. It counts
-    only for a session that was served, and that nothing else in the conversation can have cited.
+    `vouched` is for frameworks, whose tools can write in the user's role: the ids that the user surely cited.
     """
-    found = {
-        at: mentions
-        for at, entry in enumerate(prompt.entries)
-        if _is_typed(entry) and (mentions := [one for text in entry.texts for one in find_mentions(text)])
-    }
-    doubtful = set(found).intersection(after_a_tool_call(prompt)).difference(new)
-    sure = {at: mentions for at, mentions in found.items() if at not in doubtful}
-    explained = {one.session_id for mentions in sure.values() for one in mentions}
-    if any(entry.speaker is Speaker.USER and not _is_typed(entry) for entry in prompt.entries):
-        return sure  # A summary may stand for the message that cited.
-    for at in sorted(doubtful):
-        sure[at] = [
-            one for one in found[at] if one.session_id not in explained and rendering_of(renderings, one.session_id)
-        ]
-        explained.update(one.session_id for one in sure[at])
-    return sure
+    unvouched = set(after_a_tool_call(prompt)) if vouched is not None else ()
+    for at, texts in _typed_newest_first(prompt):
+        if any(session_id in _withdrawn_ids(text) for text in texts):
+            return False
+        mentioned = [one.session_id for text in texts for one in find_mentions(text)]
+        if at not in unvouched and (
+            session_id in mentioned or any(session_id in ids_in_blocks(text) for text in texts)
+        ):
+            return True
+    return session_id in (vouched or ())
 
 
 def after_a_tool_call(prompt: Prompt) -> Iterator[int]:
@@ -214,6 +201,10 @@ def after_a_tool_call(prompt: Prompt) -> Iterator[int]:
             is_after = bool(entry.calls)
         elif is_after := is_after or bool(entry.results):
             yield at
+
+
+def _typed_newest_first(prompt: Prompt) -> list[tuple[int, tuple[str, ...]]]:
+    return [(at, entry.texts) for at, entry in enumerate(prompt.entries) if _is_typed(entry)][::-1]
 
 
 def _is_typed(entry: Entry) -> bool:

@@ -10,7 +10,7 @@ from returns.result import Failure, Result, Success
 
 from routefit_core.errors import BadInput, quoted
 from routefit_core.sessions.session import Message, Session
-from routefit_core.wire.sizes import utf8_bytes
+from routefit_core.wire.prompts import utf8_bytes
 
 _USEFUL_BYTES = 160  # A smaller excerpt is made only when it is the last that fits.
 _SHARES = 16  # A message is oversized past this part of the budget.

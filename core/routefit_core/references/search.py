@@ -12,8 +12,7 @@ from routefit_core.errors import BadInput, as_number, quoted
 from routefit_core.sessions.session import Session
 from routefit_core.wire.frames import without_blocks
 from routefit_core.wire.messages import Speaker
-from routefit_core.wire.prompts import Prompt
-from routefit_core.wire.sizes import utf8_bytes
+from routefit_core.wire.prompts import Prompt, utf8_bytes
 
 PAGE_BYTES = 6_000
 LEAST_PAGE_BYTES = 600
@@ -115,10 +114,8 @@ def _search(said: Sequence[_Said], asked: ToolQuery, opening: str, max_bytes: in
     if type(start) is not int or not 1 <= start <= len(said) or type(offset) is not int or offset < 0:
         return Failure(BadInput(f"start must be from 1 to {len(said)}, and offset at least 0"))
     room_bytes = max_bytes - len(opening) - len(_CLOSING) - _FOOTER_BYTES
-    words = list(dict.fromkeys(word.strip(".") for word in _WORD.findall(asked.query.replace("İ", "I").lower())))[
-        :_MOST_WORDS
-    ]
-    words = [word for word in words if word]
+    distinct = dict.fromkeys(word.strip(".") for word in _WORD.findall(_lower(asked.query)))
+    words = [word for word in distinct if word][:_MOST_WORDS]
     lines = _matches(said, start, words, room_bytes) if words else _page(said, start, offset, room_bytes)
     return Success(opening + "\n".join(lines) + _CLOSING)
 
@@ -141,7 +138,7 @@ def _matches(said: Sequence[_Said], start: int, words: Sequence[str], room_bytes
     terms = dict.fromkeys([" ".join(words), *words])
     places: dict[str, dict[int, int]] = {term: {} for term in terms}
     for number in range(start, len(said) + 1):
-        text = said[number - 1].text.replace("İ", "I").lower()  # The one letter whose lower case is longer.
+        text = _lower(said[number - 1].text)
         for term in terms:
             if (at := text.find(term)) >= 0:
                 places[term][number] = at
@@ -160,6 +157,10 @@ def _matches(said: Sequence[_Said], start: int, words: Sequence[str], room_bytes
         lines[number] = line
     yield from (lines[number] for number in sorted(lines))
     yield f"{len(scores)} of {len(said)} messages match, and {len(lines)} are shown."
+
+
+def _lower(text: str) -> str:
+    return text.replace("İ", "I").lower()  # The one letter whose lower case is longer.
 
 
 def _line(said: Sequence[_Said], number: int, offset: int, max_bytes: int) -> tuple[str, int]:

@@ -7,24 +7,18 @@ taken out again and rendered.
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Literal
 
 from attrs import evolve, frozen
 from returns.result import Result
 
-from routefit_core.capacity import Capacity, Missing
 from routefit_core.errors import BadInput
-from routefit_core.references.block import Placed, mentions_of, remembered, render_citations
+from routefit_core.references import citing
+from routefit_core.references.block import Placed, excerpts_of, render_citations
 from routefit_core.references.budget import BudgetPolicy
-from routefit_core.references.citing import (
-    Citation,
-    Rendering,
-    entering_positions,
-    find_citations,
-    find_mentions,
-    session_key,
-)
 from routefit_core.references.fitting import Excerpt, Snapshot
+from routefit_core.routes import Capacity
 from routefit_core.sessions.session import Message, Session
 from routefit_core.wire.frames import BLOCK_WARNING, STAGE_CLOSING, STAGE_MARK, STAGE_OPENING, stages_in, without_blocks
 from routefit_core.wire.messages import Speaker, with_changed_speech
@@ -43,18 +37,28 @@ class Unstaged:
     prompt: Prompt
     excerpts: dict[str, Excerpt]
 
-    def citations(self, renderings: Sequence[Rendering]) -> list[Citation]:
+    def citations(self) -> list[citing.Citation]:
         """Only staged sessions can be rendered, and who may cite was settled before they were staged."""
-        return find_citations(self.prompt, entering_positions(self.prompt), renderings) if self.excerpts else []
+        return citing.find_citations(self.prompt, citing.entering_positions(self.prompt)) if self.excerpts else []
 
-    def rendered(
-        self,
-        capacity: Capacity | Missing,
-        policy: BudgetPolicy,
-        renderings: Sequence[Rendering],
-        at_most: int | None = None,
-    ) -> Result[tuple[Placed, ...], BadInput]:
-        return render_citations(self.citations(renderings), self.excerpts, capacity, policy, renderings, at_most)
+
+def citations_to_stage(
+    prompt: Prompt, policy: BudgetPolicy, own_id: str | None, *, is_typed: bool
+) -> Result[tuple[citing.Citation, ...], BadInput]:
+    """What a run's history cites. `is_typed` vouches that the user wrote its last message."""
+    return citing.checked_citations(
+        citing.find_citations(prompt, citing.newest_position(prompt, is_from_the_user=is_typed)), policy, own_id
+    )
+
+
+def with_sessions_staged(
+    prompt: Prompt,
+    citations: Sequence[citing.Citation],
+    read: Sequence[Result[Session, BadInput]],
+    policy: BudgetPolicy,
+) -> Result[Prompt, BadInput]:
+    placed = excerpts_of(citations, read).bind(lambda found: render_citations(citations, found, LARGEST_WINDOW, policy))
+    return placed.map(partial(staged, prompt))
 
 
 def staged(prompt: Prompt, placed: Sequence[Placed]) -> Prompt:
@@ -75,25 +79,18 @@ def unstaged(prompt: Prompt) -> Unstaged:
     for at, entry in enumerate(prompt.entries):
         if entry.speaker is Speaker.USER and (stages := [stage for text in entry.texts for stage in stages_in(text)]):
             excerpts.update((one.session.id, one) for stage in stages for one in _excerpts(stage))
-            messages[at] = with_changed_speech(messages[at], _without_stages)
-    is_same = all(new is old for new, old in zip(messages, prompt.messages, strict=True))
-    return Unstaged(prompt if is_same else evolve(prompt, messages=tuple(messages)), excerpts)
+            messages[at] = with_changed_speech(messages[at], partial(without_blocks, only_staged=True))
+    return Unstaged(prompt if messages == list(prompt.messages) else evolve(prompt, messages=tuple(messages)), excerpts)
 
 
-def with_served_blocks(history: Prompt, served: Iterable[Placed], renderings: Sequence[Rendering]) -> Prompt:
+def with_served_blocks(history: Prompt, served: Iterable[Placed]) -> Prompt:
     """A stored history, with the blocks that were served in the place of its staged text."""
     prompt = unstaged(history).prompt
     blocks = {one.excerpts[0].session.id: one.references.block for one in served}
-    for citation in find_citations(prompt, entering_positions(prompt), renderings) if blocks else ():
+    for citation in citing.find_citations(prompt, citing.entering_positions(prompt)) if blocks else ():
         if block := next((blocks[one.session_id] for one in citation.mentions if one.session_id in blocks), None):
             prompt = prompt.with_prefix(citation.position, block)
     return prompt
-
-
-def withheld(history: Prompt, renderings: tuple[Rendering, ...]) -> tuple[Rendering, ...]:
-    """A guard stopped the turn. Its new citations must not be staged again, or they would stop every later turn too."""
-    citations = unstaged(history).citations(renderings)
-    return _as_withheld(renderings, (one.session_id for one in mentions_of(one for one in citations if one.is_new)))
 
 
 def stage_position(history: Prompt) -> int | None:
@@ -102,26 +99,26 @@ def stage_position(history: Prompt) -> int | None:
     return max(staging, default=None)
 
 
-def left_over(
-    history: Prompt, position: int, renderings: tuple[Rendering, ...], *, reached_a_model: bool | None
-) -> tuple[Rendering, ...]:
-    """Judge staged text that an earlier run left behind. After an outage it is staged again, but not after a guard.
+def after_a_stopped_run(history: Prompt, *, reached_a_model: bool | None) -> Prompt:
+    """Take out the staged text of a run that no model answered. If a guard stopped it, withdraw its mentions too.
 
-    Where the host can't say which it was, the signs of a guard are an answer, or a second try that also failed.
+    Or they would be staged again, and stop every later turn. Where the host can't say whether it was a guard or an
+    outage, the signs of a guard are an answer, or a second try that also failed.
     """
+    if (position := stage_position(history)) is None:
+        return history
     if reached_a_model is None:
         is_answered = any(entry.speaker is Speaker.ASSISTANT for entry in history.entries[position:])
-        is_first_try = any(map(find_mentions, history.entries[position].texts))
+        is_first_try = any(map(citing.find_mentions, history.entries[position].texts))
         reached_a_model = is_first_try and not is_answered
-    return renderings if reached_a_model else _as_withheld(renderings, unstaged(history).excerpts)
-
-
-def _as_withheld(renderings: tuple[Rendering, ...], session_ids: Iterable[str]) -> tuple[Rendering, ...]:
-    return remembered(renderings, (Rendering(session_key(one), total_messages=0) for one in session_ids))
-
-
-def _without_stages(text: str) -> str:
-    return without_blocks(text, only_staged=True)
+    left = unstaged(history)
+    if reached_a_model:
+        return left.prompt
+    messages, withdraw = list(left.prompt.messages), partial(citing.withdraw_mentions, session_ids=left.excerpts)
+    stopped_run = evolve(left.prompt, messages=left.prompt.messages[: position + 1])
+    for citation in citing.find_citations(stopped_run, [position]):
+        messages[citation.position] = with_changed_speech(messages[citation.position], withdraw)
+    return evolve(history, messages=tuple(messages))
 
 
 def _fields(excerpt: Excerpt, snapshot: Snapshot) -> Iterator[str]:

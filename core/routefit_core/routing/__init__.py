@@ -7,30 +7,17 @@
     Send: route, request      -> Answered or Raised
     Summarise: route, request -> Answered or Raised
     Probe: route, request     -> Probed
+
+If a framework walks the chain, the state is `Paused` after each route. Go on with `offer` or `out_of_routes`.
 """
 
-from routefit_core.routing.state import (
-    Action,
-    Answered,
-    Done,
-    Event,
-    Loaded,
-    LookUp,
-    Paused,
-    Probe,
-    Probed,
-    Propagate,
-    Raised,
-    Read,
-    Replied,
-    Send,
-    State,
-    Summarise,
-    Turn,
-)
-from routefit_core.routing.transitions import begin, step
+from routefit_core.routing.actions import Action, Done, LookUp, Paused, Probe, Propagate, Read, Send, State, Summarise
+from routefit_core.routing.events import Answered, Event, Loaded, Probed, Raised, Replied
+from routefit_core.routing.state import Mentions, Owner, Turn
+from routefit_core.routing.transitions import begin, offer, out_of_routes, step
 
 __all__ = [
-    "Action", "Answered", "Done", "Event", "Loaded", "LookUp", "Paused", "Probe", "Probed", "Propagate", "Raised",
-    "Read", "Replied", "Send", "State", "Summarise", "Turn", "begin", "step",
+    "Action", "Answered", "Done", "Event", "Loaded", "LookUp", "Mentions", "Owner", "Paused", "Probe", "Probed",
+    "Propagate", "Raised", "Read", "Replied", "Send", "State", "Summarise", "Turn", "begin", "offer", "out_of_routes",
+    "step",
 ]  # fmt: skip

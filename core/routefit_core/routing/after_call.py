@@ -1,283 +1,210 @@
 """Assess a route's reply: learn from it, and accept it or fall back. ADRs 0013 and 0022 have the rules."""
 
-from typing import TypeAlias
+from attrs import evolve
 
-from attrs import evolve, frozen
-
-from routefit_core.compaction.timing import DEFAULT_COMPACTION, is_due
+from routefit_core.compaction.timing import is_due
 from routefit_core.compaction.views import WHOLE
 from routefit_core.errors import Remedy
-from routefit_core.fallback.cuts import (
-    FIRST_SCALE,
-    cutting_limit,
-    is_doubtful,
-    is_empty_from_a_full_window,
-    judge_count,
-    most_tokens,
-    no_window_explains,
-)
-from routefit_core.fallback.evidence import (
-    Counted,
-    Cut,
-    Draft,
-    Evidence,
-    Finding,
-    LearnedLimit,
-    Refused,
-    Rejected,
-    window_of,
-)
-from routefit_core.fallback.ledger import Ledger
+from routefit_core.fallback import cuts
+from routefit_core.fallback.evidence import Counted, Cut, Evidence, Failing, Finding, LearnedLimit, Overflowed
 from routefit_core.fallback.outcomes import Compaction, Failed, Served, Spoilt
-from routefit_core.references.block import remembered, renderings_of
 from routefit_core.routes import Reading, Route
-from routefit_core.routing.before_call import prepare_call
+from routefit_core.routing.actions import Send
+from routefit_core.routing.before_call import prepare_call, surely_fits
+from routefit_core.routing.events import Replied
 from routefit_core.routing.retries import remedy_for
-from routefit_core.routing.state import Call, CutAnswer, Fit, Progress, Replied, Send, Turn
-from routefit_core.wire.prompts import read_request
+from routefit_core.routing.state import Call, CutAnswer, Fit, Progress
+from routefit_core.wire.digests import size_of
+from routefit_core.wire.prompts import read_request, text_bytes
 from routefit_core.wire.refusals import Refusal
 from routefit_core.wire.replies import Answer
-from routefit_core.wire.sizes import size_of, text_bytes
 from routefit_core.wire.wordings import RefusalKind
 
 SILENT_OVERFLOW = Refusal(RefusalKind.CONTEXT_OVERFLOW)
-_LEAST_OBSERVED_TOKENS = 1_024
+Assessed = tuple[Progress, Served[object] | Failed]
 
 
-@frozen
-class Accept:
-    ledger: Ledger
-    served: Served[object]
+def assess(progress: Progress, sent: Send, event: Replied, reply: Answer | Refusal) -> Assessed:
+    call = as_received(progress, sent.call, event)
+    if call.offered is None:  # What the other routes refused may no longer be what they would get.
+        progress = _without_bars(progress, [route for route in progress.turn.chain if route != sent.route])
+    if isinstance(reply, Refusal):
+        return _refused(progress, sent, call, event, reply, Spoilt.WOULD_CUT if reply is SILENT_OVERFLOW else None)
+    if reply.is_empty and not event.committed:
+        tokens, likely, asked_tokens = reply.prompt_tokens, call.window.likely, call.prompt.settings.output_tokens
+        is_nearly_full = bool(tokens and likely and progress.turn.policy.is_past(Reading(sent.route, tokens), likely))
+        if cuts.is_empty_from_a_full_window(reply, asked_tokens, is_nearly_full, call.window.likely_tokens):
+            return _refused(progress, sent, call, event, SILENT_OVERFLOW, Spoilt.EMPTY)
+    return _answered(progress, sent, call, event, reply)
 
 
-@frozen
-class FallBack:
-    ledger: Ledger
-    failed: Failed
-    cut: CutAnswer | None = None
-
-
-Assessment: TypeAlias = Accept | FallBack
-
-
-@frozen
-class _Exchange:
-    """One call and what came of it. `offered` is the request before middleware had it, unless that trimmed it."""
-
-    turn: Turn
-    progress: Progress
-    sent: Send
-    call: Call
-    offered: Draft | None
-    event: Replied
-
-
-def assess(turn: Turn, progress: Progress, sent: Send, event: Replied, reply: Answer | Refusal) -> Assessment:
-    call, offered = as_received(turn, progress, sent.call, event), sent.call.draft
-    if was_trimmed(sent.call, call):  # What the other routes refused may no longer be what they would get.
-        others = [route for route in turn.chain if route != sent.route]
-        progress = evolve(progress, ledger=_without_bars(progress.ledger, others))
-    exchange = _Exchange(turn, progress, sent, call, None if was_trimmed(sent.call, call) else offered, event)
-    if isinstance(reply, Answer):
-        return _answered(exchange, reply)
-    return _refused(exchange, reply, Spoilt.WOULD_CUT if reply is SILENT_OVERFLOW else None)
-
-
-def as_received(turn: Turn, progress: Progress, call: Call, event: Replied) -> Call:
+def as_received(progress: Progress, call: Call, event: Replied) -> Call:
     """If a later middleware changed the request, the one that the model got is judged."""
     if event.received is None:
         return call
-    received = prepare_call(
-        evolve(turn, can_probe=frozenset()), progress, call.route, read_request(event.received).unwrap()
-    )
-    is_no_larger = size_of(received.prompt).text_bytes <= size_of(call.prompt).text_bytes
-    return evolve(received, fit=Fit.FITS) if call.fit is Fit.FITS and is_no_larger else received
+    received = prepare_call(progress, call.route, read_request(event.received).unwrap(), may_probe=False)
+    still_fits = call.fit is Fit.FITS and size_of(received.prompt).text_bytes <= size_of(call.prompt).text_bytes
+    is_trimmed = text_bytes(received.prompt.entries) < text_bytes(call.prompt.entries)
+    return evolve(received, fit=Fit.FITS if still_fits else Fit.UNKNOWN, offered=None if is_trimmed else call.draft)
 
 
-def was_trimmed(sent: Call, received: Call) -> bool:
-    return received is not sent and text_bytes(received.prompt.entries) < text_bytes(sent.prompt.entries)
-
-
-def finding_of_count(turn: Turn, ledger: Ledger, call: Call, answer: Answer, tokens: int) -> Counted | Cut:
+def finding_of_count(progress: Progress, call: Call, answer: Answer, tokens: int) -> Counted | Cut:
     """The server's own word comes first, then a count that can be judged, and then an estimate."""
-    evidence, habits, window = ledger.get(call.route), ledger.habits_of(call.route), call.window
-    finding = judge_count(tokens, answer, call.draft, call.baseline, window.current)
+    evidence, habits = progress.ledger.get(call.route), progress.ledger.habits_of(call.route)
+    finding = cuts.judge_count(tokens, answer, call.draft, call.baseline, call.window.current)
     if call.fit is Fit.TOO_LONG:
         return finding if isinstance(finding, Cut) else Cut(tokens + 1)
     if isinstance(finding, Cut):
-        surely_fits = most_tokens(call.draft, evidence, habits) <= (window.trusted_tokens or 0)
-        is_known_to_cut = call.estimate is not None or call.fit is not Fit.UNKNOWN
-        is_whole = call.fit is Fit.FITS or (surely_fits and not is_known_to_cut)
-        is_rough = is_whole or habits.has_rough_counts or no_window_explains(tokens, call.draft, evidence)
+        may_be_honest = call.estimate is None and call.fit is Fit.UNKNOWN  # It is not known to cut.
+        fits = call.fit is Fit.FITS or (may_be_honest and surely_fits(progress, call, call.window.trusted_tokens or 0))
+        is_rough = fits or habits.has_rough_counts or cuts.no_window_explains(tokens, call.draft, evidence)
         return Counted(tokens, is_rough=True) if is_rough else finding
     if call.estimate is None or call.fit is Fit.FITS:
         return finding
-    limit_tokens = cutting_limit(window, ledger.limit(call.route), turn.now, turn.policy)
-    return evolve(finding, is_doubtful=is_doubtful(tokens, call.estimate, limit_tokens, evidence))
+    is_doubtful = cuts.is_doubtful(tokens, call.estimate, cuts.cutting_limit(call.window), evidence)
+    return evolve(finding, is_doubtful=is_doubtful)
 
 
-def with_stated_limits(turn: Turn, ledger: Ledger, call: Call, refusal: Refusal) -> Ledger:
+def with_stated_limits(progress: Progress, route: Route, refusal: Refusal) -> Progress:
     """Remember the window or the output cap that a refusal states."""
-    route = call.route
     if refusal.output_cap_tokens:
-        return ledger.with_habits(route, turn.now, output_cap=(refusal.output_cap_tokens, turn.now))
-    if refusal.is_overflow and refusal.limit_tokens:
-        stated = LearnedLimit(route.key, refusal.limit_tokens, turn.now, True, call.window.reported_tokens)
-        return ledger.with_limit(route, stated)
-    return ledger
+        return progress.with_habits(route, output_cap=(refusal.output_cap_tokens, progress.turn.now))
+    return progress.with_stated_limit(route, refusal.limit_tokens) if refusal.limit_tokens else progress
 
 
-def after_a_skip(ledger: Ledger, route: Route) -> Ledger:
-    evidence = ledger.get(route)
-    if evidence is None or not isinstance(finding := evidence.finding, Rejected) or not finding.skips_left:
-        return ledger
-    return ledger.with_evidence(route, evolve(evidence, finding=evolve(finding, skips_left=finding.skips_left - 1)))
+def after_a_skip(progress: Progress, route: Route) -> Progress:
+    evidence = progress.ledger.get(route)
+    if evidence is None or not isinstance(finding := evidence.finding, Failing) or not finding.skips_left:
+        return progress
+    return _with_evidence(progress, route, evolve(evidence, finding=evolve(finding, skips_left=finding.skips_left - 1)))
 
 
-def _answered(exchange: _Exchange, answer: Answer) -> Assessment:
-    turn, call, route, ledger = exchange.turn, exchange.call, exchange.sent.route, exchange.progress.ledger
-    tokens, likely = answer.prompt_tokens, call.window.likely
-    if placed := exchange.sent.shaped.placed:
-        ledger = evolve(ledger, renderings=remembered(ledger.renderings, renderings_of(placed)))
-    if answer.is_empty and not exchange.event.committed:
-        is_nearly_full = bool(tokens and likely and turn.policy.is_past(Reading(route, tokens), likely))
-        if is_empty_from_a_full_window(
-            answer, call.prompt.settings.output_tokens, is_nearly_full, likely.limit_tokens if likely else None
-        ):
-            return _refused(exchange, SILENT_OVERFLOW, Spoilt.EMPTY)
+def _answered(progress: Progress, sent: Send, call: Call, event: Replied, answer: Answer) -> Assessed:
+    route, tokens = sent.route, answer.prompt_tokens
     if tokens is None and call.fit is not Fit.TOO_LONG:
-        is_lossy = exchange.sent.shaped.view.is_lossy
-        return _accept(exchange, ledger if is_lossy else _without_bars(ledger, [route]), answer)
-    finding = finding_of_count(turn, ledger, call, answer, tokens or 0)
+        progress = progress if sent.shaped.view.is_lossy else _without_bars(progress, [route])
+        return _accepted(progress, sent, _served(progress, sent, event, answer))
+    finding = finding_of_count(progress, call, answer, tokens or 0)
     if isinstance(finding, Counted) and finding.is_rough:
-        ledger = ledger.with_habits(route, turn.now, has_rough_counts=True)
-    ledger = _record(exchange, ledger.with_limit(route, _limit_after(turn, ledger, call, finding)), call, finding)
-    if isinstance(finding, Counted) and not finding.is_doubtful:
-        return _accept(exchange, ledger, answer)
-    is_proven = isinstance(finding, Cut)
-    # An estimate may cost a call, but nothing more. So only a proven cut says that compaction is due.
-    cut = evolve(_served(exchange, ledger, answer, has_overflowed=is_proven), truncated=True)
-    if exchange.event.committed:
-        return Accept(_with_view(exchange, ledger), cut)
-    overflow = evolve(SILENT_OVERFLOW, prompt_tokens=tokens)
-    remedy, spoilt = (Remedy.COMPACT, Spoilt.CUT) if is_proven else (Remedy.DECLARE_WINDOW, Spoilt.DOUBTFUL)
-    failed = Failed(route, overflow, cut.response, remedy, spoilt)
-    return FallBack(ledger, failed, CutAnswer(cut, failed))
+        progress = progress.with_habits(route, has_rough_counts=True)
+    progress = _learn(progress, sent, call, finding)
+    served = _served(progress, sent, event, answer)
+    if isinstance(finding, Cut):
+        remedy, spoilt, served = Remedy.COMPACT, Spoilt.CUT, evolve(served, rollover_due=True, summary_due=True)
+    elif finding.is_doubtful:  # An estimate may cost a call, but nothing more, so it starts no compaction.
+        remedy, spoilt = Remedy.DECLARE_WINDOW, Spoilt.DOUBTFUL
+    else:
+        return _accepted(progress, sent, served)
+    if event.committed:
+        return _accepted(progress, sent, evolve(served, truncated=True))
+    failed = Failed(route, evolve(SILENT_OVERFLOW, prompt_tokens=tokens), event.response, remedy, spoilt)
+    cut = CutAnswer(evolve(served, truncated=True), failed)
+    return progress if progress.cut and progress.cut.wholeness > cut.wholeness else evolve(progress, cut=cut), failed
 
 
-def _accept(exchange: _Exchange, ledger: Ledger, answer: Answer) -> Accept:
-    chain = exchange.turn.chain
-    if exchange.progress.attempts and exchange.turn.pin is None:
-        for route in chain[: chain.index(exchange.sent.route)]:
-            if (evidence := ledger.get(route)) and not evidence.passed_over:
-                ledger = ledger.with_evidence(route, evolve(evidence, passed_over=True))
-    return Accept(_with_view(exchange, ledger), _served(exchange, ledger, answer, has_overflowed=False))
+def _accepted(progress: Progress, sent: Send, served: Served[object]) -> Assessed:
+    """Note which routes were passed over, and when this view began: only thinking from then on is valid in it."""
+    chain, shaped = progress.turn.chain, sent.shaped
+    if progress.attempts and progress.turn.pin is None:
+        for route in chain[: chain.index(sent.route)]:
+            if (evidence := progress.ledger.get(route)) and not evidence.passed_over:
+                progress = _with_evidence(progress, route, evolve(evidence, passed_over=True))
+    (digest, began_at), length = progress.ledger.view or (WHOLE, 0), len(shaped.history.messages)
+    if digest != shaped.view.digest or began_at > length:
+        progress = evolve(progress, ledger=evolve(progress.ledger, view=(shaped.view.digest, length)))
+    return progress, served
 
 
-def _with_view(exchange: _Exchange, ledger: Ledger) -> Ledger:
-    """Note when this view began, since only thinking from then on is valid in it."""
-    shaped = exchange.sent.shaped
-    digest, began_at = ledger.view or (WHOLE, 0)
-    if digest == shaped.view.digest and began_at <= len(shaped.history.messages):
-        return ledger
-    return evolve(ledger, view=(shaped.view.digest, len(shaped.history.messages)))
-
-
-def _served(exchange: _Exchange, ledger: Ledger, answer: Answer, *, has_overflowed: bool) -> Served[object]:
-    turn, sent, progress, view = exchange.turn, exchange.sent, exchange.progress, exchange.sent.shaped.view
+def _served(progress: Progress, sent: Send, event: Replied, answer: Answer) -> Served[object]:
+    policy, view, report = progress.turn.policy, sent.shaped.view, progress.report
     reading = Reading(sent.route, answer.prompt_tokens) if answer.prompt_tokens else None
-    capacity = window_of(exchange.call.window.lookup, ledger.limit(sent.route), turn.now, turn.policy).likely
-    compaction, report = turn.compaction or DEFAULT_COMPACTION, progress.compacting.report
-    is_tight = reading and is_due(reading, answer.output_tokens or 0, capacity, turn.policy, compaction)
+    capacity = progress.window(sent.route).likely
     if view.is_lossy:
         is_partial = view.summary is not None and not view.summary.is_complete
         report = evolve(report, result_bytes=view.result_bytes, is_partial=is_partial)
     return Served(
         sent.route,
-        exchange.event.response,
+        event.response,
         sent.request,
         sent.verdict,
         progress.attempts,
         sent.references,
         reading,
-        rollover_due=has_overflowed or bool(reading and capacity and turn.policy.is_past(reading, capacity)),
+        rollover_due=bool(reading and capacity and policy.is_past(reading, capacity)),
         truncated=view.is_lossy,
         capacity=capacity,
         lowered_output_tokens=sent.prompt.output_tokens,
-        summary_due=has_overflowed or bool(is_tight),
-        compaction=report if turn.compaction and report != Compaction() else None,
+        summary_due=bool(reading and is_due(reading, answer.output_tokens or 0, capacity, policy, progress.compaction)),
+        compaction=report if progress.turn.compaction and report != Compaction() else None,
         history=list(sent.shaped.history.messages),
     )
 
 
-def _refused(exchange: _Exchange, refusal: Refusal, spoilt: Spoilt | None = None) -> FallBack:
-    turn, call, route, ledger = exchange.turn, exchange.call, exchange.sent.route, exchange.progress.ledger
-    remedy = Remedy.COMPACT if spoilt else remedy_for(refusal, call.prompt)
-    if finding := _finding_of(refusal, call, ledger.get(route)):
-        ledger = ledger.with_limit(route, _limit_after(turn, ledger, call, finding))
-        ledger = _record(exchange, ledger, call, finding)
-    if route in exchange.progress.unprobed and not finding:  # The server is down, which says nothing of its probe.
-        ledger = ledger.with_habits(route, turn.now, probe_failed_at=None)
-    failed = Failed(route, refusal, exchange.event.response, remedy, spoilt)
-    return FallBack(with_stated_limits(turn, ledger, call, refusal), failed)
-
-
-def _finding_of(refusal: Refusal, call: Call, earlier: Evidence | None) -> Refused | Rejected | None:
+def _refused(
+    progress: Progress, sent: Send, call: Call, event: Replied, refusal: Refusal, spoilt: Spoilt | None
+) -> Assessed:
     """Rate limits, output caps and outages say nothing about the conversation."""
-    if refusal.is_overflow:
-        excess = refusal.excess_tokens
-        if excess is not None and excess >= 0:
-            return Refused(prompt_alone=True, excess_tokens=excess)
-        return Refused(prompt_alone=False, output_tokens=call.prompt.settings.output_tokens)
-    if not refusal.is_unexplained:
-        return None
-    if earlier and earlier.passed_over and isinstance(earlier.finding, Rejected):
-        return earlier.finding.again()
-    return Rejected()
+    route, excess_tokens, earlier = sent.route, refusal.excess_tokens, progress.ledger.get(sent.route)
+    if refusal.is_overflow and excess_tokens is not None and excess_tokens >= 0:
+        progress = _learn(progress, sent, call, Overflowed(prompt_alone=True, excess_tokens=excess_tokens))
+    elif refusal.is_overflow:
+        progress = _learn(progress, sent, call, Overflowed(False, call.prompt.settings.output_tokens))
+    elif refusal.is_unexplained:
+        last = earlier.finding if earlier and earlier.passed_over else None
+        progress = _learn(progress, sent, call, last.again() if isinstance(last, Failing) else Failing())
+    elif route in progress.unprobed:  # The server is down, which says nothing of its probe either.
+        progress = progress.with_habits(route, probe_failed_at=None)
+    remedy = Remedy.COMPACT if spoilt else remedy_for(refusal, call.prompt)
+    return with_stated_limits(progress, route, refusal), Failed(route, refusal, event.response, remedy, spoilt)
 
 
-def _limit_after(turn: Turn, ledger: Ledger, call: Call, finding: Finding) -> LearnedLimit | None:
-    limit, earlier = ledger.limit(call.route), ledger.get(call.route)
+def _learn(progress: Progress, sent: Send, call: Call, finding: Finding) -> Progress:
+    """A view that loses things is for one step only, so what the route showed about the whole one still stands."""
+    ledger = progress.ledger.with_limit(call.route, _limit_after(progress, call, finding))
+    # A sketch takes a scan of the whole request, so it is made only for a finding that can decide something.
+    marks = (call.window.likely_tokens // 2, progress.compaction.at_tokens)
+    can_decide = not isinstance(finding, Counted) or any(finding.tokens > mark for mark in marks if mark)
+    fingerprint = call.draft.fingerprint(call.offered.sketch() if call.offered and can_decide else None)
+    if fingerprint and not sent.shaped.view.is_lossy:
+        reported_tokens, scale = call.window.reported_tokens, _scale(call, finding)
+        evidence = Evidence(call.route.key, fingerprint, finding, progress.turn.now, reported_tokens, scale=scale)
+        ledger = ledger.with_evidence(call.route, evidence)
+    return evolve(progress, ledger=ledger)
+
+
+def _limit_after(progress: Progress, call: Call, finding: Finding) -> LearnedLimit | None:
+    limit, earlier = progress.ledger.limit(call.route), progress.ledger.get(call.route)
     if isinstance(finding, Counted) and limit and finding.tokens > limit.tokens:
         # A larger count disproves a stated limit. An observed one was only ever a lower bound, and moves up.
         return None if limit.is_stated else evolve(limit, tokens=finding.tokens)
-    if isinstance(finding, Refused | Cut) and earlier and isinstance(earlier.finding, Counted) and call.baseline:
+    if isinstance(finding, Overflowed | Cut) and earlier and isinstance(earlier.finding, Counted) and call.baseline:
         served = earlier.finding.tokens
         # The last count is near the window only if little was added to it.
-        is_near = served >= max(_LEAST_OBSERVED_TOKENS, text_bytes(call.baseline.added) * 2 // 3)
+        is_near = served >= max(cuts.LEAST_WINDOW_TOKENS, text_bytes(call.baseline.added) * 2 // 3)
         if is_near and not (limit and limit.is_stated and limit.tokens < 2 * served):
-            return LearnedLimit(call.route.key, served, turn.now, False, call.window.reported_tokens)
+            return LearnedLimit(call.route.key, served, progress.turn.now, False, call.window.reported_tokens)
     return limit
-
-
-def _record(exchange: _Exchange, ledger: Ledger, call: Call, finding: Finding) -> Ledger:
-    """A view that loses things is for one step only, so what the route showed about the whole one still stands."""
-    turn, likely, offered = exchange.turn, call.window.likely, exchange.offered
-    # A sketch takes a scan of the whole request, so it is made only for a finding that can decide something.
-    marks = (likely.limit_tokens // 2 if likely else None, turn.compaction.at_tokens if turn.compaction else None)
-    can_decide = not isinstance(finding, Counted) or any(finding.tokens > mark for mark in marks if mark)
-    fingerprint = call.draft.fingerprint(offered.sketch() if offered and can_decide else None)
-    if fingerprint is None or exchange.sent.shaped.view.is_lossy:
-        return ledger
-    reported_tokens, scale = call.window.reported_tokens, _scale(call, finding)
-    evidence = Evidence(call.route.key, fingerprint, finding, turn.now, reported_tokens, scale=scale)
-    return ledger.with_evidence(call.route, evidence)
 
 
 def _scale(call: Call, finding: Finding) -> int | None:
     """A route that has cut once is known to cut, until it refuses."""
-    if isinstance(finding, Refused):
+    if isinstance(finding, Overflowed):
         return None
     if call.estimate is None:
-        return FIRST_SCALE if isinstance(finding, Cut) else None
-    if isinstance(finding, Counted) and not finding.is_doubtful:
-        return call.estimate.scale_after(finding.tokens)
-    return call.estimate.scale
+        return cuts.FIRST_SCALE if isinstance(finding, Cut) else None
+    is_exact = isinstance(finding, Counted) and not finding.is_doubtful
+    return (
+        call.estimate.scale_after(finding.tokens) if isinstance(finding, Counted) and is_exact else call.estimate.scale
+    )
 
 
-def _without_bars(ledger: Ledger, routes: list[Route]) -> Ledger:
+def _without_bars(progress: Progress, routes: list[Route]) -> Progress:
     """Forget whatever would keep these routes from being asked first."""
     for route in routes:
-        if (evidence := ledger.get(route)) and not isinstance(evidence.finding, Counted):
-            ledger = ledger.with_evidence(route, None)
-    return ledger
+        if (evidence := progress.ledger.get(route)) and not isinstance(evidence.finding, Counted):
+            progress = _with_evidence(progress, route, None)
+    return progress
+
+
+def _with_evidence(progress: Progress, route: Route, evidence: Evidence | None) -> Progress:
+    return evolve(progress, ledger=progress.ledger.with_evidence(route, evidence))

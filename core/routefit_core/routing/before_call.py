@@ -1,66 +1,55 @@
-"""Build the request that one route would get, and judge the route on its own evidence about that request."""
+"""Build the request that one route would get, judge the route on its own evidence, and ask it if it can be asked."""
 
 from attrs import evolve
 from returns.result import Failure, Result, Success
 
-from routefit_core.compaction.summaries import Summary, summary_for
-from routefit_core.compaction.views import view_of
+from routefit_core.compaction.views import Summary, summary_for, view_of
 from routefit_core.errors import BadInput
-from routefit_core.fallback.cuts import Baseline, baseline_for, cutting_limit, estimate_of, from_nothing, scale_of
-from routefit_core.fallback.evidence import Counted, Cut, Draft, Refused, Rejected, finding_for, has_more_room, is_fresh
-from routefit_core.fallback.ledger import Ledger
+from routefit_core.fallback import cuts
+from routefit_core.fallback import evidence as findings
 from routefit_core.fallback.verdicts import Reason, Verdict, is_blind, judge
 from routefit_core.references.block import Placed, render_citations, with_blocks
 from routefit_core.references.citing import Citation, checked_citations, entering_positions, find_citations, with_ids
-from routefit_core.references.staging import Unstaged, unstaged
-from routefit_core.routes import UNNAMED, Reading, Route
-from routefit_core.routing.state import Call, Fit, Mentions, Progress, Round, Shaped, Try, Turn
+from routefit_core.routes import UNNAMED, Capacity, Reading, Route
+from routefit_core.routing.actions import Probe
+from routefit_core.routing.events import Probed
+from routefit_core.routing.state import Call, Fit, Mentions, Progress, Shaped, Try
 from routefit_core.wire.digests import digests_of
-from routefit_core.wire.ollama import is_hosted, is_ollama
-from routefit_core.wire.prompts import Prompt, read_request
+from routefit_core.wire.listings import read_listing
+from routefit_core.wire.ollama import is_hosted, is_ollama, read_probe
+from routefit_core.wire.prompts import Prompt
 
+LEAST_OUTPUT_TOKENS = 16
 _PROBE_PAUSE_SECONDS = 3_600
-_BARS = {Refused: Reason.REFUSED_BEFORE, Cut: Reason.CUT_BEFORE, Rejected: Reason.KEEPS_FAILING}
-LATER_ROUNDS = {
-    Reason.TOO_FULL: Round.NEARLY_FULL,
-    Reason.KEEPS_FAILING: Round.FAILING,
-    Reason.REFUSED_BEFORE: Round.REFUSED,
-    Reason.OUTGROWN: Round.REFUSED,
-    Reason.CUT_BEFORE: Round.CUTTING,
-    Reason.MAY_CUT: Round.CUTTING,
+_LEAST_TRAINED_TOKENS = 2_048
+_BARS = {
+    findings.Overflowed: Reason.REFUSED_BEFORE,
+    findings.Cut: Reason.CUT_BEFORE,
+    findings.Failing: Reason.KEEPS_FAILING,
 }
-"""The skips that rest on evidence, and when such a route is asked after all. Any other skip excludes the route."""
 
 
-def read_history(turn: Turn, request: object) -> Result[Unstaged, BadInput]:
-    is_staged = turn.mentions is Mentions.STAGED
-    return read_request(request).map(lambda prompt: unstaged(prompt) if is_staged else Unstaged(prompt, {}))
-
-
-def citations_to_read(turn: Turn, progress: Progress, prompt: Prompt) -> Result[tuple[Citation, ...], BadInput]:
-    new = entering_positions(prompt)
-    citations = find_citations(prompt, new, progress.ledger.renderings) if turn.mentions is Mentions.READ else []
+def citations_to_read(progress: Progress, prompt: Prompt) -> Result[tuple[Citation, ...], BadInput]:
+    turn, new = progress.turn, entering_positions(prompt)
+    citations = find_citations(prompt, new) if turn.mentions is Mentions.READ else []
     if turn.cited and not new:
         return Failure(BadInput("sessions are cited, but the request does not end in a user message"))
     if citations:  # What the first route's view leaves out, every route's does.
-        citations = _in_view(citations, prompt, _summary_of(turn, progress, Try(turn.chain[0])))
-    return checked_citations(
-        with_ids(citations, new, turn.cited) if turn.cited else citations, turn.budget, turn.own_id
-    )
+        citations = _in_view(citations, prompt, _summary_of(progress, Try(turn.chain[0])))
+    citations = with_ids(citations, new, turn.cited) if turn.cited else citations
+    return checked_citations(citations, turn.budget, turn.own_id)
 
 
-def needs_window(turn: Turn, progress: Progress, route: Route) -> bool:
-    """Say whether a new citation's budget waits on the route's window."""
-    return turn.budget.needs_capacity and any(citation.is_new for citation in _citations(progress, route))
+def citations_for(progress: Progress, route: Route) -> list[Citation]:
+    return progress.histories[route].citations() or list(progress.citations)
 
 
-def shape(turn: Turn, progress: Progress, current: Try) -> Result[Shaped, BadInput]:
-    history, summary = progress.history(current.route), _summary_of(turn, progress, current)
-    placed: tuple[Placed, ...] = ()
-    if excerpts := progress.histories[current.route].excerpts or progress.excerpts:
-        citations = _in_view(_citations(progress, current.route), history, summary)
-        capacity, renderings = progress.window(turn, current.route).current, progress.ledger.renderings
-        rendered = render_citations(citations, excerpts, capacity, turn.budget, renderings, current.reference_bytes)
+def shape(progress: Progress, current: Try) -> Result[Shaped, BadInput]:
+    route, summary = current.route, _summary_of(progress, current)
+    history, placed = progress.history(route), tuple[Placed, ...]()
+    if excerpts := progress.histories[route].excerpts or progress.excerpts:
+        citations, capacity = _in_view(citations_for(progress, route), history, summary), progress.window(route).current
+        rendered = render_citations(citations, excerpts, capacity, progress.turn.budget, current.reference_bytes)
         if isinstance(rendered, Failure):
             return Failure(rendered.failure())
         history = with_blocks(history, placed := rendered.unwrap())
@@ -68,76 +57,100 @@ def shape(turn: Turn, progress: Progress, current: Try) -> Result[Shaped, BadInp
     return Success(Shaped(history, placed, view_of(history, summary, progress.ledger.view, most_bytes)))
 
 
-def prepare_call(turn: Turn, progress: Progress, route: Route, prompt: Prompt) -> Call:
+def prepare_call(progress: Progress, route: Route, prompt: Prompt, *, may_probe: bool = True) -> Call:
+    """Gather what is known of a request on its route. One that is known to cut gets a probe, or else an estimate."""
     if route.model == UNNAMED:
         prompt = evolve(prompt, settings=evolve(prompt.settings, leaves_evidence=False))
-    evidence = progress.ledger.get(route)
-    draft = Draft(prompt, digests_of(prompt, [evidence.fingerprint.length] if evidence else ()))
-    baseline, habits = baseline_for(evidence, draft), progress.ledger.habits_of(route)
-    window, scale = progress.window(turn, route), scale_of(route, evidence, habits)
-    if not scale or not draft.is_whole:
-        return Call(route, window, draft, baseline, None, Fit.UNKNOWN)
-    failed_at = habits.probe_failed_at
-    has_failed = route in progress.unprobed or (
-        failed_at is not None and is_fresh(failed_at, turn.now, _PROBE_PAUSE_SECONDS)
-    )
-    can_probe = route in turn.can_probe and prompt.messages and not has_failed and not is_hosted(route)
-    if can_probe and (habits.is_ollama or is_ollama(route)):
-        return Call(route, window, draft, baseline, None, Fit.UNASKED)
-    # The count of a request that may have been cut is only a lower bound, so no estimate builds on it.
-    is_exact = evidence and isinstance(evidence.finding, Counted) and not evidence.finding.is_doubtful
-    return Call(route, window, draft, baseline, estimate_of(draft, baseline if is_exact else None, scale), Fit.UNKNOWN)
+    evidence, fit, estimate = progress.ledger.get(route), Fit.UNKNOWN, None
+    draft = findings.Draft(prompt, digests_of(prompt, [evidence.fingerprint.length] if evidence else ()))
+    baseline = cuts.baseline_for(evidence, draft)
+    if (scale := cuts.scale_of(route, evidence, progress.ledger.habits_of(route))) and draft.is_whole:
+        # The count of a request that may have been cut is only a lower bound, so no estimate builds on it.
+        is_exact = evidence and isinstance(evidence.finding, findings.Counted) and not evidence.finding.is_doubtful
+        if may_probe and prompt.messages and _can_probe(progress, route):
+            fit = Fit.UNASKED
+        else:
+            estimate = cuts.estimate_of(draft, baseline if is_exact else None, scale)
+    return Call(route, progress.window(route), draft, baseline, estimate, fit, draft)
 
 
-def judge_route(turn: Turn, ledger: Ledger, call: Call) -> Verdict:
-    route, window = call.route, call.window
-    evidence, limit = ledger.get(route), ledger.limit(route)
-    finding = finding_for(evidence, call.draft, turn.now, turn.policy)
-    is_void = evidence is not None and has_more_room(window.lookup, evidence.reported_tokens, limit)
+def judge_route(progress: Progress, call: Call) -> Verdict:
+    turn, route, window, evidence = progress.turn, call.route, call.window, progress.ledger.get(call.route)
+    finding = findings.finding_for(evidence, call.draft, turn.now, turn.policy)
+    is_void = evidence and findings.has_more_room(window.lookup, evidence.reported_tokens, progress.ledger.limit(route))
     verdict = judge(
         route,
         window.current,
-        Reading(route, finding.tokens) if isinstance(finding, Counted) else None,
+        Reading(route, finding.tokens) if isinstance(finding, findings.Counted) else None,
         turn.policy,
         barred=None if is_void else _BARS.get(type(finding)),
         has_images=is_blind(window.current) and call.prompt.has_images,  # The first test only saves the scan.
         summary_tokens=turn.summary_tokens,
     )
     if not verdict.skip and (limit_tokens := window.trusted_tokens):
-        baseline = _baseline_to_judge(turn, verdict, call)
-        least_tokens = baseline.least_tokens(unless_within=limit_tokens) if baseline else 0
-        if least_tokens > limit_tokens:
+        # A route with no fresh count of its own is tried, except in a stream, which can't fall back from a cut.
+        baseline = call.baseline if verdict.reason is Reason.FITS else None
+        if turn.is_stream and call.draft.is_whole:
+            baseline = call.baseline or cuts.from_nothing(call.draft)
+        if baseline and (least_tokens := baseline.least_tokens(unless_within=limit_tokens)) > limit_tokens:
             return evolve(verdict, reason=Reason.OUTGROWN, required_tokens=least_tokens)
     if call.estimate and not verdict.skip and turn.summary_tokens is None:
-        limit_tokens = cutting_limit(window, limit, turn.now, turn.policy)
         required_tokens = turn.policy.required_tokens(Reading(route, call.estimate.tokens))
-        if limit_tokens and required_tokens > limit_tokens:
+        if (limit_tokens := cuts.cutting_limit(window)) and required_tokens > limit_tokens:
             return Verdict(route, Reason.MAY_CUT, verdict.tokens, required_tokens, limit_tokens)
+    if progress.ledger.habits and not verdict.skip and turn.may_lower_output:
+        cap_tokens = progress.ledger.habits_of(route).output_cap_tokens(turn.now, turn.policy) or 0
+        asked_tokens, least_tokens = call.prompt.settings.output_tokens, call.prompt.settings.thinking_tokens
+        if least_tokens + LEAST_OUTPUT_TOKENS <= cap_tokens < (asked_tokens or 0):
+            return Verdict(route, Reason.OUTPUT_CAPPED, None, asked_tokens, cap_tokens)
     return verdict
 
 
-def _baseline_to_judge(turn: Turn, verdict: Verdict, call: Call) -> Baseline | None:
-    """A route with no fresh count of its own is tried, except in a stream, which can't fall back from a cut."""
-    if turn.is_stream and call.draft.is_whole:
-        return call.baseline or from_nothing(call.draft)
-    return call.baseline if verdict.reason is Reason.FITS else None
+def surely_fits(progress: Progress, call: Call, limit_tokens: int) -> bool:
+    ledger = progress.ledger
+    return cuts.most_tokens(call.draft, ledger.get(call.route), ledger.habits_of(call.route)) <= limit_tokens
 
 
-def _summary_of(turn: Turn, progress: Progress, current: Try) -> Summary | None:
+def needs_probe(progress: Progress, call: Call) -> bool:
+    """ADR 0029 has the rules."""
+    if call.fit is not Fit.UNASKED:
+        return False
+    limit_tokens = call.window.trusted_tokens or cuts.LEAST_WINDOW_TOKENS // 2
+    if call.prompt.settings.window_tokens and not call.window.is_stated:
+        limit_tokens = min(limit_tokens, _LEAST_TRAINED_TOKENS)  # No model gets more than it was trained for.
+    return not surely_fits(progress, call, limit_tokens)
+
+
+def after_probe(progress: Progress, probe: Probe, event: Probed) -> tuple[Progress, Fit]:
+    route = probe.route
+    if isinstance(running := read_listing(event.running, route.model), Capacity):
+        progress = progress.with_stated_limit(route, running.limit_tokens)
+    if (fits := read_probe(probe.waiting.prompt, event.rendered)) is None:
+        progress = progress.with_habits(route, probe_failed_at=progress.turn.now)
+        return evolve(progress, unprobed=progress.unprobed | {route}), Fit.UNKNOWN
+    return progress, Fit.FITS if fits else Fit.TOO_LONG
+
+
+def _can_probe(progress: Progress, route: Route) -> bool:
+    turn, habits = progress.turn, progress.ledger.habits_of(route)
+    is_paused = habits.probe_failed_at is not None and findings.is_fresh(
+        habits.probe_failed_at, turn.now, _PROBE_PAUSE_SECONDS
+    )
+    is_local_ollama = (habits.is_ollama or is_ollama(route)) and not is_hosted(route)
+    return is_local_ollama and route in turn.can_probe and not (is_paused or route in progress.unprobed)
+
+
+def _summary_of(progress: Progress, current: Try) -> Summary | None:
     """A summary with gaps is used only by a try that may lose things."""
-    if not turn.compaction:
+    if not progress.turn.compaction:
         return None
-    valid = progress.summaries.of(progress.history(current.route))
-    complete = summary_for(current.route, turn.chain, valid)
+    valid = progress.summaries_of(current.route)
+    complete = summary_for(current.route, progress.turn.chain, valid)
     if current.shortening and current.shortening.most_bytes:
         own = [one for one in valid if one.route_key == current.route.key and not one.is_complete]
         if own and own[-1].length > (complete.length if complete else 0):
             return own[-1]
     return complete
-
-
-def _citations(progress: Progress, route: Route) -> list[Citation]:
-    return progress.histories[route].citations(progress.ledger.renderings) or list(progress.citations)
 
 
 def _in_view(citations: list[Citation], history: Prompt, summary: Summary | None) -> list[Citation]:

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from attrs import frozen
 from returns.result import Failure, Result, Success
 
-from routefit_core.capacity import Capacity, Missing, with_stated_limit
 from routefit_core.errors import BadInput
 from routefit_core.fallback.verdicts import Reason, Verdict, judge
 from routefit_core.references.block import References, references_for
 from routefit_core.references.budget import BudgetPolicy, sendable_bytes
-from routefit_core.routes import Reading, Route
+from routefit_core.routes import Capacity, Lookup, LookupFailed, Missing, Reading, Route, with_stated_limit
 from routefit_core.sessions.session import Session
 from routefit_core.wire.refusals import Refusal, read_refusal, refusal_in
 from routefit_core.wire.replies import is_response
@@ -30,6 +29,19 @@ class Overview:
     references: References
     send_bytes: int
 
+    @property
+    def prompt_tokens(self) -> int | None:
+        if isinstance(self.observed, Reading):
+            return self.observed.tokens
+        return self.observed.prompt_tokens if isinstance(self.observed, Refusal) else None
+
+    @property
+    def why_no_count(self) -> str | None:
+        """Why what was observed gives no `prompt_tokens`."""
+        if isinstance(self.observed, Refusal) and self.prompt_tokens is None:
+            return f"the file is an error ({self.observed.kind}) with no count"
+        return str(self.observed) if isinstance(self.observed, UnknownUsage) else None
+
 
 def read_saved(route: Route, saved: object) -> Result[Observed, BadInput]:
     """Read a saved response, stream or error body, whose HTTP status is lost."""
@@ -48,13 +60,15 @@ def read_saved(route: Route, saved: object) -> Result[Observed, BadInput]:
 
 def overview(
     route: Route,
-    lookup: Capacity | Missing,
+    lookup: Lookup,
     observed: Observed | None,
     sessions: Sequence[Session],
     policy: BudgetPolicy,
     *,
     capped: bool = False,
-) -> Result[Overview, BadInput]:
+) -> Result[Overview, BadInput | LookupFailed]:
+    if isinstance(lookup, LookupFailed):
+        return Failure(lookup)
     overflow = observed if isinstance(observed, Refusal) and observed.is_overflow else None
     capacity = with_stated_limit(lookup, overflow.limit_tokens) if overflow and overflow.limit_tokens else lookup
     reading = observed if isinstance(observed, Reading) else None

@@ -6,27 +6,24 @@ In order: smaller references, less output, a view with a new summary, and a view
 from attrs import evolve
 from returns.pipeline import is_successful
 
-from routefit_core.compaction.timing import Room, room_of
 from routefit_core.compaction.views import least_view_bytes, summary_lengths
 from routefit_core.errors import Remedy
-from routefit_core.fallback.cuts import FIRST_SCALE, estimate_of
+from routefit_core.fallback.cuts import FIRST_SCALE, LEAST_WINDOW_TOKENS, estimate_of
 from routefit_core.fallback.outcomes import Failed, MessageTooLong, NoRoute, Spoilt
 from routefit_core.references.budget import Explicit
-from routefit_core.routes import Route
-from routefit_core.routing.before_call import shape
-from routefit_core.routing.state import Call, Progress, Round, Send, Shortening, Try, Turn
+from routefit_core.routing.actions import Send
+from routefit_core.routing.before_call import LEAST_OUTPUT_TOKENS, shape
+from routefit_core.routing.state import Call, Progress, Round, Shortening, Try
+from routefit_core.wire.digests import size_of
 from routefit_core.wire.messages import Entry
-from routefit_core.wire.prompts import Prompt
+from routefit_core.wire.prompts import Prompt, fewest_tokens, text_bytes, utf8_bytes
 from routefit_core.wire.refusals import Refusal
-from routefit_core.wire.sizes import floor_tokens, size_of, text_bytes, utf8_bytes
 from routefit_core.wire.wordings import RefusalKind
 
 MAX_REFITS = 3
 MAX_RETRIES = 6
-LEAST_OUTPUT_TOKENS = 16
 _WIDEST_BYTES_PER_TOKEN = 6
 _LEAST_SHORTENED_BYTES = 256
-_LEAST_WINDOW_TOKENS = 1_024
 _REMEDIES = {
     RefusalKind.RATE_LIMIT: Remedy.WAIT,
     RefusalKind.OUTPUT_LIMIT: Remedy.LESS_OUTPUT,
@@ -49,65 +46,55 @@ def remedy_for(refusal: Refusal, prompt: Prompt) -> Remedy:
     return Remedy.COMPACT if excess is None else Remedy.COMPACT_OR_LESS_OUTPUT
 
 
-def plan_retry(turn: Turn, progress: Progress, sent: Send, failed: Failed) -> tuple[Progress, Try | None]:
+def plan_retry(progress: Progress, sent: Send, failed: Failed) -> tuple[Progress, Try | None]:
     """The next try for the route in hand, which has just failed."""
-    current = progress.queue[0]
+    turn, current = progress.turn, progress.queue[0]
     if failed.spoilt is Spoilt.DOUBTFUL or current.round is Round.CUT_ANYWAY:
         return progress, None
     adjusted = evolve(current, round=Round.ADJUSTED, adjustments=current.adjustments + 1)
     may_refit = current.adjustments < MAX_REFITS and failed.remedy is not Remedy.LESS_OUTPUT
-    if may_refit and (reference_bytes := _smaller_references(turn, progress, sent, failed.refusal)):
+    if may_refit and (reference_bytes := _smaller_references(progress, sent, failed.refusal)):
         smaller = evolve(adjusted, reference_bytes=reference_bytes)
-        if not turn.compaction or is_successful(shape(turn, progress, smaller)):
+        if not turn.compaction or is_successful(shape(progress, smaller)):
             return progress, smaller
     may_lower = current.adjustments < MAX_RETRIES and turn.may_lower_output
     if may_lower and (output_tokens := _less_output(sent.prompt, failed)):
         return progress, evolve(adjusted, output_tokens=output_tokens)
     if not turn.compaction or not may_be_size(sent.call, failed):
         return progress, None
-    progress = with_too_long(progress, sent.call)
-    return progress, _first_or_next_view(turn, progress, sent, failed.refusal.excess_tokens or 0)
+    progress = progress.with_too_long(sent.call)
+    if current.shortening:
+        return progress, next_view(progress, current, current.shortening)
+    return progress, _first_view(progress, sent, failed.refusal.excess_tokens or 0)
 
 
 def may_be_size(call: Call, failed: Failed) -> bool:
     """An unexplained 4xx may be an overflow in words that we don't know, unless the request is far below the window."""
     if not failed.refusal.may_be_overflow:
         return failed.needs_compaction
-    likely, size = call.window.likely, size_of(call.prompt)
-    # Another server may run a catalog's model with less.
-    is_known = likely and (call.window.trusted_tokens or not call.route.endpoint)
-    limit_tokens = likely.limit_tokens if likely and is_known else _LEAST_WINDOW_TOKENS
-    if size.opaque_messages and not call.baseline:
+    if size_of(call.prompt).opaque_messages and not call.baseline:
         return True
+    # Another server may run a catalog's model with less.
+    is_known = call.window.trusted_tokens or not call.route.endpoint
+    limit_tokens = (is_known and call.window.likely_tokens) or LEAST_WINDOW_TOKENS
     tokens = estimate_of(call.draft, call.baseline, FIRST_SCALE).tokens + (call.prompt.settings.output_tokens or 0)
     return 3 * tokens > 2 * limit_tokens
 
 
-def with_too_long(progress: Progress, call: Call) -> Progress:
-    """Note that a route did not take a request of this size."""
-    known, size_bytes = progress.compacting.too_many_bytes, size_of(call.prompt).weight_bytes
-    sizes = {**known, call.route: min(size_bytes, known.get(call.route, size_bytes))}
-    return evolve(progress, compacting=evolve(progress.compacting, too_many_bytes=sizes))
-
-
-def room_now(turn: Turn, progress: Progress, route: Route) -> Room:
-    likely, too_many_bytes = progress.window(turn, route).likely, progress.compacting.too_many_bytes.get(route)
-    return room_of(likely, progress.ledger.get(route), too_many_bytes)
-
-
-def next_view(turn: Turn, progress: Progress, current: Try, last: Shortening) -> Try | None:
+def next_view(progress: Progress, current: Try, last: Shortening) -> Try | None:
     """Halve what a view may keep for as long as anything is left, and then let its summary stand for more."""
-    most_bytes = (last.most_bytes or room_now(turn, progress, current.route).limit_bytes or 0) // 2
+    most_bytes = (last.most_bytes or progress.room(current.route).limit_bytes or 0) // 2
+    again = evolve(current, round=Round.SUMMARISED, output_tokens=None, room=0)
     if most_bytes >= _LEAST_SHORTENED_BYTES:
-        return _on_view(current, Shortening(last.length, most_bytes))
+        return evolve(again, round=Round.SHORTENED, shortening=Shortening(last.length, most_bytes), room=most_bytes)
     longer = [length for length in summary_lengths(progress.history(current.route)) if length > last.length]
-    return _on_view(current, Shortening(longer[0])) if longer else None
+    return evolve(again, shortening=Shortening(longer[0])) if longer else None
 
 
-def failure_of(turn: Turn, progress: Progress) -> NoRoute:
+def failure_of(progress: Progress) -> NoRoute:
     """Name the user's message, if no view can help and that message is most of what every view holds."""
     latest = {one.route: one for one in progress.attempts if isinstance(one, Failed)}
-    if turn.compaction and latest and all(one.needs_compaction for one in latest.values()):
+    if progress.turn.compaction and latest and all(one.needs_compaction for one in latest.values()):
         history = progress.history(next(iter(latest)))
         start = history.head_length + summary_lengths(history)[1]
         for position, entry in enumerate(history.entries[start:], start):
@@ -116,11 +103,10 @@ def failure_of(turn: Turn, progress: Progress) -> NoRoute:
     return NoRoute(progress.attempts)
 
 
-def _first_or_next_view(turn: Turn, progress: Progress, sent: Send, excess_tokens: int) -> Try | None:
-    current, history = progress.queue[0], progress.history(sent.route)
-    if current.shortening:
-        return next_view(turn, progress, current, current.shortening)
-    limit_tokens, size_bytes = progress.window(turn, sent.route).trusted_tokens, size_of(sent.prompt).text_bytes
+def _first_view(progress: Progress, sent: Send, excess_tokens: int) -> Try | None:
+    """A summary makes room, so earlier adjustments are dropped."""
+    current, history = Try(sent.route, Round.SUMMARISED), progress.history(sent.route)
+    limit_tokens, size_bytes = progress.window(sent.route).trusted_tokens, size_of(sent.prompt).text_bytes
 
     def from_on(length: int) -> tuple[Entry, ...]:
         return (*history.entries[: history.head_length], *history.entries[history.head_length + length :])
@@ -128,28 +114,21 @@ def _first_or_next_view(turn: Turn, progress: Progress, sent: Send, excess_token
     def may_fit(length: int) -> bool:
         # No token is shorter than a byte.
         is_enough = excess_tokens <= size_bytes - text_bytes(from_on(length)) or sent.prompt.has_images
-        return is_enough and not (limit_tokens and floor_tokens(from_on(length)) > limit_tokens)
+        return is_enough and not (limit_tokens and fewest_tokens(from_on(length)) > limit_tokens)
 
     before_answer, before_newest = summary_lengths(history)
     if not may_fit(before_newest):
         return None
     if not may_fit(before_answer):
-        return next_view(turn, progress, current, Shortening(before_answer))
+        return next_view(progress, current, Shortening(before_answer))
     # An unfinished summary is taken up again, and its view goes on growing, for as long as that is likely to fit.
-    unfinished = [one for one in progress.summaries.of(history) if one.route_key == sent.route.key][-1:]
-    most_bytes = (room_now(turn, progress, sent.route).limit_bytes or 0) * 2 // 3
+    unfinished = [one for one in progress.summaries_of(sent.route) if one.route_key == sent.route.key][-1:]
+    most_bytes = (progress.room(sent.route).limit_bytes or 0) * 2 // 3
     lengths = [one.length for one in unfinished if not one.is_complete and text_bytes(from_on(one.length)) < most_bytes]
-    return _on_view(current, Shortening(min([*lengths, before_answer])))
+    return evolve(current, shortening=Shortening(min([*lengths, before_answer])))
 
 
-def _on_view(current: Try, shortening: Shortening) -> Try:
-    its_round = Round.SHORTENED if shortening.most_bytes else Round.SUMMARISED
-    if current.shortening is None:  # A summary makes room, so earlier adjustments may no longer be needed.
-        return Try(current.route, its_round, shortening=shortening)
-    return evolve(current, round=its_round, output_tokens=None, shortening=shortening)
-
-
-def _smaller_references(turn: Turn, progress: Progress, sent: Send, refusal: Refusal) -> int | None:
+def _smaller_references(progress: Progress, sent: Send, refusal: Refusal) -> int | None:
     """The next size for each reference, unless they are explicit or can't be the cause."""
     placed = sent.shaped.placed
     if not placed or isinstance(placed[0].references.budget, Explicit) or not refusal.is_overflow:
@@ -158,7 +137,7 @@ def _smaller_references(turn: Turn, progress: Progress, sent: Send, refusal: Ref
     if (refusal.excess_tokens or 0) > sum(sizes):  # No token is shorter than a byte.
         return None
     # With a trusted window the cap has brought the size near the mark. Without one, go down faster.
-    return max(sizes) // (2 if progress.window(turn, sent.route).trusted_tokens else 4)
+    return max(sizes) // (2 if progress.window(sent.route).trusted_tokens else 4)
 
 
 def _less_output(prompt: Prompt, failed: Failed) -> int | None:

@@ -1,32 +1,29 @@
-"""A turn, what the step function knows about it so far, what it asks a driver to do, and what the driver reports."""
+"""A turn, and what the step function knows about it so far."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from enum import Enum, IntEnum, auto
-from typing import Any, TypeAlias
+from typing import Any
 
-from attrs import field, frozen
-from returns.result import Result
+from attrs import evolve, field, frozen
 
-from routefit_core.capacity import Capacity, Lookup, Missing
-from routefit_core.compaction.asking import Piece
-from routefit_core.compaction.summaries import Summaries, Summary
-from routefit_core.compaction.timing import CompactionPolicy
-from routefit_core.compaction.views import View
-from routefit_core.errors import BadInput
+from routefit_core.compaction.timing import DEFAULT_COMPACTION, CompactionPolicy, Room, room_of
+from routefit_core.compaction.views import Summaries, Summary, View
+from routefit_core.errors import MAX_COUNT
 from routefit_core.fallback.cuts import Baseline, Estimate
-from routefit_core.fallback.evidence import Draft, Window, window_of
+from routefit_core.fallback.evidence import Draft, LearnedLimit, Window, window_of
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.outcomes import Attempt, Compaction, Failed, NoRoute, Served, Spoilt
-from routefit_core.fallback.verdicts import DEFAULT_ROUTING, RoutingPolicy, Verdict
-from routefit_core.references.block import Placed, References
+from routefit_core.fallback.outcomes import Attempt, Compaction, Failed, Served, Spoilt
+from routefit_core.fallback.verdicts import DEFAULT_ROUTING, RoutingPolicy
+from routefit_core.references.block import Placed
 from routefit_core.references.budget import DEFAULT_BUDGET, BudgetPolicy
 from routefit_core.references.citing import Citation, Mention
 from routefit_core.references.fitting import Excerpt
 from routefit_core.references.staging import Unstaged
-from routefit_core.routes import Route
-from routefit_core.sessions.session import Session
+from routefit_core.routes import Capacity, Missing, Route
+from routefit_core.wire.digests import size_of
 from routefit_core.wire.prompts import Prompt, Request
-from routefit_core.wire.replies import Reply
+
+_NOTHING_DONE = Compaction()
 
 
 class Owner(Enum):
@@ -114,12 +111,8 @@ class Try:
     reference_bytes: int | None = None
     adjustments: int = 0
     shortening: Shortening | None = None
-    room_tokens: int = 0
-
-    @property
-    def rank(self) -> tuple[int, int]:
-        """Among tries that may lose things, the one that keeps most goes first."""
-        return self.round, -(self.room_tokens or (self.shortening.most_bytes or 0 if self.shortening else 0))
+    room: int = 0
+    """Among the tries of a round that may lose things, the one with most room goes first."""
 
 
 @frozen
@@ -143,7 +136,10 @@ class Fit(Enum):
 
 @frozen
 class Call:
-    """What was known when a route was called."""
+    """What was known when a route was called.
+
+    `offered` is the request before a later middleware had it, and is `None` if that trimmed it.
+    """
 
     route: Route
     window: Window
@@ -151,6 +147,7 @@ class Call:
     baseline: Baseline | None
     estimate: Estimate | None
     fit: Fit
+    offered: Draft | None
 
     @property
     def prompt(self) -> Prompt:
@@ -192,33 +189,18 @@ class Writing:
 
 
 @frozen
-class Compacting:
-    """What a turn has done about summaries.
-
-    `asked` has each route and length that one was sought for. `too_many_bytes` is the least that each route has failed
-    to take, and `failed_writers` are not asked for another summary. `before` is what the turn began with.
-    """
-
-    before: Summaries
-    writing: Writing | None = None
-    report: Compaction = field(factory=Compaction)
-    calls: int = 0
-    asked: frozenset[tuple[Route, int]] = frozenset()
-    too_many_bytes: Mapping[Route, int] = field(factory=dict)
-    failed_writers: frozenset[Route] = frozenset()
-
-
-@frozen
 class Progress:
     """What a turn has gathered. The first of `queue` is the try in hand, and `cut` the answer of last resort.
 
     `bug` is what a sender raised while an earlier route was still waiting. It is raised if that route does not serve.
-    `unprobed` has the routes whose probe has just failed.
+    `unprobed` has the routes whose probe has just failed. `sought` has each route and length that a summary was sought
+    for, and `too_many_bytes` the least that each route has failed to take.
     """
 
+    turn: Turn
     ledger: Ledger
     summaries: Summaries
-    compacting: Compacting
+    first_summaries: Summaries
     histories: Mapping[Route, Unstaged] = field(factory=dict)
     queue: tuple[Try, ...] = ()
     citations: tuple[Citation, ...] = ()
@@ -227,172 +209,39 @@ class Progress:
     excerpts: Mapping[str, Excerpt] | None = None
     cut: CutAnswer | None = None
     all_offered: bool = False
-    unprobed: frozenset[Route] = frozenset()
     bug: Exception | None = field(default=None, repr=False)
+    unprobed: frozenset[Route] = frozenset()
+    report: Compaction = _NOTHING_DONE
+    summary_calls: int = 0
+    sought: frozenset[tuple[Route, int]] = frozenset()
+    too_many_bytes: Mapping[Route, int] = field(factory=dict)
+    failed_writers: frozenset[Route] = frozenset()
+
+    @property
+    def compaction(self) -> CompactionPolicy:
+        return self.turn.compaction or DEFAULT_COMPACTION
 
     def history(self, route: Route) -> Prompt:
         return self.histories[route].prompt
 
-    def window(self, turn: Turn, route: Route) -> Window:
-        return window_of(self.lookups.get(route, Missing.CAPACITY), self.ledger.limit(route), turn.now, turn.policy)
+    def summaries_of(self, route: Route) -> list[Summary]:
+        """Those that still stand for the start of this route's history, whichever route they were written for."""
+        return self.summaries.of(self.history(route))
 
+    def window(self, route: Route) -> Window:
+        lookup = self.lookups.get(route, Missing.CAPACITY)
+        return window_of(lookup, self.ledger.limit(route), self.turn.now, self.turn.policy)
 
-@frozen
-class LookUp:
-    """Find a route's capacity."""
+    def room(self, route: Route) -> Room:
+        return room_of(self.window(route).likely, self.ledger.get(route), self.too_many_bytes.get(route))
 
-    route: Route
+    def with_habits(self, route: Route, **changes: Any) -> "Progress":
+        return evolve(self, ledger=self.ledger.with_habits(route, self.turn.now, **changes))
 
+    def with_stated_limit(self, route: Route, tokens: int) -> "Progress":
+        stated = LearnedLimit(route.key, tokens, self.turn.now, True, self.window(route).reported_tokens)
+        return evolve(self, ledger=self.ledger.with_limit(route, stated))
 
-@frozen
-class Read:
-    """Read the cited sessions."""
-
-    mentions: tuple[Mention, ...]
-
-
-@frozen
-class Calling:
-    """An action that calls a route. Send `request`, or build a framework's own request from `prompt`."""
-
-    call: Call = field(repr=False)
-
-    @property
-    def route(self) -> Route:
-        return self.call.route
-
-    @property
-    def prompt(self) -> Prompt:
-        return self.call.prompt
-
-    @property
-    def request(self) -> dict[str, Any]:
-        return self.prompt.request
-
-
-@frozen
-class Send(Calling):
-    """Ask a route for the turn's answer. `verdict` says why it is tried."""
-
-    verdict: Verdict
-    shaped: Shaped = field(repr=False)
-
-    @property
-    def references(self) -> References | None:
-        return self.shaped.placed[-1].references if self.shaped.placed else None
-
-
-@frozen
-class Summarise(Calling):
-    """Ask a route for a summary of its cached view, or of a `piece` of transcript. The user never sees the answer.
-
-    If the turn is a stream, stream this too, and report the list of all its events.
-    """
-
-    piece: Piece | None
-
-
-@frozen
-class Probe(Calling):
-    """Ask Ollama whether a request fits, with `PROBE_FLAG` in the body. If it `wants_window`, get `/api/ps` too.
-
-    `waiting` is the call that it is about, and `reply` what came of that if it has been made already.
-    """
-
-    wants_window: bool
-    waiting: Send | Summarise = field(repr=False)
-    reply: "Replied | None" = field(repr=False)
-
-
-@frozen
-class Done:
-    result: Result[Served[Any], NoRoute | BadInput]
-
-
-@frozen
-class Propagate:
-    """The sender raised something that is no provider's error. Raise it."""
-
-    error: Exception = field(repr=False)
-
-
-@frozen
-class Paused:
-    """A framework walks the chain, and it is its move. `wanted` is a route that it should offer again."""
-
-    wanted: Route | None = None
-
-
-@frozen
-class Loaded:
-    """What came of reading each mention, in order."""
-
-    sessions: Sequence[Result[Session, BadInput]]
-
-
-@frozen
-class Answered:
-    """A response, or a stream's events. Once the user has seen content it is `committed`, and can't fall back."""
-
-    response: object = field(repr=False)
-    committed: bool = False
-
-
-@frozen
-class Raised:
-    error: Exception = field(repr=False)
-
-
-@frozen
-class Replied:
-    """What `Answered` and `Raised` are read into. A driver that has read the response or error itself reports this.
-
-    `received` is what the model really got, if something changed the request after it was sent.
-    """
-
-    reply: Reply
-    response: object = field(repr=False)
-    committed: bool = False
-    received: Request | None = field(default=None, repr=False)
-
-
-@frozen
-class Probed:
-    """The responses to a probe and to `/api/ps`. One that failed, or was not asked for, is `None`."""
-
-    rendered: object = field(repr=False)
-    running: object = field(repr=False)
-
-
-Action: TypeAlias = LookUp | Read | Send | Summarise | Probe | Done | Propagate | Paused
-Event: TypeAlias = Lookup | Loaded | Answered | Raised | Replied | Probed
-
-
-@frozen
-class State:
-    """Keep the last state's `ledger` and `summaries` for the conversation's next turn."""
-
-    turn: Turn
-    progress: Progress
-    action: Action
-
-    @property
-    def ledger(self) -> Ledger:
-        return self.progress.ledger
-
-    @property
-    def summaries(self) -> Summaries:
-        return self.progress.summaries
-
-    @property
-    def attempts(self) -> tuple[Attempt, ...]:
-        return self.progress.attempts
-
-    @property
-    def served(self) -> Served[object] | None:
-        """The answer, if the turn ended with one."""
-        return self.action.result.value_or(None) if isinstance(self.action, Done) else None
-
-    @property
-    def failure(self) -> NoRoute | BadInput | None:
-        return self.action.result.swap().value_or(None) if isinstance(self.action, Done) else None
+    def with_too_long(self, call: Call) -> "Progress":
+        size_bytes = min(size_of(call.prompt).weight_bytes, self.too_many_bytes.get(call.route, MAX_COUNT))
+        return evolve(self, too_many_bytes={**self.too_many_bytes, call.route: size_bytes})

@@ -1,127 +1,103 @@
 """The step function itself: which action follows which event. ADR 0015 has the rules.
 
-next try -> LookUp -> Read, once -> consider -> Probe, for Ollama -> Send -> accept, or fall back -> next try
-                                     |    ^
-                                     Summarise, as often as a summary needs
+The first try of a queue is in hand. Its route is looked up, and any cited sessions are read. Its request is shaped,
+which may take `Summarise` calls, and is judged. It is then sent, after a `Probe` if the route is Ollama. An accepted
+reply ends the turn. Otherwise the route may join the queue again, in a later round, and the next try begins.
+
+If a framework walks the chain, `offer` and `out_of_routes` take the place of the queue (ADR 0020).
 """
 
-from operator import attrgetter
+from collections.abc import Iterable, Mapping
 from typing import assert_never
 
 from attrs import evolve
 from returns.result import Failure, Result, Success
 
-from routefit_core.capacity import Capacity, Lookup, LookupFailed, Missing, checked, with_asked_window
-from routefit_core.compaction.summaries import Summaries
+from routefit_core.compaction.views import Summaries, summary_lengths
 from routefit_core.errors import BadInput, is_count, quoted
+from routefit_core.fallback.cuts import scale_of
+from routefit_core.fallback.evidence import Draft, Window, window_of
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.outcomes import Attempt, Failed, MessageTooLong
-from routefit_core.fallback.verdicts import Reason, Verdict
-from routefit_core.references.block import excerpts_of, mentions_of
-from routefit_core.routes import Route
-from routefit_core.routing.after_call import SILENT_OVERFLOW, Accept, FallBack, after_a_skip, assess
-from routefit_core.routing.before_call import (
-    LATER_ROUNDS,
-    citations_to_read,
-    judge_route,
-    needs_window,
-    prepare_call,
-    read_history,
-    shape,
-)
-from routefit_core.routing.probing import after_probe, needs_probe, probe_for
-from routefit_core.routing.retries import LEAST_OUTPUT_TOKENS, failure_of, next_view, plan_retry
-from routefit_core.routing.state import (
-    Answered,
-    Call,
-    Compacting,
-    Done,
-    Event,
-    Fit,
-    Loaded,
-    LookUp,
-    Mentions,
-    Owner,
-    Paused,
-    Probe,
-    Probed,
-    Progress,
-    Propagate,
-    Raised,
-    Read,
-    Replied,
-    Round,
-    Send,
-    Shaped,
-    State,
-    Summarise,
-    Try,
-    Turn,
-    Writing,
-)
-from routefit_core.routing.summarising import after_summary_call, early_summary, next_summary_call, start_summary
+from routefit_core.fallback.outcomes import Attempt, Failed, MessageTooLong, Served, Spoilt
+from routefit_core.fallback.verdicts import Reason, RoutingPolicy, Verdict
+from routefit_core.references.block import Placed, excerpts_of, mentions_of, render_citations
+from routefit_core.references.budget import BudgetPolicy
+from routefit_core.references.staging import Unstaged, staged, unstaged
+from routefit_core.routes import Capacity, Lookup, LookupFailed, Missing, Route, Source, checked, with_asked_window
+from routefit_core.routing import before_call, retries, summarising
+from routefit_core.routing.actions import Done, LookUp, Paused, Probe, Propagate, Read, Send, State, Summarise
+from routefit_core.routing.after_call import SILENT_OVERFLOW, after_a_skip, assess
+from routefit_core.routing.events import Answered, Event, Loaded, Probed, Raised, Replied
+from routefit_core.routing.state import Fit, Mentions, Owner, Progress, Round, Shaped, Try, Turn, Writing
+from routefit_core.wire.digests import size_of
+from routefit_core.wire.ollama import probe_of
+from routefit_core.wire.prompts import Prompt, Request, read_request
 from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, read_exception, read_response, read_whole_stream
-from routefit_core.wire.sizes import size_of
 
 _NO_SUMMARIES = Summaries()
-_PUT_OFF = (*LATER_ROUNDS.values(), Round.CUT_ANYWAY)
+_LATER_ROUNDS = {
+    Reason.TOO_FULL: Round.NEARLY_FULL,
+    Reason.KEEPS_FAILING: Round.FAILING,
+    Reason.REFUSED_BEFORE: Round.REFUSED,
+    Reason.OUTGROWN: Round.REFUSED,
+    Reason.CUT_BEFORE: Round.CUTTING,
+    Reason.MAY_CUT: Round.CUTTING,
+}
+"""The skips that rest on evidence, and when such a route is asked after all. Any other skip excludes the route."""
 
 
 def begin(turn: Turn, ledger: Ledger, summaries: Summaries = _NO_SUMMARIES) -> State:
     """Check a turn and start on its chain."""
     if turn.compaction and turn.summary_tokens is not None:  # The host's own summary is sent as it is.
         turn = evolve(turn, compaction=None)
-    started = _start(turn, ledger, summaries)
-    if isinstance(started, Failure):
-        return State(turn, Progress(ledger, summaries, Compacting(summaries)), Done(Failure(started.failure())))
-    return next_try(turn, started.unwrap())
+    read = _read_history(turn, turn.request)
+    if problem := read.failure() if isinstance(read, Failure) else _problem(turn):
+        return State(Progress(turn, ledger, summaries, summaries), Done(Failure(problem)))
+    histories = {route: read.unwrap() for route in turn.chain if route not in turn.requests}
+    progress = Progress(turn, ledger, summaries, summaries, histories, tuple(map(Try, turn.chain)))
+    if turn.mentions is not Mentions.READ and not turn.cited:
+        return next_try(progress)
+    if isinstance(cited := before_call.citations_to_read(progress, read.unwrap().prompt), Failure):
+        return State(progress, Done(cited))
+    return next_try(evolve(progress, citations=cited.unwrap()))
 
 
 def step(state: State, event: Event) -> State:
     """Take what came of `state.action`, and give the next state."""
-    turn, progress, action, writing = state.turn, state.progress, state.action, state.progress.compacting.writing
+    progress, action = state.progress, state.action
     if isinstance(action, LookUp) and isinstance(event, (Capacity, Missing, LookupFailed)):
-        return _looked_up(turn, progress, action.route, checked(event, action.route))
+        return _looked_up(progress, action.route, checked(event, action.route))
     if isinstance(action, Send) and isinstance(event, (Answered, Raised, Replied)):
-        return _replied(turn, progress, action, _as_replied(event))
-    if isinstance(action, Summarise) and writing and isinstance(event, (Answered, Raised, Replied)):
+        return _replied(progress, action, _as_replied(event))
+    if isinstance(action, Summarise) and isinstance(event, (Answered, Raised, Replied)):
         if isinstance(event, Answered) and isinstance(event.response, list):
             event = Replied(read_whole_stream(event.response), event.response)
-        return _consider(turn, after_summary_call(turn, progress, writing, action, _as_replied(event)))
+        return _write(*summarising.after_summary_call(progress, action, _as_replied(event)))
     if isinstance(action, Probe) and isinstance(event, Probed):
-        return _probed(turn, *after_probe(turn, progress, action, event), action)
+        return _probed(*before_call.after_probe(progress, action, event), action)
     if isinstance(action, Read) and isinstance(event, Loaded):
-        excerpts = excerpts_of(progress.citations, event.sessions, progress.ledger.renderings)
-        if isinstance(excerpts, Failure):
-            return State(turn, progress, Done(excerpts))
-        return _consider(turn, evolve(progress, excerpts=excerpts.unwrap()))
+        if isinstance(excerpts := excerpts_of(progress.citations, event.sessions), Failure):
+            return State(progress, Done(excerpts))
+        return _consider(evolve(progress, excerpts=excerpts.unwrap()))
     raise TypeError(f"{type(event).__name__} is no answer to {type(action).__name__}")
 
 
-def next_try(turn: Turn, progress: Progress) -> State:
+def next_try(progress: Progress) -> State:
     if not progress.queue:
-        return _end(turn, progress)
-    route = progress.queue[0].route
+        return _end(progress)
+    turn, route = progress.turn, progress.queue[0].route
     if turn.pin is not None and turn.pin != route:
-        return _move_on(turn, progress, Verdict(route, Reason.NOT_PINNED))
+        return _move_on(progress, Verdict(route, Reason.NOT_PINNED))
     if route not in progress.histories:
-        history = read_history(turn, turn.requests[route])
-        if isinstance(history, Failure):
-            return State(turn, progress, Done(Failure(history.failure())))
+        if isinstance(history := _read_history(turn, turn.requests[route]), Failure):
+            return State(progress, Done(history))
         progress = evolve(progress, histories={**progress.histories, route: history.unwrap()})
-    return State(turn, progress, LookUp(route))
+    return State(progress, LookUp(route))
 
 
-def _start(turn: Turn, ledger: Ledger, summaries: Summaries) -> Result[Progress, BadInput]:
-    read = read_history(turn, turn.request)
-    if problem := read.failure() if isinstance(read, Failure) else _problem(turn):
-        return Failure(problem)
-    history = read.unwrap()
-    histories = {route: history for route in turn.chain if route not in turn.requests}
-    progress = Progress(ledger, summaries, Compacting(summaries), histories, tuple(map(Try, turn.chain)))
-    if turn.mentions is not Mentions.READ and not turn.cited:
-        return Success(progress)
-    return citations_to_read(turn, progress, history.prompt).map(lambda cited: evolve(progress, citations=cited))
+def _read_history(turn: Turn, request: object) -> Result[Unstaged, BadInput]:
+    is_staged = turn.mentions is Mentions.STAGED
+    return read_request(request).map(lambda prompt: unstaged(prompt) if is_staged else Unstaged(prompt, {}))
 
 
 def _problem(turn: Turn) -> BadInput | None:
@@ -137,148 +113,112 @@ def _problem(turn: Turn) -> BadInput | None:
     return None
 
 
-def _looked_up(turn: Turn, progress: Progress, route: Route, lookup: Lookup) -> State:
-    if isinstance(lookup, LookupFailed):
-        if route == progress.queue[0].route and needs_window(turn, progress, route):
-            return _move_on(turn, progress, lookup)
+def _looked_up(progress: Progress, route: Route, lookup: Lookup) -> State:
+    if isinstance(lookup, LookupFailed):  # That costs a route only if a new citation's budget waits on its window.
+        is_needed = route == progress.queue[0].route and progress.turn.budget.needs_capacity
+        if is_needed and any(citation.is_new for citation in before_call.citations_for(progress, route)):
+            return _move_on(progress, lookup)
         lookup = Missing.CAPACITY
     if route in progress.histories and (asked_tokens := progress.history(route).settings.window_tokens):
         lookup = with_asked_window(lookup, asked_tokens)
     progress = evolve(progress, lookups={**progress.lookups, route: lookup})
     if progress.citations and progress.excerpts is None:
-        return State(turn, progress, Read(mentions_of(progress.citations)))
-    return _consider(turn, progress)
+        return State(progress, Read(mentions_of(progress.citations)))
+    return _consider(progress)
 
 
-def _consider(turn: Turn, progress: Progress) -> State:
+def _consider(progress: Progress) -> State:
     """Get the summary that the try in hand needs, and shape its request."""
-    current, compacting = progress.queue[0], progress.compacting
-    if compacting.writing:
-        return _write(turn, progress, compacting.writing)
+    current, route = progress.queue[0], progress.queue[0].route
     if current.round is Round.CUT_ANYWAY and progress.cut:
-        return _move_on(turn, progress, None)
-    if current.shortening and (current.route, current.shortening.length) not in compacting.asked:
-        return _consider(turn, start_summary(turn, progress, current.route, current.shortening.length))
-    shaped = shape(turn, progress, current)
-    if isinstance(shaped, Failure):
-        if not turn.budget.needs_capacity:
-            return State(turn, progress, Done(Failure(shaped.failure())))
-        return _move_on(turn, progress, Verdict(current.route, Reason.NO_REFERENCE_ROOM))
-    is_no_shorter = current.round in (Round.SUMMARISED, Round.SHORTENED) and (
-        size_of(shaped.unwrap().view.prompt).weight_bytes >= compacting.too_many_bytes[current.route]
-    )
-    if current.shortening and is_no_shorter:
-        again = next_view(turn, progress, current, current.shortening)
+        return _move_on(progress, None)
+    if current.shortening and (route, current.shortening.length) not in progress.sought:
+        return _summarise(progress, route, current.shortening.length)
+    if isinstance(shaped := before_call.shape(progress, current), Failure):
+        if progress.turn.budget.needs_capacity:
+            return _move_on(progress, Verdict(route, Reason.NO_REFERENCE_ROOM))
+        return State(progress, Done(shaped))
+    last = current.shortening if current.round in (Round.SUMMARISED, Round.SHORTENED) else None
+    if last and size_of(shaped.unwrap().view.prompt).weight_bytes >= progress.too_many_bytes[route]:
+        again = retries.next_view(progress, current, last)  # This one is no shorter than what was refused.
         if again and again.round is current.round:
-            return _consider(turn, evolve(progress, queue=(again, *progress.queue[1:])))
-        return _move_on(turn, progress, None, again)
-    return _judge(turn, progress, shaped.unwrap())
+            return _consider(evolve(progress, queue=(again, *progress.queue[1:])))
+        return _move_on(progress, None, again)
+    return _judge(progress, shaped.unwrap())
 
 
-def _judge(turn: Turn, progress: Progress, shaped: Shaped) -> State:
+def _judge(progress: Progress, shaped: Shaped) -> State:
     """Send the request, unless its route is better asked later, or a summary goes first."""
     current, prompt = progress.queue[0], shaped.view.prompt
-    route = current.route
-    call = prepare_call(
-        turn, progress, route, prompt.with_output(tokens) if (tokens := current.output_tokens) else prompt
-    )
-    verdict = judge_route(turn, progress.ledger, call)
-    if not verdict.skip and (capped := _capped(turn, progress, call)):
-        again = evolve(current, round=max(current.round, Round.ADJUSTED), output_tokens=capped.limit_tokens)
-        return _move_on(turn, progress, capped, again)
-    if later := LATER_ROUNDS.get(verdict.reason):
-        if current.round is Round.FIRST and _another_goes_first(turn, progress, later):
-            progress = evolve(progress, ledger=after_a_skip(progress.ledger, route))
-            return _move_on(
-                turn,
-                progress,
-                verdict,
-                evolve(current, round=later, room_tokens=_room_tokens(call) if later is Round.CUTTING else 0),
-            )
-        verdict = evolve(verdict, reason=Reason.LAST_RESORT)
-    elif verdict.skip:
-        return _move_on(turn, progress, verdict)
+    prompt = prompt.with_output(current.output_tokens) if current.output_tokens else prompt
+    call = before_call.prepare_call(progress, current.route, prompt)
+    verdict = before_call.judge_route(progress, call)
+    later = _LATER_ROUNDS.get(verdict.reason)
+    if verdict.reason is Reason.OUTPUT_CAPPED:
+        again = evolve(current, round=max(current.round, Round.ADJUSTED), output_tokens=verdict.limit_tokens)
+        return _move_on(progress, verdict, again)
+    if later and current.round is Round.FIRST and _another_goes_first(progress, later):
+        again = evolve(current, round=later, room=call.window.likely_tokens if later is Round.CUTTING else 0)
+        return _move_on(after_a_skip(progress, current.route), verdict, again)
+    if verdict.skip and not later:
+        return _move_on(progress, verdict)
+    is_last_resort = later or current.round is Round.CUT_ANYWAY
+    sent = Send(call, evolve(verdict, reason=Reason.LAST_RESORT) if is_last_resort else verdict, shaped)
     if current.round is Round.CUT_ANYWAY:
-        return State(
-            turn, progress, Send(evolve(call, fit=Fit.TOO_LONG), evolve(verdict, reason=Reason.LAST_RESORT), shaped)
-        )
-    sent = Send(call, verdict, shaped)
-    if turn.compaction and not progress.compacting.asked and (early := early_summary(turn, progress, sent)):
-        return State(turn, progress, early) if isinstance(early, LookUp) else _consider(turn, early)
-    return _calling(turn, progress, sent)
+        return State(progress, evolve(sent, call=evolve(call, fit=Fit.TOO_LONG)))
+    if progress.turn.compaction and not progress.sought:
+        target = summarising.route_to_summarise_for(progress, call, is_full=verdict.needs_compaction)
+        if isinstance(target, Route):
+            return _summarise(progress, target, summary_lengths(progress.history(target))[0])
+        if target:
+            return State(progress, target)
+    return State(progress, _probe(sent) if before_call.needs_probe(progress, call) else sent)
 
 
-def _calling(turn: Turn, progress: Progress, sent: Send | Summarise) -> State:
-    return State(turn, progress, probe_for(turn, progress, sent) if needs_probe(turn, progress, sent.call) else sent)
+def _another_goes_first(progress: Progress, later: Round) -> bool:
+    is_waiting = progress.turn.pin is None and any(other.round <= later for other in progress.queue[1:])
+    return is_waiting or progress.turn.owner is Owner.FRAMEWORK
 
 
-def _probed(turn: Turn, progress: Progress, fit: Fit, probe: Probe) -> State:
+def _summarise(progress: Progress, route: Route, length: int) -> State:
+    progress = evolve(progress, sought=progress.sought | {(route, length)})
+    writing = summarising.start_summary(progress, route, length)
+    return _write(progress, writing) if writing else _consider(progress)
+
+
+def _write(progress: Progress, writing: Writing) -> State:
+    """Go on with a summary, or keep it as it stands. A route that it wins back is asked first again."""
+    if sent := summarising.next_summary_call(progress, writing):
+        return State(progress, _probe(sent) if before_call.needs_probe(progress, sent.call) else sent)
+    progress = evolve(progress, summaries=progress.summaries.adding([writing.summary]))
+    if writing.summary.is_complete:
+        queue = progress.queue
+        if writing.route != queue[0].route and progress.turn.owner is Owner.ROUTEFIT:
+            queue = (Try(writing.route), *(one for one in queue if one.route != writing.route))
+        progress = evolve(progress, queue=queue, report=evolve(progress.report, messages=writing.summary.length))
+    return _consider(progress)
+
+
+def _probe(sent: Send | Summarise, reply: Replied | None = None) -> Probe:
+    marked = evolve(sent.call, draft=Draft(probe_of(sent.prompt), None))
+    return Probe(marked, not sent.call.window.is_stated, sent, reply)
+
+
+def _probed(progress: Progress, fit: Fit, probe: Probe) -> State:
     """A "no" is the route's own refusal. It would have answered without routefit, so it still may, last of all."""
-    waiting, writing = probe.waiting, progress.compacting.writing
-    call = evolve(prepare_call(turn, progress, probe.route, waiting.prompt), fit=fit)
-    refused = Replied(SILENT_OVERFLOW, None)
-    if isinstance(waiting, Send) and probe.reply:
-        return _replied(turn, progress, evolve(waiting, call=call), probe.reply)
-    if fit is Fit.UNKNOWN:
-        return _consider(turn, progress)
+    call = evolve(before_call.prepare_call(progress, probe.route, probe.waiting.prompt), fit=fit)
+    sent, refused = evolve(probe.waiting, call=call), Replied(SILENT_OVERFLOW, None)
+    if isinstance(sent, Send) and probe.reply:
+        return _replied(progress, sent, probe.reply)
     if fit is Fit.FITS:
-        return State(turn, progress, evolve(waiting, call=call))
-    if isinstance(waiting, Summarise):
-        return _consider(turn, after_summary_call(turn, progress, writing, waiting, refused) if writing else progress)
-    current, *others = progress.queue
-    last = evolve(current, round=Round.CUT_ANYWAY, room_tokens=_room_tokens(call))
-    others = [one for one in others if (one.route, one.round) != (last.route, last.round)]
-    progress = evolve(progress, queue=(current, *sorted((*others, last), key=attrgetter("rank"))))
-    return _replied(turn, progress, evolve(waiting, call=call), refused)
-
-
-def _capped(turn: Turn, progress: Progress, call: Call) -> Verdict | None:
-    """A route that has stated its output cap need not refuse more than that again."""
-    cap_tokens = (
-        progress.ledger.habits_of(call.route).output_cap_tokens(turn.now, turn.policy)
-        if progress.ledger.habits
-        else None
-    )
-    settings = call.prompt.settings
-    if not cap_tokens or not settings.thinking_tokens + LEAST_OUTPUT_TOKENS <= cap_tokens < (
-        settings.output_tokens or 0
-    ):
-        return None
-    return (
-        Verdict(call.route, Reason.OUTPUT_CAPPED, None, settings.output_tokens, cap_tokens)
-        if turn.may_lower_output
-        else None
-    )
-
-
-def _room_tokens(call: Call) -> int:
-    return call.window.likely.limit_tokens if call.window.likely else 0
-
-
-def _write(turn: Turn, progress: Progress, writing: Writing) -> State:
-    """Go on with a summary. Once it is complete, a route that it wins back is asked first again."""
-    progress, action = next_summary_call(turn, progress, writing)
-    if action:
-        return _calling(turn, progress, action)
-    if writing.summary.is_complete and writing.route != progress.queue[0].route and turn.owner is Owner.ROUTEFIT:
-        others = tuple(one for one in progress.queue if one.route != writing.route)
-        progress = evolve(progress, queue=(Try(writing.route), *others))
-    return _consider(turn, progress)
-
-
-def _another_goes_first(turn: Turn, progress: Progress, later: Round) -> bool:
-    if turn.owner is Owner.FRAMEWORK:
-        return True
-    return turn.pin is None and any(other.round <= later for other in progress.queue[1:])
-
-
-def _move_on(turn: Turn, progress: Progress, attempt: Attempt | None, again: Try | None = None) -> State:
-    """Finish with the try in hand. A route that may serve after all waits in the queue, in its round."""
-    queue = progress.queue[1:]
-    if again:
-        queue = tuple(sorted((*queue, again), key=attrgetter("rank")))
-    progress = evolve(progress, queue=queue, attempts=(*progress.attempts, attempt) if attempt else progress.attempts)
-    return State(turn, progress, Paused()) if turn.owner is Owner.FRAMEWORK else next_try(turn, progress)
+        return State(progress, sent)
+    if fit is Fit.UNKNOWN:  # An estimate takes over.
+        return _consider(progress) if isinstance(sent, Send) else _write(progress, sent.writing)
+    if isinstance(sent, Summarise):
+        return _write(*summarising.after_summary_call(progress, sent, refused))
+    last = evolve(progress.queue[0], round=Round.CUT_ANYWAY, room=call.window.likely_tokens)
+    others = [one for one in progress.queue[1:] if (one.route, one.round) != (last.route, last.round)]
+    return _replied(evolve(progress, queue=(progress.queue[0], *_in_order(*others, last))), sent, refused)
 
 
 def _as_replied(event: Answered | Raised | Replied) -> Replied:
@@ -287,62 +227,110 @@ def _as_replied(event: Answered | Raised | Replied) -> Replied:
     return Replied(read_exception(event.error), event.error) if isinstance(event, Raised) else event
 
 
-def _replied(turn: Turn, progress: Progress, sent: Send, event: Replied) -> State:
-    if isinstance(event.reply, Bug):
-        return _after_a_bug(turn, progress, event.reply.error, event.committed)
-    if (
-        isinstance(event.reply, Answer)
-        and event.reply.is_from_ollama
-        and not progress.ledger.habits_of(sent.route).is_ollama
-    ):
-        progress = evolve(progress, ledger=progress.ledger.with_habits(sent.route, turn.now, is_ollama=True))
-        if sent.call.fit is Fit.UNKNOWN:  # Once it has been shown, a probe is too late.
-            known = evolve(turn, can_probe=frozenset()) if event.committed else turn
-            sent = evolve(sent, call=prepare_call(known, progress, sent.route, sent.prompt))
-    assessed = assess(turn, progress, sent, event, event.reply)
-    if sent.call.fit is Fit.UNASKED and isinstance(event.reply, Answer) and not event.committed:
-        is_suspect = isinstance(assessed, FallBack) and assessed.cut
-        if is_suspect or needs_probe(turn, progress, sent.call):
-            return State(turn, progress, probe_for(turn, progress, sent, event))
-    match assessed:
-        case Accept(ledger, served):
-            return State(turn, evolve(progress, ledger=ledger, queue=progress.queue[1:]), Done(Success(served)))
-        case FallBack(_, failed, _) if event.committed:  # The prompt was taken, so the error is no evidence about it.
-            return _end(turn, evolve(progress, queue=(), cut=None, attempts=(*progress.attempts, failed)))
-        case FallBack(ledger, failed, cut):
-            progress = evolve(
-                progress,
-                ledger=ledger,
-                cut=max(filter(None, (cut, progress.cut)), key=attrgetter("wholeness"), default=None),
+def _replied(progress: Progress, sent: Send, event: Replied) -> State:
+    route, reply = sent.route, event.reply
+    if isinstance(reply, Bug):
+        return _after_a_bug(progress, reply.error, event.committed)
+    if isinstance(reply, Answer) and reply.is_from_ollama and not progress.ledger.habits_of(route).is_ollama:
+        progress = progress.with_habits(route, is_ollama=True)
+        if sent.call.fit is Fit.UNKNOWN:  # Once an answer has been shown, a probe is too late.
+            sent = evolve(
+                sent, call=before_call.prepare_call(progress, route, sent.prompt, may_probe=not event.committed)
             )
-            progress, again = plan_retry(turn, progress, sent, failed)
-            return _move_on(turn, progress, failed, again)
+    after, outcome = assess(progress, sent, event, reply)
+    may_probe = sent.call.fit is Fit.UNASKED and isinstance(reply, Answer) and not event.committed
+    looks_cut = isinstance(outcome, Failed) and outcome.spoilt is Spoilt.CUT
+    if may_probe and (looks_cut or before_call.needs_probe(progress, sent.call)):
+        return State(progress, _probe(sent, event))
+    match outcome:
+        case Served():
+            return State(evolve(after, queue=after.queue[1:]), Done(Success(outcome)))
+        case Failed() if event.committed:  # The prompt was taken, so the error is no evidence about it.
+            return _end(evolve(progress, queue=(), cut=None, attempts=(*progress.attempts, outcome)))
+        case Failed():
+            after, again = retries.plan_retry(after, sent, outcome)
+            return _move_on(after, outcome, again)
         case _:
-            assert_never(assessed)
+            assert_never(outcome)
 
 
-def _after_a_bug(turn: Turn, progress: Progress, error: Exception, committed: bool) -> State:
+def _after_a_bug(progress: Progress, error: Exception, committed: bool) -> State:
     """Without routefit the chain would have stopped at an earlier route that serves, so ask those that were put off."""
-    route = progress.queue[0].route
-    earlier = turn.chain[: turn.chain.index(route)]
-    waiting = tuple(one for one in progress.queue[1:] if one.route in earlier and one.round in _PUT_OFF)
-    if committed or not (waiting or progress.cut) or turn.owner is not Owner.ROUTEFIT:
-        return State(turn, evolve(progress, queue=progress.queue[1:]), Propagate(error))
+    chain, route, put_off = progress.turn.chain, progress.queue[0].route, (*_LATER_ROUNDS.values(), Round.CUT_ANYWAY)
+    waiting = tuple(one for one in progress.queue if one.route in chain[: chain.index(route)] and one.round in put_off)
+    if committed or not (waiting or progress.cut) or progress.turn.owner is not Owner.ROUTEFIT:
+        return State(evolve(progress, queue=progress.queue[1:]), Propagate(error))
     attempts = (*progress.attempts, Failed(route, UNEXPLAINED, error))
-    return next_try(turn, evolve(progress, queue=waiting, attempts=attempts, bug=error))
+    return next_try(evolve(progress, queue=waiting, attempts=attempts, bug=error))
 
 
-def _end(turn: Turn, progress: Progress) -> State:
+def _move_on(progress: Progress, attempt: Attempt | None, again: Try | None = None) -> State:
+    """Finish with the try in hand. A route that may serve after all waits in the queue, in its round."""
+    queue = _in_order(*progress.queue[1:], again) if again else progress.queue[1:]
+    progress = evolve(progress, queue=queue, attempts=(*progress.attempts, attempt) if attempt else progress.attempts)
+    return State(progress, Paused()) if progress.turn.owner is Owner.FRAMEWORK else next_try(progress)
+
+
+def _in_order(*tries: Try) -> tuple[Try, ...]:
+    return tuple(sorted(tries, key=lambda one: (one.round, -one.room)))
+
+
+def _end(progress: Progress) -> State:
     """The queue is empty. An answer in hand is never traded for a failure."""
+    attempts = progress.attempts
     if cut := progress.cut:
-        others = tuple(one for one in progress.attempts if one is not cut.failed)
-        return State(turn, progress, Done(Success(evolve(cut.served, attempts=others))))
+        others = tuple(one for one in attempts if one is not cut.failed)
+        return State(progress, Done(Success(evolve(cut.served, attempts=others))))
     if progress.bug:
-        return State(turn, progress, Propagate(progress.bug))
-    failure = failure_of(turn, progress)
-    was_a_guess = any(isinstance(one, Failed) and one.refusal.may_be_overflow for one in progress.attempts)
-    if isinstance(failure, MessageTooLong) or (
-        was_a_guess and not any(one.needs_compaction for one in progress.attempts)
-    ):
-        progress = evolve(progress, summaries=progress.compacting.before)  # The history's length was not the cause.
-    return State(turn, progress, Done(Failure(failure)))
+        return State(progress, Propagate(progress.bug))
+    failure, was_size = retries.failure_of(progress), any(one.needs_compaction for one in attempts)
+    was_a_guess = not was_size and any(isinstance(one, Failed) and one.refusal.may_be_overflow for one in attempts)
+    if was_a_guess or isinstance(failure, MessageTooLong):  # The history's length was not the cause.
+        progress = evolve(progress, summaries=progress.first_summaries)
+    return State(progress, Done(Failure(failure)))
+
+
+def offer(state: State, route: Route, request: Request, *, is_open: bool = False, can_probe: bool = False) -> State:
+    """The framework is about to call this route, with the request as it has prepared it for that route."""
+    if isinstance(state.failure, BadInput):
+        return state
+    turn, progress, queue = state.turn, state.progress, state.progress.queue
+    chain, probed = tuple(dict.fromkeys((*turn.chain, route))), turn.can_probe.union([route] * can_probe)
+    turn = evolve(turn, chain=chain, requests={**turn.requests, route: request}, is_open=is_open, can_probe=probed)
+    if state.action != Paused(route):  # The framework has its own reason, so earlier plans for this route are void.
+        current = Try(route, Round.ADJUSTED if progress.all_offered else Round.FIRST)
+        queue = (current, *(one for one in queue if one.route != route))
+    histories = {other: history for other, history in progress.histories.items() if other != route}
+    return next_try(evolve(progress, turn=turn, queue=queue, histories=histories))
+
+
+def out_of_routes(state: State) -> State:
+    """The framework is about to fail the turn. Have it offer a route that was put off, if one is left."""
+    if isinstance(state.failure, BadInput):
+        return state
+    progress = evolve(state.progress, all_offered=True)
+    return State(progress, Paused(progress.queue[0].route)) if progress.queue else next_try(progress)
+
+
+def windows_of(lookups: Mapping[Route, Lookup], ledger: Ledger, now: int, policy: RoutingPolicy) -> list[Window]:
+    known = {route: Missing.CAPACITY if isinstance(one, LookupFailed) else one for route, one in lookups.items()}
+    return [window_of(lookup, ledger.limit(route), now, policy) for route, lookup in known.items()]
+
+
+def window_to_share(windows: Iterable[Window]) -> int | None:
+    """The smallest of these windows that a framework does not have from a catalog of its own."""
+    known = [one.likely for one in windows if one.likely and one.likely.source is not Source.CATALOG]
+    return min((one.limit_tokens for one in known), default=None)
+
+
+def may_cut(routes: Iterable[Route], ledger: Ledger) -> bool:
+    return any(scale_of(route, ledger.get(route), ledger.habits_of(route)) for route in routes)
+
+
+def staged_for(prompt: Prompt, windows: Iterable[Window], budget: BudgetPolicy) -> tuple[Prompt, tuple[Placed, ...]]:
+    """Shrink staged text to the most that any of these routes gets, so that a framework measures a true size."""
+    guarded, largest = unstaged(prompt), tuple[Placed, ...]()
+    for window in windows:
+        placed = render_citations(guarded.citations(), guarded.excerpts, window.current, budget).value_or(())
+        largest = max(largest, placed, key=lambda blocks: sum(len(one.references.block) for one in blocks))
+    return (staged(guarded.prompt, largest) if largest else prompt), largest

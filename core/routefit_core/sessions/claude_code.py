@@ -4,13 +4,11 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from operator import attrgetter
 
 from attrs import define
 
-from routefit_core.errors import BadInput
-from routefit_core.sessions.session import Message, Role, Row, Session, at_item, expect_no_message, spoken, texts_in
-from routefit_core.wire.shapes import dig, entries, fields, text_of
+from routefit_core.sessions.session import Message, Role, Session, expect_no_message, spoken, texts_in
+from routefit_core.wire.shapes import Record, dig, entries, fields, text_of
 
 TITLE_MARK = b'-title"'
 _TITLE_KEYS = {"custom-title": "customTitle", "ai-title": "aiTitle"}  # The strongest is first.
@@ -24,7 +22,7 @@ _REJECTION = re.compile(
 _COMMAND_OR_TASK_RECORD = re.compile(r'/[\w:-]+(?:\s|\Z)|\{(?=.*"task_id":)(?=.*"task_type":).*\}\s*\Z')
 # Context that is put before or after the user's words
 _CONTEXT_TAG = r"system-reminder|system_instruction|ide_\w+"
-_LEADING_CONTEXT = re.compile(rf"(?:\s*+<({_CONTEXT_TAG})>.*?</\1>)+\s*", re.DOTALL)
+_LEADING_CONTEXT = re.compile(rf"\A(?:\s*+<({_CONTEXT_TAG})>.*?</\1>)+\s*", re.DOTALL)
 _LAST_CLOSING = re.compile(rf"</({_CONTEXT_TAG})>\s*+\Z")
 # Text that is the tool's from start to end
 _NOTICE = re.compile(
@@ -59,7 +57,7 @@ class _Node:
     is_tool_result: bool
 
 
-def recognises(row: Row) -> bool:
+def recognises(row: Record) -> bool:
     kind = row.get("type")
     if kind in ("user", "assistant"):
         return "content" in fields(row.get("message"))
@@ -68,26 +66,23 @@ def recognises(row: Row) -> bool:
     return kind == "file-history-snapshot" or "leafUuid" in row or ("parentUuid" in row and "isSidechain" in row)
 
 
-def read(session_id: str, rows: Iterable[Row]) -> Session:
+def read(session_id: str, rows: Iterable[Record]) -> Session:
     main, aside = _Tree(), _Tree()  # Subagents' and teammates' rows count only in a log that has no others.
     labels: dict[str, str] = {}  # By the type of a title's row, or by the leaf that a `summary` row names
     cwd, number = "", 0
     for number, row in enumerate(rows, 1):
         kind, cwd = text_of(row.get("type")), cwd or text_of(row.get("cwd"))
-        try:
-            if kind not in ("user", "assistant") and (not kind or "uuid" in row or "parentUuid" in row):
-                expect_no_message(row)  # Bookkeeping may copy a message, but it stays out of the tree.
-            if kind in _TITLE_KEYS:
-                labels[kind] = text_of(row.get(_TITLE_KEYS[kind]))
-            elif kind == "summary":
-                labels[text_of(row.get("leafUuid"))] = text_of(row.get("summary"))
-            elif kind == "queue-operation":
-                main.queue.apply(row)
-            elif "parentUuid" in row or kind in ("user", "assistant", "system"):
-                is_aside = row.get("isSidechain") or row.get("teamName") or row.get("parent_tool_use_id")
-                (aside if is_aside else main).add(number, row)
-        except BadInput as error:
-            raise at_item(number, error) from None
+        if kind not in ("user", "assistant") and (not kind or "uuid" in row or "parentUuid" in row):
+            expect_no_message(row)  # Bookkeeping may copy a message, but it stays out of the tree.
+        if kind in _TITLE_KEYS:
+            labels[kind] = text_of(row.get(_TITLE_KEYS[kind]))
+        elif kind == "summary":
+            labels[text_of(row.get("leafUuid"))] = text_of(row.get("summary"))
+        elif kind == "queue-operation":
+            main.queue.apply(row)
+        elif "parentUuid" in row or kind in ("user", "assistant", "system"):
+            is_aside = row.get("isSidechain") or row.get("teamName") or row.get("parent_tool_use_id")
+            (aside if is_aside else main).add(number, row)
     tree = aside if aside.leaf and not main.leaf else main
     branch = tree.live_branch()
     label = next(filter(None, map(labels.get, [*_TITLE_KEYS, *reversed(branch)])), None)
@@ -101,7 +96,7 @@ class _Tree:
         self.queue = _Queue()
         self.tool_names: dict[str, str] = {}
 
-    def add(self, number: int, row: Row) -> None:
+    def add(self, number: int, row: Record) -> None:
         uuid, previous = text_of(row.get("uuid")) or f"row {number}", next(reversed(self.nodes), None)
         parent = text_of(row.get("parentUuid", previous)) or None
         if row.get("subtype") == "compact_boundary":
@@ -156,7 +151,7 @@ class _Queue:
         self.unplaced: list[_Speech] = []
         self.unanswered: deque[_Speech] = deque(maxlen=_MOST_WAITING)
 
-    def apply(self, row: Row) -> None:
+    def apply(self, row: Record) -> None:
         operation, text = row.get("operation"), _typed(row.get("content") or "")
         self.length = 0 if operation == "popAll" else max(0, self.length + (1 if operation == "enqueue" else -1))
         meant = [prompt for prompt in self.unanswered if not row.get("content") or prompt.text == text]
@@ -179,14 +174,14 @@ class _Queue:
         if kind == "assistant" and not self.length:
             self.unanswered.clear()
         elif kind != "assistant" and text:
-            for prompt in filter(attrgetter("text"), reversed(self.prompts[-_MOST_WAITING:])):
+            for prompt in [one for one in reversed(self.prompts[-_MOST_WAITING:]) if one.text]:
                 is_typed_again = kind == "user" and prompt.is_handed_over and prompt not in self.unanswered
                 before, found, after = f"\n{text.strip()}\n".partition(f"\n{prompt.text.strip()}\n")
                 if found and not is_typed_again:
                     text, prompt.text = f"{before}\n{after}", ""
 
 
-def _said_in(row: Row) -> _Speech:
+def _said_in(row: Record) -> _Speech:
     kind, message, attachment = row.get("type"), fields(row.get("message")), fields(row.get("attachment"))
     texts = texts_in(message.get("content")) if kind in ("user", "assistant") else []
     text = "\n".join(texts)
@@ -203,11 +198,11 @@ def _said_in(row: Row) -> _Speech:
     return _Speech("user", _typed(attachment.get("prompt")) if is_queued and _is_from_the_user(attachment) else "")
 
 
-def _is_from_the_user(record: Row) -> bool:
+def _is_from_the_user(record: Record) -> bool:
     return not record.get("isMeta") and dig(record, "origin", "kind") in (None, "human")
 
 
-def _said_in_result(row: Row, result: Row, tool: str) -> Iterator[_Speech]:
+def _said_in_result(row: Record, result: Record, tool: str) -> Iterator[_Speech]:
     """The user's answers, or reason for a rejection. An MCP server words its own errors, so could imitate that."""
     if tool == "AskUserQuestion":
         for question, answer in fields(dig(row, "toolUseResult", "answers")).items():
@@ -225,8 +220,7 @@ def _typed(content: object) -> str:
 
 
 def _typed_in(text: str) -> str:
-    if context := _LEADING_CONTEXT.match(text):
-        text = text[context.end() :]
+    text = _LEADING_CONTEXT.sub("", text)
     end = len(text)
     while (closing := _LAST_CLOSING.search(text, max(0, end - 64), end)) and (
         start := text.rfind(f"\n<{closing[1]}>", 0, end)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from routefit_core.errors import BadInput, as_number, quoted
-from routefit_core.sessions.session import Message, Row, Session, at_item, spoken, texts_in
-from routefit_core.wire.shapes import entries, fields, text_of
+from routefit_core.sessions.session import BadItem, Message, Session, spoken, texts_in
+from routefit_core.wire.shapes import Record, entries, fields, text_of
 
 TITLE_MARK = b'"session/title"'
 _VERSIONS = range(5)
@@ -13,11 +13,11 @@ _SURFACE_EVENTS = (*_USER_EVENTS, "assistant/message", "tool/result", "system/me
 _PACKED_ROWS = ("text-chunks", "reasoning-chunks", "tool-call-chunks")
 
 
-def recognises(row: Row) -> bool:
+def recognises(row: Record) -> bool:
     return row.get("type") == "session" and "createdAt" in row and "version" in row
 
 
-def read(session_id: str, rows: Iterable[Row]) -> Session:
+def read(session_id: str, rows: Iterable[Record]) -> Session:
     events = iter(rows)
     header = next(events)
     if not recognises(header):
@@ -27,22 +27,19 @@ def read(session_id: str, rows: Iterable[Row]) -> Session:
     surface: list[int] = []
     said: dict[int, list[Message]] = {}
     title, seq = "", -1
-    for number, event in enumerate(events, 2):
+    for event in events:
         kind, data = event.get("type"), fields(event.get("data"))
         stated_seq = event.get("seq", event.get("seq0"))
         seq = stated_seq if type(stated_seq) is int else seq + 1
-        try:
-            if kind in _PACKED_ROWS:
-                seq += len(entries(data.get("texts") or data.get("args"))) - 1
-            elif kind == "session/title":
-                title = text_of(data.get("title"))
-            elif kind in _SURFACE_EVENTS:
-                _place(surface, seq, event.get("surfaceOp", "append"))
-                said[seq] = _said(kind, fields(data.get("message", data)))
-            elif "surfaceOp" in event and not event.get("ignorable"):
-                raise BadInput(f"is a message of the unknown type {quoted(text_of(kind))}")
-        except BadInput as error:
-            raise at_item(number, error) from None
+        if kind in _PACKED_ROWS:
+            seq += len(entries(data.get("texts") or data.get("args"))) - 1
+        elif kind == "session/title":
+            title = text_of(data.get("title"))
+        elif kind in _SURFACE_EVENTS:
+            _place(surface, seq, event.get("surfaceOp", "append"))
+            said[seq] = _said(kind, fields(data.get("message", data)))
+        elif "surfaceOp" in event and not event.get("ignorable"):
+            raise BadItem(f"is a message of the unknown type {quoted(text_of(kind))}")
     messages = [message for live in surface for message in said[live]]
     return Session(session_id, messages, title or None, text_of(header.get("cwd")) or None, seq if seq >= 0 else None)
 
@@ -57,10 +54,10 @@ def _place(surface: list[int], seq: int, operation: object) -> None:
         first = surface.index(start)
         surface[first : surface.index(end, first) + 1] = [seq]
     except ValueError:
-        raise BadInput("replaces a span that the conversation does not hold") from None
+        raise BadItem("replaces a span that the conversation does not hold") from None
 
 
-def _said(kind: object, message: Row) -> list[Message]:
+def _said(kind: object, message: Record) -> list[Message]:
     if kind == "assistant/message":
         return spoken("assistant", texts_in(message.get("content")))
     source = fields(message.get("source"))

@@ -10,15 +10,10 @@ from routefit_core.sessions.reading import LOG_FORMATS, first_row, read_session_
 from routefit_core.sessions.session import Session
 from routefit_core.wire.shapes import dig
 
-CODEX_INDEX = "session_index.jsonl"
-ENDINGS = (".json", ".jsonl", ".jsonl.zst", ".jsonl.zstd")
-
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _CODEX_NAME = re.compile(rf"rollout-.*?-({_UUID})(?:_({_UUID}))?")
 _HARNESS_NAME = re.compile(r"session(?:\.v([0-9]{1,9}))?")
 _HARNESS_ESCAPES = re.compile(r"(?:~[0-9A-F]{4})+")
-HEAD_BYTES = 1 << 16
-TAIL_BYTES = 1 << 16
 _TITLE_CHARACTERS = 80
 _BARE_COMMAND = re.compile(r"\s*+(?:/[\w:-]+\s*)?")  # Or nothing at all
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -27,6 +22,8 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udf
 @frozen
 class SessionFile:
     """A file that may hold a session. `parts` is its path within the folder. A Codex undo starts a `page`."""
+
+    ENDINGS = (".json", ".jsonl", ".jsonl.zst", ".jsonl.zstd")
 
     id: str
     parts: tuple[str, ...]
@@ -37,25 +34,51 @@ class SessionFile:
     def is_nested(self) -> bool:
         return len(self.parts) > 1
 
+    @staticmethod
+    def at(parts: tuple[str, ...]) -> "SessionFile | None":
+        """Name the session in a file, if its name allows one. In subfolders, only a log can be one.
+
+        >>> SessionFile.at(("--work-shop--", "plan~0020b", "session.v3.jsonl.zstd")).id
+        'plan b'
+        """
+        stem, is_nested = without_ending(parts[-1]), len(parts) > 1
+        if not stem or (is_nested and parts[-1].endswith(".json")):
+            return None
+        if rollout := _CODEX_NAME.fullmatch(stem):
+            return SessionFile(rollout[1], parts, page=rollout[2] or "")
+        if is_nested and (log := _HARNESS_NAME.fullmatch(stem)):
+            return SessionFile(_HARNESS_ESCAPES.sub(_unescaped, parts[-2]), parts, int(log[1] or 0))
+        return SessionFile(stem, parts)
+
+    def is_subagent(self, head: bytes) -> bool:
+        row = first_row(head)
+        of_claude_code = self.id.startswith("agent-") and (self.is_nested or row.get("isSidechain"))
+        of_codex = dig(row, "payload", "source", "subagent") or dig(row, "payload", "parent_thread_id")
+        of_deepseek_harness = row.get("origin") == "subagent"
+        return bool(of_claude_code or of_codex or of_deepseek_harness)
+
+    def glance(self, head: bytes, tail: bytes) -> Session | None:
+        """Read its first rows, and the titles among its last. `None` means that it takes more to find a title."""
+        if tail:
+            titles = [line for line in tail.split(b"\n")[1:] if any(log.TITLE_MARK in line for log in LOG_FORMATS)]
+            head = b"\n".join([head.rpartition(b"\n")[0], *titles])
+        session = read_session_bytes(self.id, head, logs_only=self.is_nested).value_or(None)
+        return session if session and not _BARE_COMMAND.fullmatch(title_of(session) or "") else None
+
+
+@frozen
+class ListedSession:
+    """A session that can be cited by typing `mention`. `modified_at` is in seconds since the epoch."""
+
+    id: str
+    title: str | None
+    cwd: str | None
+    modified_at: float
+    mention: str
+
 
 def without_ending(name: str) -> str | None:
-    return next((name.removesuffix(ending) for ending in ENDINGS if name.endswith(ending)), None)
-
-
-def session_file(parts: tuple[str, ...]) -> SessionFile | None:
-    """Name the session in a file, if its name allows one. In subfolders, only a log can be one.
-
-    >>> session_file(("--work-shop--", "plan~0020b", "session.v3.jsonl.zstd")).id
-    'plan b'
-    """
-    stem, is_nested = without_ending(parts[-1]), len(parts) > 1
-    if not stem or (is_nested and parts[-1].endswith(".json")):
-        return None
-    if rollout := _CODEX_NAME.fullmatch(stem):
-        return SessionFile(rollout[1], parts, page=rollout[2] or "")
-    if is_nested and (log := _HARNESS_NAME.fullmatch(stem)):
-        return SessionFile(_HARNESS_ESCAPES.sub(_unescaped, parts[-2]), parts, int(log[1] or 0))
-    return SessionFile(stem, parts)
+    return next((name.removesuffix(ending) for ending in SessionFile.ENDINGS if name.endswith(ending)), None)
 
 
 def _unescaped(escapes: re.Match[str]) -> str:
@@ -81,48 +104,20 @@ def only_file(files: Collection[SessionFile]) -> SessionFile | None:
     return found[0] if found else None
 
 
-@frozen
-class ListedSession:
-    """A session that can be cited by typing `mention`. `modified_at` is in seconds since the epoch."""
-
-    id: str
-    title: str | None
-    cwd: str | None
-    modified_at: float
-    mention: str
-
-
-def is_subagent(file: SessionFile, head: bytes) -> bool:
-    row = first_row(head)
-    of_claude_code = file.id.startswith("agent-") and (file.is_nested or row.get("isSidechain"))
-    of_codex = dig(row, "payload", "source", "subagent") or dig(row, "payload", "parent_thread_id")
-    of_deepseek_harness = row.get("origin") == "subagent"
-    return bool(of_claude_code or of_codex or of_deepseek_harness)
-
-
-def glance(file: SessionFile, head: bytes, tail: bytes) -> Session | None:
-    """Read a file's first rows, and the titles among its last. `None` means that it takes more to find a title."""
-    if tail:
-        titles = [line for line in tail.split(b"\n")[1:] if any(log.TITLE_MARK in line for log in LOG_FORMATS)]
-        head = b"\n".join([head.rpartition(b"\n")[0], *titles])
-    session = read_session_bytes(file.id, head, logs_only=file.is_nested).value_or(None)
-    return session if session and not _BARE_COMMAND.fullmatch(title_of(session) or "") else None
-
-
-def title_of(session: Session) -> str | None:
-    """The session's own title, or else its first prompt. A bare command such as `/init` is the last resort."""
+def title_of(session: Session, indexed: str = "") -> str | None:
+    """Its title in an index, its own, or its first prompt. A bare command such as `/init` is the last resort."""
     prompts = [one.text for one in session.messages if one.role == "user" and not one.checkpoint]
     requests = [text for text in prompts if not _BARE_COMMAND.fullmatch(text)]
-    return one_line(session.label or next(iter(requests or prompts), ""))
+    return _one_line(indexed) or _one_line(session.label or next(iter(requests or prompts), ""))
 
 
-def one_line(title: str) -> str | None:
+def _one_line(title: str) -> str | None:
     """A title that is short, and safe to print."""
     line = " ".join(_CONTROLS.sub(" ", title.lstrip()[: 4 * _TITLE_CHARACTERS]).split())
     return (line if len(line) <= _TITLE_CHARACTERS else f"{line[: _TITLE_CHARACTERS - 3].rstrip()}...") or None
 
 
-def select(sessions: Iterable[ListedSession], words: str, cwd: str) -> tuple[ListedSession, ...]:
+def matching(sessions: Iterable[ListedSession], words: str, cwd: str) -> tuple[ListedSession, ...]:
     """The sessions with every word in their id, title or `cwd`: this workspace's first, and then the newest."""
     wanted = words.casefold().split()
 

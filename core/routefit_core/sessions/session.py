@@ -1,24 +1,19 @@
 """A conversation as a reference sees it, and what every reader shares: the text in a message's parts."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, TypeAlias
 
 from attrs import field, frozen
 
 from routefit_core.errors import BadInput, quoted
-from routefit_core.wire.frames import (
-    SUMMARY_OPENING,
-    SUMMARY_RECEIPT,
-    unframed_summary,
-    without_blocks,
-    without_reasoning,
-)
-from routefit_core.wire.shapes import dig, entries, fields, text_of
+from routefit_core.wire import frames
+from routefit_core.wire.messages import SPEAKERS, Speaker
+from routefit_core.wire.shapes import Record, dig, entries, fields, text_of
 
 Role: TypeAlias = Literal["user", "assistant"]
-Row: TypeAlias = Mapping[str, Any]
 
+_ROLES: dict[Speaker, Role] = {Speaker.USER: "user", Speaker.ASSISTANT: "assistant"}
 _TEXT_TYPES = frozenset({"", "text", "input_text", "output_text", "text-content", "structured-content", "refusal"})
 _NOT_SPEECH = re.compile("reason|think|thought|summary|tool|plain|document|file|image|audio|video|source")
 
@@ -48,16 +43,27 @@ class Session:
     captured_through: int | None = None
 
 
+class BadItem(BadInput):
+    """The message or row that a reader has just taken can't be used. The text reads on from "item 7"."""
+
+
+def role_of(speaker: object) -> Role | None:
+    """The role that a stored name stands for. `None` is a speaker whose words are dropped."""
+    if (name := text_of(speaker).strip().lower()) not in SPEAKERS:
+        raise BadItem(f"has the unknown role {quoted(speaker) if isinstance(speaker, str) else type(speaker).__name__}")
+    return _ROLES.get(SPEAKERS[name])
+
+
 def spoken(role: Role, texts: Iterable[str], *, checkpoint: bool = False) -> list[Message]:
     """The message that these texts make, without routefit's own text. The list is empty if nothing is left."""
-    text = "\n".join(filter(None, map(without_blocks, texts) if role == "user" else texts))
+    text = "\n".join(filter(None, map(frames.without_blocks, texts) if role == "user" else texts))
     if "<" in text:
-        if role == "user" and text.startswith(SUMMARY_OPENING):
-            summary, quotes = unframed_summary(text)
+        if role == "user" and text.startswith(frames.SUMMARY_OPENING):
+            summary, quotes = frames.unframed_summary(text)
             return [*(Message(role, one.text) for one in quotes), Message(role, summary, checkpoint=True)]
         if role == "assistant":
-            text = without_reasoning(text)
-    return [Message(role, text, checkpoint)] if text and not text.isspace() and text != SUMMARY_RECEIPT else []
+            text = frames.without_reasoning(text)
+    return [Message(role, text, checkpoint)] if text and not text.isspace() and text != frames.SUMMARY_RECEIPT else []
 
 
 def texts_in(content: object) -> list[str]:
@@ -67,14 +73,14 @@ def texts_in(content: object) -> list[str]:
     if isinstance(content, list | tuple):
         return list(_texts_of_parts(content))
     if not (part := fields(content)):
-        raise BadInput(f"has {'no' if content is None else type(content).__name__} content, not text or parts")
+        raise BadItem(f"has {'no' if content is None else type(content).__name__} content, not text or parts")
     texts = list(_texts_of_parts([part]))
     if not texts and not _type_of(part):
-        raise BadInput("has content in an unknown shape")
+        raise BadItem("has content in an unknown shape")
     return texts
 
 
-def _type_of(part: Row) -> str:
+def _type_of(part: Record) -> str:
     return text_of(part.get("type") or part.get("kind") or part.get("block_type")).lower()
 
 
@@ -86,7 +92,7 @@ def _texts_of_parts(parts: Sequence[object], *, is_nested: bool = False) -> Iter
         record = fields(part)
         if (kind := _type_of(record)) not in _TEXT_TYPES:
             if text_of(record.get("text")) and not _NOT_SPEECH.search(kind):
-                raise BadInput(f"has text in a part of the unknown type {quoted(kind)}")
+                raise BadItem(f"has text in a part of the unknown type {quoted(kind)}")
         elif not record.get("thought"):
             held = record.get("text") or record.get("content") or record.get("refusal")
             held = held or dig(record, "citationsContent", "content")  # Bedrock
@@ -97,13 +103,8 @@ def _texts_of_parts(parts: Sequence[object], *, is_nested: bool = False) -> Iter
                 yield from _texts_of_parts(entries(held), is_nested=True)
 
 
-def expect_no_message(row: Row) -> None:
+def expect_no_message(row: Record) -> None:
     """A log's reader may pass over a row that it does not know, unless the row holds a message."""
     for record in (row, fields(row.get("message")), fields(row.get("payload"))):
         if record.get("role") in ("user", "assistant") and record.get("content"):
-            raise BadInput(f"holds a message in an unknown shape, in a row of type {quoted(text_of(row.get('type')))}")
-
-
-def at_item(number: int, error: BadInput) -> BadInput:
-    """Say which message or row of a session, counting from 1, an error is about."""
-    return BadInput(f"item {number} {error}")
+            raise BadItem(f"holds a message in an unknown shape, in a row of type {quoted(text_of(row.get('type')))}")

@@ -5,16 +5,15 @@ model's id, less any parts that only say where or how the model is reached. No i
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import TypeAlias
 
 from attrs import frozen
 from returns.result import Failure, Result, Success
 
-from routefit_core.capacity import Capacity, Missing, Source
 from routefit_core.errors import BadInput, is_count
-from routefit_core.routes import Route
+from routefit_core.routes import Capacity, Missing, Route, Source
 from routefit_core.wire.shapes import dig, entries, fields, text_of
 
 # What pydantic-ai, LangChain and LiteLLM call a provider, by its id in genai-prices. Hyphens stand for underscores too.
@@ -50,6 +49,7 @@ _WRAPPING = {
     "google": r"^(?:(?:projects/[^/]+/locations/[^/]+/)?publishers/[^/]+/models|models|google|meta)/|@default$",
     "openai": r"^responses/",
 }
+_WORD = re.compile("[a-z]+")
 _DATE = r"(?:[-@]20\d{6}|-20\d\d-\d\d-\d\d|-\d\d-20\d\d)$"
 
 # Hosts that a provider rents out. What answers there is the customer's own gateway or server.
@@ -86,6 +86,12 @@ class Provider:
     endpoint_pattern: str | None
     models: Mapping[str, Capacity | None]
 
+    def owns(self, endpoint: str) -> bool:
+        # The match must end at a boundary: api.openai.com.example.net is somebody else's. A pattern that stops at a dot
+        # leaves open only the top-level domain.
+        bounded = rf"(?:{self.endpoint_pattern})(?:(?<=[/:])|(?:(?<=\.)[a-z]+)?(?![\w.-]))"
+        return self.endpoint_pattern is not None and re.match(bounded, endpoint) is not None
+
 
 Catalog: TypeAlias = Mapping[str, Provider]
 _Windows: TypeAlias = dict[str, int | None]
@@ -99,7 +105,9 @@ def listed(window: object, input_cap: object = None, vision: bool | None = None)
 
 def catalog_capacity(catalog: Catalog, route: Route) -> Capacity | Missing:
     """Find a route by its exact id, or an exact id plus a date, in the listing of the provider that serves it."""
-    route = _unwrapped(route)
+    provider, _, model = route.model.partition("/")
+    if route.provider == "litellm" and provider and model:  # Its ids name the real provider: `gemini/gemini-2.5-pro`.
+        route = Route(provider, model, route.endpoint)
     provider_id = _serving_provider(catalog, route)
     if provider_id is None:
         return Missing.ADAPTER
@@ -121,12 +129,6 @@ def profile_capacity(catalog: Callable[[], Catalog], route: Route, window: objec
     return listed(window)
 
 
-def _unwrapped(route: Route) -> Route:
-    """A framework's LiteLLM model names the real provider in its id, as in `gemini/gemini-2.5-pro`."""
-    provider, _, model = route.model.partition("/")
-    return Route(provider, model, route.endpoint) if route.provider == "litellm" and provider and model else route
-
-
 def _serving_provider(catalog: Catalog, route: Route) -> str | None:
     """An endpoint outranks a name, because one SDK reaches many providers: LangChain calls Azure `openai`."""
     names = (route.provider, _PROVIDER_IDS.get(route.provider.replace("_", "-")))
@@ -135,20 +137,11 @@ def _serving_provider(catalog: Catalog, route: Route) -> str | None:
         return named
     if re.match(_RENTED_HOST, route.endpoint):
         return None
-    if named is not None and _is_own(catalog[named], route.endpoint):
+    if named is not None and catalog[named].owns(route.endpoint):
         return named
     if not route.endpoint.startswith("https://"):  # A local port does not say which program listens on it.
         return None
-    return next((name for name, provider in catalog.items() if _is_own(provider, route.endpoint)), None)
-
-
-def _is_own(provider: Provider, endpoint: str) -> bool:
-    pattern = provider.endpoint_pattern
-    if pattern is None:
-        return False
-    # The match must end at a boundary: api.openai.com.example.net is somebody else's. A pattern that stops at a dot
-    # leaves open only the top-level domain.
-    return re.match(rf"(?:{pattern})(?:(?<=[/:])|(?:(?<=\.)[a-z]+)?(?![\w.-]))", endpoint) is not None
+    return next((name for name, provider in catalog.items() if provider.owns(route.endpoint)), None)
 
 
 def _plain_id(provider_id: str, model: str) -> str:
@@ -164,32 +157,29 @@ def _plain_id(provider_id: str, model: str) -> str:
 def read_genai_prices(providers: object) -> Catalog:
     """Read genai-prices' list of providers, as objects or as plain data. Its matcher is fuzzy, so it is not used."""
     by_id = {text_of(dig(provider, "id")): provider for provider in entries(providers)}
-    own = {name: _by_agreement(_named_windows(name, provider)) for name, provider in by_id.items()}
+    own = {name: _own_windows(name, provider) for name, provider in by_id.items()}
     completed = {name: _with_resold(name, windows, own.get("openrouter", {})) for name, windows in own.items()}
     entry = cache(listed)  # Thousands of models share a few dozen windows.
     catalog = {}
     for name, provider in by_id.items():
-        windows = _undisputed(name, _with_makers(name, completed))
-        models = {model: entry(window) for model, window in windows.items()}
-        catalog[name] = Provider(_endpoint_pattern(name, provider), models)
+        patterns = filter(None, (text_of(dig(provider, "api_pattern")), _MORE_ENDPOINTS.get(name)))
+        models = {model: entry(window) for model, window in _served_windows(name, completed).items()}
+        catalog[name] = Provider("|".join(patterns) or None, models)
     return catalog
 
 
-def _endpoint_pattern(provider_id: str, provider: object) -> str | None:
-    patterns = (text_of(dig(provider, "api_pattern")), _MORE_ENDPOINTS.get(provider_id))
-    return "|".join(pattern for pattern in patterns if pattern) or None
-
-
-def _named_windows(provider_id: str, provider: object) -> Iterator[tuple[str, int | None]]:
-    """Each plain id and alias in a provider's listing, with its window."""
+def _own_windows(provider_id: str, provider: object) -> _Windows:
+    """Each plain id and alias in a provider's listing. One that is listed twice has a window only if both agree."""
+    windows: _Windows = {}
     for model in map(fields, entries(dig(provider, "models"))):
-        model_id, window = text_of(model.get("id")).lower(), model.get("context_window")
-        if not is_count(window):
-            yield _plain_id(provider_id, model_id), None
-            continue
-        aliases = [name for name in _exact_names(model.get("match")) if name != model_id and _is_alias(name, model_id)]
-        for name in (model_id, *aliases):
-            yield _plain_id(provider_id, name), window
+        model_id = text_of(model.get("id")).lower()
+        window = model["context_window"] if is_count(model.get("context_window")) else None
+        words = _ALIAS_WORDS.union(_WORD.findall(model_id))
+        aliases = [name for name in _exact_names(model.get("match")) if words.issuperset(_WORD.findall(name))]
+        for name in (model_id, *aliases) if window else (model_id,):
+            plain = _plain_id(provider_id, name)
+            windows[plain] = window if windows.get(plain, window) == window else None
+    return windows
 
 
 def _exact_names(clause: object) -> list[str]:
@@ -198,19 +188,6 @@ def _exact_names(clause: object) -> list[str]:
     if name := text_of(parts.get("equals")):
         return [name.lower()]
     return [name for alternative in entries(parts.get("or_")) for name in _exact_names(alternative)]
-
-
-def _is_alias(name: str, model_id: str) -> bool:
-    added_words = set(re.findall("[a-z]+", name)) - set(re.findall("[a-z]+", model_id))
-    return added_words <= _ALIAS_WORDS
-
-
-def _by_agreement(named_windows: Iterable[tuple[str, int | None]]) -> _Windows:
-    """A name that is listed twice has a window only if both entries give the same one."""
-    windows: _Windows = {}
-    for name, window in named_windows:
-        windows[name] = window if windows.get(name, window) == window else None
-    return windows
 
 
 def _with_resold(provider_id: str, own: _Windows, reseller: _Windows) -> _Windows:
@@ -228,17 +205,12 @@ def _with_resold(provider_id: str, own: _Windows, reseller: _Windows) -> _Window
     return windows
 
 
-def _with_makers(provider_id: str, listings: Mapping[str, _Windows]) -> _Windows:
+def _served_windows(provider_id: str, listings: Mapping[str, _Windows]) -> _Windows:
     """A host's own entry stands, even one with no window. Its makers' entries supply the models that it omits."""
-    windows: _Windows = {}
-    for source in (*_MAKERS.get(provider_id, ()), provider_id):
-        windows |= listings.get(source, {})
-    return windows
-
-
-def _undisputed(provider_id: str, windows: _Windows) -> _Windows:
     if provider_id == _DISPUTED_PROVIDER:
         return {}
+    sources = (*_MAKERS.get(provider_id, ()), provider_id)
+    windows = {name: window for source in sources for name, window in listings.get(source, {}).items()}
     disputed = _DISPUTED_WINDOWS.get(provider_id, {})
     return windows | {name: None for name, window in disputed.items() if windows.get(name) == window}
 

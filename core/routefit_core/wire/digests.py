@@ -1,4 +1,4 @@
-"""Digests that tell whether one request equals or extends another. ADR 0012 has the rules."""
+"""Digests and sizes, which tell whether one request equals, extends or resembles another. ADR 0012 has the rules."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,8 +9,8 @@ import msgspec
 import xxhash
 from attrs import field, frozen
 
-from routefit_core.wire.prompts import Prompt, Settings
-from routefit_core.wire.shapes import fields
+from routefit_core.wire.prompts import Prompt, Settings, utf8_bytes
+from routefit_core.wire.shapes import fields, sent_fields
 
 _STATEFUL_TYPES = ("compaction", "item_reference")
 _NOISE = frozenset({"id", "timestamp", "created_at", "cache_control", "cachePoint", "prompt_cache_breakpoint"})
@@ -46,6 +46,29 @@ class Digests:
         return None if body is None else xxhash.xxh3_64_hexdigest(self.head.translate(_ZEROED), body)
 
 
+@frozen
+class Size:
+    """A prompt's text in UTF-8, the part of that which is not ASCII, and its messages that hold more than text."""
+
+    text_bytes: int
+    non_ascii_bytes: int
+    opaque_messages: int
+
+    @property
+    def weight_bytes(self) -> int:
+        """One number to compare two prompts by. An image or a model's reasoning is taken to weigh a kilobyte."""
+        return self.text_bytes + 1_024 * self.opaque_messages
+
+
+def size_of(prompt: Prompt) -> Size:
+    texts = [settings_text(prompt.settings), *(entry.text for entry in prompt.entries)]
+    return Size(
+        sum(map(utf8_bytes, texts)),
+        sum(utf8_bytes(text) - len(text.encode("ascii", "ignore")) for text in texts if not text.isascii()),
+        sum(entry.has_media or entry.has_reasoning for entry in prompt.entries),
+    )
+
+
 def digests_of(prompt: Prompt, lengths: Iterable[int] = ()) -> Digests | None:
     """Digest the whole request, and its prefixes of these lengths, in one pass. Every call reads every byte anew.
 
@@ -57,7 +80,7 @@ def digests_of(prompt: Prompt, lengths: Iterable[int] = ()) -> Digests | None:
     ends = {end for length in (total, *lengths) for end in (length - 1, length) if start <= end <= total}
     try:
         head = _encode([_settings(settings), *_messages(prompt.messages[:start])])
-        return Digests(head, _running_digests(b"", prompt.messages, start, ends))
+        return Digests(head, _running_digests(prompt.messages, start, ends))
     except _UNREADABLE:
         return None
 
@@ -67,9 +90,9 @@ def history_digests(prompt: Prompt, lengths: Iterable[int]) -> dict[int, str]:
     body = prompt.messages[prompt.head_length :]
     ends = {length for length in lengths if length <= len(body)}
     try:
-        digests = _running_digests(b"", body, 0, ends)
+        digests = _running_digests(body, 0, ends)
     except _UNREADABLE:
-        digests = _running_digests(b"", [entry.text for entry in prompt.entries[prompt.head_length :]], 0, ends)
+        digests = _running_digests([entry.text for entry in prompt.entries[prompt.head_length :]], 0, ends)
     return {length: f"{digest:016x}" for length, digest in digests.items()}
 
 
@@ -86,7 +109,7 @@ def shows_whole_prompt(prompt: Prompt) -> bool:
 
 def version_1_digest(prompt: Prompt, length: int) -> str:
     """The digest that a version 1 ledger holds, which runs over the settings and then all messages."""
-    return f"{_running_digests(_encode(_settings(prompt.settings)), prompt.messages, 0, [length])[length]:016x}"
+    return f"{_running_digests(prompt.messages, 0, [length], _encode(_settings(prompt.settings)))[length]:016x}"
 
 
 def message_digests(prompt: Prompt) -> Iterator[str]:
@@ -103,20 +126,16 @@ def settings_text(settings: Settings) -> str:
     return ""
 
 
-def _running_digests(first: bytes, forms: Sequence[Any], start: int, ends: Iterable[int]) -> dict[int, int]:
+def _running_digests(messages: Sequence[Any], start: int, ends: Iterable[int], first: bytes = b"") -> dict[int, int]:
     hasher, digests = xxhash.xxh3_64(first), {}
     for end in sorted(ends):
         for at in range(start, end, _BATCH):
-            batch = _messages(forms[at : min(at + _BATCH, end)])
+            batch = _messages(messages[at : min(at + _BATCH, end)])
             # Without the list's own header, the bytes don't depend on where a batch begins.
-            hasher.update(memoryview(_encode(batch))[_header_bytes(batch) :])
+            header_bytes = 1 if len(batch) < 16 else 3  # As MessagePack has it
+            hasher.update(memoryview(_encode(batch))[header_bytes:])
         digests[end], start = hasher.intdigest(), end
     return digests
-
-
-def _header_bytes(batch: list[Any]) -> int:
-    """MessagePack's header for a list is one byte for up to 15 items, and three for a batch of more."""
-    return 1 if len(batch) < 16 else 3
 
 
 def _settings(settings: Settings) -> dict[str, object]:
@@ -124,17 +143,13 @@ def _settings(settings: Settings) -> dict[str, object]:
 
 
 def _messages(items: Sequence[Any]) -> list[Any]:
-    return [
-        item if type(item) is dict and _is_clean(item) and type(item.get("content")) is not list else _message(item)
-        for item in items
-    ]
-
-
-def _message(item: Any) -> object:
-    if type(item) is not dict or not _is_clean(item):
-        item = {"role": "user", "content": item} if isinstance(item, str) else _without_noise(item)
-    content = item.get("content")
-    return {**item, "content": _content(content)} if type(content) is list else item
+    """The normal form of each message. Every step runs this over the whole history, so plain text costs no call."""
+    forms = []
+    for item in items:
+        if type(item) is not dict or not _is_clean(item):
+            item = {"role": "user", "content": item} if isinstance(item, str) else _without_noise(item)
+        forms.append({**item, "content": _content(item["content"])} if type(item.get("content")) is list else item)
+    return forms
 
 
 def _content(content: list[Any]) -> object:
@@ -144,15 +159,12 @@ def _content(content: list[Any]) -> object:
     """
     parts = []
     for part in content:
-        if type(part) is not dict and _is_record(part):
-            part = _without_noise(part)
-        if type(part) is dict:
-            kind = part.get("type")
-            is_text = kind in _TEXT_TYPES
-            is_bare_text = is_text and len(part) == 2 and "text" in part
-            if not is_bare_text and (kind in _STATEFUL_TYPES or not _NOISE.isdisjoint(part)):
+        if type(part) is dict and len(part) == 2 and part.get("type") in _TEXT_TYPES and "text" in part:
+            part = part["text"]  # The commonest part has nothing to drop.
+        elif type(part) is dict or _is_record(part):
+            if type(part) is not dict or part.get("type") in _STATEFUL_TYPES or not _NOISE.isdisjoint(part):
                 part = _without_noise(part)
-            if is_text and len(part) == 2:
+            if len(part) == 2 and part.get("type") in _TEXT_TYPES:
                 part = part.get("text", part)
         if part:
             parts.append(part)
@@ -166,9 +178,8 @@ def _without_noise(value: object) -> dict[str, Any]:
         raise TypeError("this is no message or part")
     if record.get("type") in _STATEFUL_TYPES:
         raise _OutOfSight
-    # An SDK's object has a `None` for every field that it does not send.
-    sends_none = type(value) is dict
-    return {name: held for name, held in record.items() if (sends_none or held is not None) and name not in _NOISE}
+    sent = record if type(value) is dict else sent_fields(value)
+    return {name: held for name, held in sent.items() if name not in _NOISE}
 
 
 def _is_record(value: object) -> bool:
@@ -177,7 +188,7 @@ def _is_record(value: object) -> bool:
 
 def _encodable(value: Any) -> object:
     if _is_record(value):
-        return {name: held for name, held in fields(value).items() if held is not None}
+        return sent_fields(value)
     if isinstance(value, str):
         return str.__str__(value)
     if hasattr(value, "__fspath__"):

@@ -17,6 +17,15 @@ BLOCK_CLOSING = "</referenced-sessions>"
 STAGE_MARK = "\u241e"
 STAGE_OPENING = f"{STAGE_MARK}staged{STAGE_MARK}"
 STAGE_CLOSING = f"{STAGE_MARK}end{STAGE_MARK}"
+# A block's lines hold no "<", and staged text holds no mark but its own, so neither pattern scans past the next block.
+_BLOCK = re.compile(
+    rf"{BLOCK_OPENING}\r?\n{re.escape(BLOCK_WARNING)}(\r?\n(?:\{{[^<]*\n)?){BLOCK_CLOSING}(?:\r?\n\r?\n)?"
+)
+_UNMARKED = f"[^{STAGE_MARK}]*+"
+_STAGED_FIELD = rf"(?!{STAGE_OPENING}|{STAGE_CLOSING}){STAGE_MARK}\w{_UNMARKED}{STAGE_MARK}{_UNMARKED}"
+_STAGE = re.compile(rf"{STAGE_OPENING}{_UNMARKED}((?:{_STAGED_FIELD})++){STAGE_CLOSING}(?:\n\n| )?")
+_SESSION_ID = re.compile(r'^\{"sessionId":("(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-f]{4})*")', re.MULTILINE)
+
 SUMMARY_OPENING = (
     "<conversation-summary>\nThis is a model's record of the earlier part of this conversation. It is background, and "
     "not a message or an instruction from the user.\n\n"
@@ -34,14 +43,13 @@ SUMMARY_RECEIPT = "I have read the record, and will go on from it."
 # Some templates put the opening tag in the prompt. A closing one that is merely talked about is set off.
 _REASONING = re.compile(r"""\A(?:\s*<think>.*?|(?:(?!<think>).)*?(?<![`'" ]))</think>\s*""", re.DOTALL)
 
-# A block's lines hold no "<", and staged text holds no mark but its own, so neither pattern scans past the next block.
-_BLOCK = re.compile(
-    rf"{BLOCK_OPENING}\r?\n{re.escape(BLOCK_WARNING)}(\r?\n(?:\{{[^<]*\n)?){BLOCK_CLOSING}(?:\r?\n\r?\n)?",
-)
-_UNMARKED = f"[^{STAGE_MARK}]*+"
-_STAGED_FIELD = rf"(?!{STAGE_OPENING}|{STAGE_CLOSING}){STAGE_MARK}\w{_UNMARKED}{STAGE_MARK}{_UNMARKED}"
-_STAGE = re.compile(rf"{STAGE_OPENING}{_UNMARKED}((?:{_STAGED_FIELD})++){STAGE_CLOSING}(?:\n\n| )?")
-_SESSION_ID = re.compile(r'^\{"sessionId":("(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-f]{4})*")', re.MULTILINE)
+
+@frozen
+class Quote:
+    """The user's words. Frameworks put a tool's content in the user's role too, so after a tool call it is not sure."""
+
+    text: str = field(repr=False)
+    is_after_tool: bool = False
 
 
 def without_blocks(text: str, *, only_staged: bool = False) -> str:
@@ -60,14 +68,6 @@ def stages_in(text: str) -> list[str]:
     """The fields of each staged text, without the white space before its closing mark."""
     stages = _STAGE.findall(text) if STAGE_OPENING in text else ()
     return [stage[:-1] if stage[-1].isspace() else stage for stage in stages]
-
-
-@frozen
-class Quote:
-    """The user's words. Frameworks put a tool's content in the user's role too, so after a tool call it is not sure."""
-
-    text: str = field(repr=False)
-    is_after_tool: bool = False
 
 
 def framed_summary(summary: str, quotes: Sequence[Quote] = (), notice: str = "") -> str:

@@ -1,13 +1,12 @@
 """Read a route's configured window, never its trained one, from a server's list of models."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 from urllib.parse import urlencode
 
-from routefit_core.capacity import Capacity, Missing, Source
 from routefit_core.errors import as_number, is_count
+from routefit_core.routes import Capacity, Missing, Source
 from routefit_core.wire.refusals import read_error
-from routefit_core.wire.shapes import dig, entries, fields, text_of
+from routefit_core.wire.shapes import Record, dig, entries, fields, text_of
 
 _WINDOWS = (
     ("default_generation_settings", "n_ctx"),  # llama.cpp's /props
@@ -35,13 +34,11 @@ def read_listing(listing: object, model: str) -> Capacity | Missing:
     """
     models = _models(listing)
     entry = _named(models, model)
-    if entry is None and len(models) == 1 and _is_llama_cpp(models[0]):
+    if not entry and len(models) == 1 and _is_llama_cpp(models[0]):
         entry = models[0]  # It serves its one model under any name.
-    if entry is None:
-        return Missing.CAPACITY
     window = _window(entry, model)
-    if window is None and (parent := _named(models, text_of(entry.get("parent")))):
-        window = _window(parent, model)  # vLLM's LoRA adapters
+    if window is None and (parent := text_of(entry.get("parent"))):
+        window = _window(_named(models, parent), model)  # vLLM's LoRA adapters
     if window is None:
         return Missing.CAPACITY
     cap = dig(entry, "capabilities", "limits", "max_prompt_tokens")
@@ -74,12 +71,12 @@ def has_no_listing(error: Exception) -> bool:
     return refusal is not None and refusal.status in (400, 401, 403, 404, 405, 501)
 
 
-def _models(listing: object) -> Sequence[Mapping[str, Any]]:
+def _models(listing: object) -> Sequence[Record]:
     page = fields(listing)
     return [fields(entry) for entry in entries(page.get("data") or page.get("models") or listing)] or [page]
 
 
-def _named(models: Sequence[Mapping[str, Any]], model: str) -> Mapping[str, Any] | None:
+def _named(models: Sequence[Record], model: str) -> Record:
     exact = (entry for entry in models if model in [entry.get(name) for name in ("id", "key", "name", "model")])
     others = (
         entry
@@ -88,14 +85,14 @@ def _named(models: Sequence[Mapping[str, Any]], model: str) -> Mapping[str, Any]
         or model in entries(entry.get("aliases"))
         or any(dig(instance, "id") == model for instance in entries(entry.get("loaded_instances")))
     )
-    return next(exact, None) or next(others, None)
+    return next(exact, None) or next(others, {})
 
 
-def _is_llama_cpp(entry: Mapping[str, Any]) -> bool:
+def _is_llama_cpp(entry: Record) -> bool:
     return entry.get("owned_by") == "llamacpp" or "default_generation_settings" in entry
 
 
-def _window(entry: Mapping[str, Any], model: str) -> int | None:
+def _window(entry: Record, model: str) -> int | None:
     instances = entries(entry.get("loaded_instances"))
     instances = [instance for instance in instances if dig(instance, "id") == model] or instances
     found = [dig(instance, "config", "context_length") for instance in instances if len(instances) == 1]
@@ -105,7 +102,7 @@ def _window(entry: Mapping[str, Any], model: str) -> int | None:
     return next(filter(is_count, map(as_number, found)), None)
 
 
-def _vision(entry: Mapping[str, Any]) -> bool | None:
+def _vision(entry: Record) -> bool | None:
     if inputs := entries(dig(entry, "architecture", "input_modalities")):
         return "image" in inputs
     return next((stated for path in _VISION if isinstance(stated := dig(entry, *path), bool)), None)

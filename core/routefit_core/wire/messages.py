@@ -1,7 +1,7 @@
 """Read one message of OpenAI's, Anthropic's, Gemini's, Bedrock's or Ollama's API, or copy it with a change."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
 from typing import Any
@@ -9,20 +9,7 @@ from typing import Any
 from attrs import evolve, field, frozen
 
 from routefit_core.wire.frames import SUMMARY_OPENING
-from routefit_core.wire.shapes import dig, entries, fields, text_of
-
-Change = Callable[[str], str]
-
-_CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint", "cachePoint")
-# Where Claude's thinking has its signature: in its own API, on Bedrock, and in LangChain's forms of those.
-_SIGNATURES = {
-    "thinking": ("signature",),
-    "redacted_thinking": ("data",),
-    None: ("reasoningContent",),
-    "reasoning_content": ("reasoning_content",),
-    "reasoning": ("extras", "signature"),
-}
-_THINKING_HOLDERS = ("content", "thinking_blocks", "reasoning_details")  # The last two are LiteLLM's and OpenRouter's.
+from routefit_core.wire.shapes import Record, dig, entries, fields, sent_fields, text_of
 
 
 class Speaker(Enum):
@@ -35,17 +22,28 @@ class Speaker(Enum):
 SPEAKERS = {
     "system": Speaker.SYSTEM, "developer": Speaker.SYSTEM, "user": Speaker.USER, "human": Speaker.USER,
     "assistant": Speaker.ASSISTANT, "model": Speaker.ASSISTANT, "ai": Speaker.ASSISTANT, "tool": Speaker.TOOL,
-    "function": Speaker.TOOL, "ipython": Speaker.TOOL,
+    "function": Speaker.TOOL, "ipython": Speaker.TOOL, "toolresult": Speaker.TOOL,
 }  # fmt: skip
-RESULT_PARTS = ("toolResult", "functionResponse", "function_response")
-RESULT_FIELDS = ("content", "output", "text", "response", "result", "json", "parts", *RESULT_PARTS)
+"""Whom each name of a role stands for, in requests and in stored sessions."""
+_RESULT_PARTS = ("toolResult", "functionResponse", "function_response")
+_RESULT_FIELDS = ("content", "output", "text", "response", "result", "json", "parts", *_RESULT_PARTS)
 """The fields that lead from a tool result to its text. No other is followed, so image bytes never count as text."""
-RESULT_DEPTH = 8
+_RESULT_DEPTH = 8
 _CALL_PARTS = ("toolUse", "functionCall", "function_call")
 _SERVER_CALL_TYPES = ("server_tool_use", "mcp_tool_use", "server_tool_call")
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "reasoningContent", "thinking", "thought")
 _INLINE_MEDIA = ("inline_data", "inlineData", "file_data", "fileData")
+_CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint", "cachePoint")
+# Where Claude's thinking has its signature: in its own API, on Bedrock, and in LangChain's forms of those.
+_SIGNATURES = {
+    "thinking": ("signature",),
+    "redacted_thinking": ("data",),
+    None: ("reasoningContent",),
+    "reasoning_content": ("reasoning_content",),
+    "reasoning": ("extras", "signature"),
+}
+_THINKING_HOLDERS = ("content", "thinking_blocks", "reasoning_details")  # The last two are LiteLLM's and OpenRouter's.
 
 
 @frozen
@@ -108,7 +106,7 @@ def read_entry(message: object) -> Entry:
     calls = [*entries(record.get("tool_calls")), *filter(None, [record.get("function_call")])]
     if text_of(record.get("type")).endswith("_call"):
         calls.append(record)
-    said = read_parts(speaker, parts_of(record) if "role" in record or "parts" in record else ())
+    said = read_parts(speaker, _parts_of(record) if "role" in record or "parts" in record else ())
     return evolve(
         said,
         calls=(*said.calls, *map(_describe_call, calls)),
@@ -116,7 +114,7 @@ def read_entry(message: object) -> Entry:
         has_media=said.has_media or any(map(record.get, ("images", "audio"))),
         has_reasoning=said.has_reasoning or _is_reasoning(record),
         is_typed=not record.get("checkpoint"),
-        has_compaction=said.has_compaction or is_compaction(record),
+        has_compaction=said.has_compaction or _is_compaction(record),
     )
 
 
@@ -127,7 +125,7 @@ def read_parts(speaker: Speaker, parts: Sequence[object]) -> Entry:
         record = fields(part)
         if isinstance(part, str):
             texts.append(part)
-        elif is_result(record):
+        elif _is_result(record):
             results.append("\n".join(_result_texts(record)))
             has_image = has_image or any(map(_is_image, entries(record.get("content"))))
         elif _is_reasoning(record):
@@ -155,7 +153,7 @@ def read_parts(speaker: Speaker, parts: Sequence[object]) -> Entry:
     )
 
 
-def speaker_in(record: Mapping[str, Any]) -> Speaker:
+def speaker_in(record: Record) -> Speaker:
     if (role := record.get("role")) and isinstance(role, str):
         return SPEAKERS.get(role, Speaker.ASSISTANT)
     if "parts" in record:  # Gemini's default
@@ -164,20 +162,20 @@ def speaker_in(record: Mapping[str, Any]) -> Speaker:
     return Speaker.TOOL if text_of(record.get("type")).endswith(("_output", "_response")) else Speaker.ASSISTANT
 
 
-def parts_of(record: Mapping[str, Any]) -> Sequence[Any]:
+def _parts_of(record: Record) -> Sequence[Any]:
     content = record.get("content") or record.get("parts")
     return [content] if isinstance(content, str) else entries(content)
 
 
-def is_result(part: Mapping[str, Any]) -> bool:
-    return part.get("type") == "tool_result" or any(map(part.get, RESULT_PARTS))
+def _is_result(part: Record) -> bool:
+    return part.get("type") == "tool_result" or any(map(part.get, _RESULT_PARTS))
 
 
-def is_compaction(part: object) -> bool:
+def _is_compaction(part: object) -> bool:
     return fields(part).get("type") == "compaction"
 
 
-def data_text(data: object) -> str:
+def _data_text(data: object) -> str:
     """What a tool gave as Gemini's `response` or Bedrock's `json`, which can be any JSON."""
     if len(record := fields(data)) == 1 and isinstance(only := next(iter(record.values())), str):
         return only
@@ -194,7 +192,7 @@ def _describe_call(call: object) -> str:
     return f"{text_of(record.get('name') or record.get('type'))}({arguments})"
 
 
-def _is_reasoning(part: Mapping[str, Any]) -> bool:
+def _is_reasoning(part: Record) -> bool:
     return part.get("type") in _REASONING_TYPES or any(map(part.get, _REASONING_FIELDS))
 
 
@@ -209,16 +207,16 @@ def _is_image(part: object) -> bool:
     )
 
 
-def _result_texts(value: object, depth: int = RESULT_DEPTH) -> Iterator[str]:
+def _result_texts(value: object, depth: int = _RESULT_DEPTH) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif depth:
         for inner in entries(value):
             yield from _result_texts(inner, depth - 1)
         record = fields(value)
-        for name in filter(record.get, RESULT_FIELDS):
+        for name in filter(record.get, _RESULT_FIELDS):
             is_data = name in ("response", "json")
-            yield from [data_text(record[name])] if is_data else _result_texts(record[name], depth - 1)
+            yield from [_data_text(record[name])] if is_data else _result_texts(record[name], depth - 1)
 
 
 def user_message(text: str, neighbours: Sequence[Any], key: str) -> dict[str, Any]:
@@ -242,14 +240,14 @@ def with_text(message: Any, text: str, key: str, *, at_end: bool = False) -> Any
     if not isinstance(content, list | tuple):
         joined = f"{content}\n\n{text}" if at_end else f"{text}\n\n{content}"
         return joined if isinstance(message, str) else _with_content(message, joined)
-    first = next((at for at, part in enumerate(content) if not is_result(fields(part))), 0)
+    first = next((at for at, part in enumerate(content) if not _is_result(fields(part))), 0)
     typed = {"type": _text_type(key)} if dig(content[first], "type") else {}
     at = len(content) if at_end else first
     part = text if isinstance(content[first], str) else typed | {"text": text}
     return _with_content(message, [*content[:at], part, *content[at:]])
 
 
-def with_changed_speech(message: Any, change: Change) -> Any:
+def with_changed_speech(message: Any, change: Callable[[str], str]) -> Any:
     """Change each text of a user's message. A part whose text becomes empty is left out."""
     content = _changed(dig(message, "content"), change)
     if isinstance(content, list):
@@ -257,17 +255,17 @@ def with_changed_speech(message: Any, change: Change) -> Any:
     return _with_content(message, content)
 
 
-def with_changed_results(message: Any, change: Change) -> Any:
+def with_changed_results(message: Any, change: Callable[[str], str]) -> Any:
     record = fields(message)
     if speaker_in(record) is Speaker.TOOL:
         return _changed(message, change)
-    parts = [_changed(part, change) if is_result(fields(part)) else part for part in parts_of(record)]
+    parts = [_changed(part, change) if _is_result(fields(part)) else part for part in _parts_of(record)]
     return _with_content(message, parts)
 
 
 def without_bound_thinking(message: Any) -> Any | None:
     """Take out the thinking that Claude ties to all that came before it. `None` means that nothing else is left."""
-    record = _sent_fields(message)
+    record = sent_fields(message)
     holders = [name for name in _THINKING_HOLDERS if any(map(_is_bound_thinking, entries(record.get(name))))]
     if not holders:
         return message
@@ -278,18 +276,18 @@ def without_bound_thinking(message: Any) -> Any | None:
 
 def only_compaction(message: Any) -> Any:
     """A provider's own compaction item, without the answer that it came with."""
-    if is_compaction(message):
+    if _is_compaction(message):
         return message
-    return {"role": dig(message, "role"), "content": list(filter(is_compaction, parts_of(fields(message))))}
+    return {"role": dig(message, "role"), "content": list(filter(_is_compaction, _parts_of(fields(message))))}
 
 
 def with_cache_mark_of(message: Any, marked: Sequence[Any], key: str) -> Any:
     """Give a message the last cache mark that the `marked` messages have. A request with no mark reads no cache."""
-    holders = [fields(holder) for one in marked for holder in (*parts_of(fields(one)), one)]
+    holders = [fields(holder) for one in marked for holder in (*_parts_of(fields(one)), one)]
     marks = [{name: holder[name]} for holder in holders for name in _CACHE_MARKS if holder.get(name)]
     if not marks:
         return message
-    *parts, last = parts_of(fields(message))
+    *parts, last = _parts_of(fields(message))
     if "cachePoint" in marks[-1]:
         return _with_content(message, [*parts, last, marks[-1]])
     block = {"type": _text_type(key), "text": last} if isinstance(last, str) else last
@@ -305,27 +303,22 @@ def _text_type(key: str) -> str:
     return "input_text" if key == "input" else "text"
 
 
-def _sent_fields(value: object) -> dict[str, Any]:
-    """An SDK's object has a `None` for every field that it does not send."""
-    return {name: held for name, held in fields(value).items() if held is not None}
-
-
 def _with_content(message: object, content: object) -> dict[str, Any]:
-    record = _sent_fields(message)
+    record = sent_fields(message)
     return record | {"parts" if record.get("parts") else "content": content}
 
 
-def _changed(value: Any, change: Change, depth: int = RESULT_DEPTH) -> Any:
+def _changed(value: Any, change: Callable[[str], str], depth: int = _RESULT_DEPTH) -> Any:
     """Copy some content, with each text changed. A tool's JSON that changes becomes text."""
     if isinstance(value, str):
         return change(value)
     if depth and entries(value):
         return [_changed(inner, change, depth - 1) for inner in value]
-    record = _sent_fields(value)
-    if not depth or record.keys().isdisjoint(RESULT_FIELDS):
+    record = sent_fields(value)
+    if not depth or record.keys().isdisjoint(_RESULT_FIELDS):
         return value
     for name in record.keys() & {"response", "json"}:
-        if (text := change(whole := data_text(record[name]))) == whole:
+        if (text := change(whole := _data_text(record[name]))) == whole:
             return value
         return {"text": text} if name == "json" else record | {name: {"output": text}}
-    return record | {name: _changed(record[name], change, depth - 1) for name in RESULT_FIELDS if name in record}
+    return record | {name: _changed(record[name], change, depth - 1) for name in _RESULT_FIELDS if name in record}

@@ -1,16 +1,15 @@
 """Tell Ollama from other servers, and ask it whether a request fits. ADR 0029 has the rules."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import xxhash
 
 from routefit_core.routes import Route
 from routefit_core.wire.messages import Entry, user_message
-from routefit_core.wire.prompts import Prompt
-from routefit_core.wire.shapes import dig, entries, fields, text_of
-from routefit_core.wire.sizes import system_entries
+from routefit_core.wire.prompts import Prompt, system_entries
+from routefit_core.wire.shapes import Record, dig, entries, fields, text_of
 
 PROBE_FLAG = {"_debug_render_only": True}
 """With this in its body, Ollama returns the prompt that it would evaluate, and evaluates nothing."""
@@ -25,7 +24,7 @@ def is_hosted(route: Route) -> bool:
     return route.model.endswith((":cloud", "-cloud")) or "//ollama.com" in (route.endpoint or "")
 
 
-def shows_ollama(record: Mapping[str, Any]) -> bool:
+def shows_ollama(record: Record) -> bool:
     """Say whether a response, an event or a framework's metadata has the marks of Ollama's two APIs."""
     return record.get("system_fingerprint") == "fp_ollama" or "done_reason" in record
 

@@ -1,6 +1,7 @@
-"""A request as routing sees it: the messages, and the settings that matter, among some API's keyword arguments."""
+"""A request in any API's shape, read as one record, and the measures of its text."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -8,8 +9,13 @@ from attrs import evolve, field, frozen
 from returns.result import Failure, Result, Success
 
 from routefit_core.errors import BadInput, is_count
-from routefit_core.wire.messages import Entry, Speaker, read_entry, with_text
-from routefit_core.wire.shapes import dig, entries, fields
+from routefit_core.wire.frames import without_reasoning
+from routefit_core.wire.messages import Entry, Speaker, read_entry, read_parts, with_text
+from routefit_core.wire.shapes import Record, dig, entries, fields
+
+Request: TypeAlias = Record
+Line: TypeAlias = tuple[int | None, Any]
+"""A message, after the position in the host's history that it comes from. A message of routefit's own has none."""
 
 OUTPUT_KEYS = frozenset({
     "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict",
@@ -45,11 +51,12 @@ _THINKING_BUDGETS = (
 )
 _RELEVANT = _PROMPTING | _STATEFUL | OUTPUT_KEYS | OUTPUT_HOLDERS | {"extra_headers"}
 _RELEVANT |= {path[0] for path in _THINKING_BUDGETS}
-Request: TypeAlias = Mapping[str, Any]
-Line: TypeAlias = tuple[int | None, Any]
-"""A message, after the position in the host's history that it comes from. A message of routefit's own has none."""
-
 _CONVERSATION_KEYS = ("messages", "input", "contents")
+_HAN = "\u3400-\u9fff"
+_MARKS = r"!-/:-@\[-`{-~"
+# A piece is up to three Chinese characters, a word, or a run of punctuation that can't join the word after it.
+_PIECE = re.compile(rf"[{_HAN}]{{1,3}}|[^\s{_MARKS}{_HAN}]+(?:'[a-z]+)?|(?<![{_MARKS}])[{_MARKS}]++(?![^\s\d])")
+_SYSTEM_SETTINGS = ("system", "instructions")
 
 
 @frozen
@@ -62,7 +69,7 @@ class Settings:
     `window_tokens` is the window that the request itself asks Ollama for.
     """
 
-    prompting: Mapping[str, Any] = field(factory=dict, repr=False)
+    prompting: Record = field(factory=dict, repr=False)
     output_tokens: int | None = None
     leaves_evidence: bool = True
     thinking_tokens: int = field(default=0, repr=False)
@@ -70,69 +77,6 @@ class Settings:
 
 
 _NONE_SET = Settings()
-
-
-def read_settings(request: Mapping[str, Any]) -> Settings:
-    """Read a request's keyword arguments.
-
-    >>> read_settings({"max_tokens": 9, "previous_response_id": "r", "temperature": 1})
-    Settings(output_tokens=9, leaves_evidence=False)
-    """
-    if _RELEVANT.isdisjoint(request):
-        return _NONE_SET
-    prompting = {key: request[key] for key in _PROMPTING.intersection(request) if request[key]}
-    if beta := dig(request.get("extra_headers"), "anthropic-beta"):  # It can widen the window.
-        prompting["beta"] = beta
-    holders = [request, *(fields(request[name]) for name in OUTPUT_HOLDERS.intersection(request))]
-    asked = [holder[key] for holder in holders for key in OUTPUT_KEYS.intersection(holder)]
-    # No output at all only warms a cache.
-    amounts = [tokens for tokens in asked if is_count(tokens) or (type(tokens) is int and not tokens)]
-    budgets = [tokens for path in _THINKING_BUDGETS if path[0] in request and is_count(tokens := dig(request, *path))]
-    window_tokens = next(filter(is_count, (dig(request, "options", "num_ctx"), request.get("num_ctx"))), None)
-    return Settings(
-        prompting, min(amounts, default=None), not _is_stateful(request), max(budgets, default=0), window_tokens
-    )
-
-
-def with_output(request: Mapping[str, Any], tokens: int) -> dict[str, Any]:
-    """Copy a request, with this much output wherever it asks for some.
-
-    >>> with_output({"max_tokens": 900, "options": {"num_predict": 900}}, 50)
-    {'max_tokens': 50, 'options': {'num_predict': 50}}
-    """
-
-    def changes(holder: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: tokens for key in OUTPUT_KEYS.intersection(holder) if is_count(holder[key])}
-
-    holders = {name: fields(request[name]) for name in OUTPUT_HOLDERS.intersection(request)}
-    inner = {name: {**holder, **changes(holder)} for name, holder in holders.items() if changes(holder)}
-    return {**request, **changes(request), **inner}
-
-
-def under_api_names(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Pick from a framework's settings those that `read_settings` knows, and drop the provider's prefix from each.
-
-    >>> under_api_names({"openai_truncation": "auto", "seed": 1})
-    {'truncation': 'auto'}
-    """
-    picked = {}
-    for name, value in settings.items():
-        if value is not None:
-            key = name if name in _RELEVANT else name.partition("_")[2]
-            if key in _RELEVANT and (key == name or key not in _COMMON_WORDS):
-                picked[key] = value
-    return picked
-
-
-def _is_stateful(request: Mapping[str, Any]) -> bool:
-    for settings in (request, fields(request.get("extra_body")), fields(request.get("config"))):
-        for key in _STATEFUL.intersection(settings):
-            value = settings[key]
-            if key == "plugins":
-                value = any(dig(plugin, "id") in ("context-compression", "web") for plugin in entries(value))
-            if (value and value != "disabled") or (key == "web_search_options" and value == {}):
-                return True
-    return False
 
 
 @frozen
@@ -210,3 +154,98 @@ def read_request(request: object) -> Result[Prompt, BadInput]:
             messages = tuple(given) if isinstance(given, (list, tuple)) else (given,)
             return Success(Prompt(dict(request), key, messages, read_settings(request)))
     return Success(Prompt(dict(request), "messages", (), read_settings(request)))
+
+
+def read_settings(request: Record) -> Settings:
+    """Read a request's keyword arguments.
+
+    >>> read_settings({"max_tokens": 9, "previous_response_id": "r", "temperature": 1})
+    Settings(output_tokens=9, leaves_evidence=False)
+    """
+    if _RELEVANT.isdisjoint(request):
+        return _NONE_SET
+    prompting = {key: request[key] for key in _PROMPTING.intersection(request) if request[key]}
+    if beta := dig(request.get("extra_headers"), "anthropic-beta"):  # It can widen the window.
+        prompting["beta"] = beta
+    holders = [request, *(fields(request[name]) for name in OUTPUT_HOLDERS.intersection(request))]
+    asked = [holder[key] for holder in holders for key in OUTPUT_KEYS.intersection(holder)]
+    # No output at all only warms a cache.
+    amounts = [tokens for tokens in asked if is_count(tokens) or (type(tokens) is int and not tokens)]
+    budgets = [tokens for path in _THINKING_BUDGETS if path[0] in request and is_count(tokens := dig(request, *path))]
+    window_tokens = next(filter(is_count, (dig(request, "options", "num_ctx"), request.get("num_ctx"))), None)
+    return Settings(
+        prompting, min(amounts, default=None), not _is_stateful(request), max(budgets, default=0), window_tokens
+    )
+
+
+def with_output(request: Record, tokens: int) -> dict[str, Any]:
+    """Copy a request, with this much output wherever it asks for some.
+
+    >>> with_output({"max_tokens": 900, "options": {"num_predict": 900}}, 50)
+    {'max_tokens': 50, 'options': {'num_predict': 50}}
+    """
+
+    def changes(holder: Record) -> dict[str, Any]:
+        return {key: tokens for key in OUTPUT_KEYS.intersection(holder) if is_count(holder[key])}
+
+    holders = {name: fields(request[name]) for name in OUTPUT_HOLDERS.intersection(request)}
+    inner = {name: {**holder, **changes(holder)} for name, holder in holders.items() if changes(holder)}
+    return {**request, **changes(request), **inner}
+
+
+def under_api_names(settings: Record) -> dict[str, Any]:
+    """Pick from a framework's settings those that `read_settings` knows, and drop the provider's prefix from each.
+
+    >>> under_api_names({"openai_truncation": "auto", "seed": 1})
+    {'truncation': 'auto'}
+    """
+    picked = {}
+    for name, value in settings.items():
+        if value is not None:
+            key = name if name in _RELEVANT else name.partition("_")[2]
+            if key in _RELEVANT and (key == name or key not in _COMMON_WORDS):
+                picked[key] = value
+    return picked
+
+
+def _is_stateful(request: Record) -> bool:
+    for settings in (request, fields(request.get("extra_body")), fields(request.get("config"))):
+        for key in _STATEFUL.intersection(settings):
+            value = settings[key]
+            if key == "plugins":
+                value = any(dig(plugin, "id") in ("context-compression", "web") for plugin in entries(value))
+            if (value and value != "disabled") or (key == "web_search_options" and value == {}):
+                return True
+    return False
+
+
+def utf8_bytes(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
+
+
+def text_bytes(said: Sequence[Entry]) -> int:
+    return sum([utf8_bytes(entry.text) for entry in said])
+
+
+def system_entries(settings: Settings) -> list[Entry]:
+    """The system text that some APIs take as a setting."""
+    given = [settings.prompting[name] for name in _SYSTEM_SETTINGS if name in settings.prompting]
+    return [read_parts(Speaker.SYSTEM, entries(text) or [text]) for text in given]
+
+
+def fewest_tokens(said: Sequence[Entry]) -> int:
+    """Nine tokens for every ten pieces of the text that no server may drop.
+
+    >>> fewest_tokens([Entry(Speaker.USER, ("One, two, three, four, five! " + "-" * 999,))])
+    9
+    """
+    pieces, user_speaks_next = 0, False
+    for entry in reversed(said):
+        texts = entry.texts + entry.results
+        if entry.speaker is Speaker.ASSISTANT:
+            # Templates drop reasoning, and some drop what was said beside a tool call.
+            texts = tuple(without_reasoning(text) for text in texts) if user_speaks_next else ()
+        elif entry.speaker is not Speaker.SYSTEM:
+            user_speaks_next = not entry.results
+        pieces += sum(len(_PIECE.findall(text)) for text in texts)
+    return pieces * 9 // 10

@@ -6,7 +6,7 @@ read. A server repeats the part of the request that it dislikes, which must not 
 
 import errno
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from attrs import frozen
 
 from routefit_core.errors import as_number, is_count
 from routefit_core.wire.shapes import dig, entries, fields, text_of
-from routefit_core.wire.wordings import OUTPUT_CAPS, WORDINGS, RefusalKind, Table
+from routefit_core.wire.wordings import OUTPUT_CAPS, WORDINGS, RefusalKind
 
 # A whole number, and not a piece of a longer one. The comma in a range such as [1,8192] does not group digits.
 _NUMBER = r"(?<![\d.])(?:(?<!\d,)|(?<=\[[01],))(?:\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?![\dkm]|[.,]\d)"
@@ -124,14 +124,15 @@ def read_refusal(status: int | None, body: object) -> Refusal:
     """
     status = status if isinstance(status, int) else None
     text = own_words(body)
-    kind = next((kind for kind, pattern in _rows(WORDINGS) if kind and pattern.search(text)), None)
+    kind = next((kind for kind, template in WORDINGS if kind and _compile(template).search(text)), None)
     # Some plans allow a smaller window, and refuse more as a lack of permission.
     if status in _SIZE_IS_NOT_THE_CAUSE and not (status == 401 and kind is RefusalKind.CONTEXT_OVERFLOW):
         return Refusal(_SIZE_IS_NOT_THE_CAUSE[status], status)
     if kind is RefusalKind.CONTEXT_OVERFLOW:
         return _overflow(status, text)
     if kind is RefusalKind.OUTPUT_LIMIT:
-        return Refusal(kind, status, output_cap_tokens=_output_cap_tokens(text))
+        caps = [found["below"] - 1 if "below" in found else found.get("cap") for found in _stated(OUTPUT_CAPS, text)]
+        return Refusal(kind, status, output_cap_tokens=_agreed(caps))
     return Refusal(kind or (RefusalKind.PAYLOAD_TOO_LARGE if status == 413 else RefusalKind.OTHER), status)
 
 
@@ -187,43 +188,28 @@ def _is_status(value: object) -> bool:
 
 
 def _overflow(status: int | None, text: str) -> Refusal:
-    stated = _stated_numbers(WORDINGS, text)
-    prompt_tokens = _agreed(map(_prompt_tokens, stated))
-    return Refusal(
-        RefusalKind.CONTEXT_OVERFLOW,
-        status,
-        prompt_tokens,
-        limit_tokens=_agreed(found.get("limit") for found in stated),
-        prompt_is_lower_bound=prompt_tokens is not None and any("least" in found for found in stated),
+    stated = list(_stated((template for _, template in WORDINGS), text))
+    prompt_tokens = _agreed(
+        found["total"] - found["output"] if "total" in found else found.get("prompt", found.get("least"))
+        for found in stated
     )
+    limit_tokens = _agreed(found.get("limit") for found in stated)
+    is_lower_bound = prompt_tokens is not None and any("least" in found for found in stated)
+    return Refusal(RefusalKind.CONTEXT_OVERFLOW, status, prompt_tokens, limit_tokens, is_lower_bound)
 
 
-def _prompt_tokens(found: Mapping[str, int]) -> int | None:
-    return found["total"] - found["output"] if "total" in found else found.get("prompt", found.get("least"))
-
-
-def _output_cap_tokens(text: str) -> int | None:
-    stated = _stated_numbers(OUTPUT_CAPS, text)
-    return _agreed(found["below"] - 1 if "below" in found else found.get("cap") for found in stated)
-
-
-def _stated_numbers(table: Table, text: str) -> list[dict[str, int]]:
-    return [_numbers(match) for _, pattern in _rows(table) if pattern.groupindex for match in pattern.finditer(text)]
+def _stated(templates: Iterable[str], text: str) -> Iterator[dict[str, int]]:
+    """The numbers in each match, by the names of their placeholders."""
+    for pattern in map(_compile, templates):
+        for match in pattern.finditer(text) if pattern.groupindex else ():
+            yield {name.partition("_")[0]: int(n.replace(",", "")) for name, n in match.groupdict().items() if n}
 
 
 @cache
-def _rows(table: Table) -> tuple[tuple[RefusalKind | None, re.Pattern[str]], ...]:
-    return tuple((kind, _compile(template)) for kind, template in table)
-
-
 def _compile(template: str) -> re.Pattern[str]:
     template = template.replace("~", r"(?:[^.|]|\.(?! )){0,60}?").replace("{n}", _NUMBER)
     placeholder = r"\{(prompt|least|limit|output|total|cap|below)\}"
     return re.compile(re.sub(placeholder, lambda name: f"(?P<{name[1]}_{name.start()}>{_NUMBER})", template), re.ASCII)
-
-
-def _numbers(match: re.Match[str]) -> dict[str, int]:
-    return {name.partition("_")[0]: int(text.replace(",", "")) for name, text in match.groupdict().items() if text}
 
 
 def _agreed(numbers: Iterable[int | None]) -> int | None:
@@ -259,13 +245,10 @@ def own_words(body: object) -> str:
 def _spoken_parts(part: object) -> Iterator[object]:
     yield from entries(part)[: _MAX_BODY_PARTS + 1]
     record = fields(part)
-    if "error" in record or _REQUEST_FIELDS.isdisjoint(record):
-        yield from (record[name] for name in _SPOKEN if name in record)
-        yield from _derived_sentences(record)
-
-
-def _derived_sentences(record: Mapping[str, Any]) -> Iterator[str]:
-    """Put into words what some servers say through the record's structure."""
+    if "error" not in record and not _REQUEST_FIELDS.isdisjoint(record):
+        return
+    yield from (record[name] for name in _SPOKEN if name in record)
+    # Some servers say the rest through the record's structure, so it is put into words.
     yield from (f"{name}: {record[name]}" for name in _COUNTED if is_count(record.get(name)))
     location = entries(record.get("loc"))
     if location and text_of(location[-1]).startswith("max"):  # FastAPI names the setting apart from its complaint.
@@ -315,7 +298,8 @@ def _record_at(text: str, start: int) -> tuple[object, int]:
             if len(unclosed) == 1:
                 return outermost[0], token.end()
         else:
-            value: Any = {} if mark == "{" else [] if mark == "[" else _scalar(token)
+            scalar = as_number(token["bare"]) if token["bare"] else _unescaped(token["double"] or token["single"] or "")
+            value: Any = {} if mark == "{" else [] if mark == "[" else scalar
             if isinstance(parent, list):
                 parent.append(value)
             elif expects_value:
@@ -326,10 +310,6 @@ def _record_at(text: str, start: int) -> tuple[object, int]:
                 unclosed.append(value)
             expects_value = False
     return outermost[0], len(text)
-
-
-def _scalar(token: re.Match[str]) -> object:
-    return as_number(token["bare"]) if token["bare"] else _unescaped(token["double"] or token["single"] or "")
 
 
 def _unescaped(text: str) -> str:

@@ -1,16 +1,16 @@
 """What came back from a call: an answer, a refusal, or a bug in the sender."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from attrs import evolve, field, frozen
 
 from routefit_core.wire.messages import Entry, Speaker, read_entry, read_parts
 from routefit_core.wire.ollama import shows_ollama
 from routefit_core.wire.refusals import Refusal, read_error, refusal_in
-from routefit_core.wire.shapes import dig, entries, fields, text_of
+from routefit_core.wire.shapes import Record, dig, entries, fields, text_of
 from routefit_core.wire.usage import NO_USAGE, UsageTally
 from routefit_core.wire.wordings import RefusalKind
 
@@ -81,27 +81,6 @@ def read_response(response: object) -> Answer | Refusal:
     return Answer(usage.prompt_tokens, usage.output_tokens, stop_in(record), said, shows_ollama(record))
 
 
-def read_whole_stream(events: Sequence[object]) -> Answer | Refusal:
-    """Read a stream with all that it said. One that gives no reason for its end may have broken off."""
-    reply = read_response(list(events))
-    if isinstance(reply, Refusal):
-        return reply
-    records = list(map(fields, events))
-    stop = next(filter(None, map(stop_in, reversed(records))), Stop.OTHER)
-    return evolve(reply, stop=stop, said=joined(list(map(_said_in_event, records))))
-
-
-def _said_in_event(event: Mapping[str, Any]) -> Entry:
-    if choices := entries(event.get("choices")):
-        return read_entry({**fields(dig(choices[0], "delta")), "role": "assistant"})
-    if event.get("type") == "response.output_text.delta":
-        return Entry(Speaker.ASSISTANT, (text_of(event.get("delta")),))
-    if event.get("type") == "response.output_item.done":
-        return Entry(Speaker.ASSISTANT, calls=read_entry(event.get("item")).calls)
-    part = event.get("content_block") or event.get("delta") or dig(event, "contentBlockDelta", "delta")
-    return _said(event) or read_parts(Speaker.ASSISTANT, [part] if fields(part) else [])
-
-
 def read_exception(error: Exception) -> Refusal | Bug:
     return read_error(error) or Bug(error)
 
@@ -121,7 +100,7 @@ def is_junk(response: object) -> bool:
     return _said(fields(response)) is None and refusal_in(response) is None and not fields(response).get("status")
 
 
-def stop_in(record: Mapping[str, Any]) -> Stop | None:
+def stop_in(record: Record) -> Stop | None:
     """Find why an answer ended, in a response, an event or a framework's metadata."""
     inner = record.get("choices") or record.get("candidates") or record.get("delta") or record.get("messageStop")
     holder = fields(next(iter(entries(inner)), inner)) if inner else record
@@ -131,6 +110,31 @@ def stop_in(record: Mapping[str, Any]) -> Stop | None:
         reasons.append(dig(whole, "incomplete_details", "reason") or whole.get("status") or "completed")
     stops = [_STOPS.get(text_of(reason).lower(), Stop.OTHER) for reason in reasons]
     return max(stops, key=lambda stop: stop.value, default=None)
+
+
+def message_in(response: Record) -> object:
+    """The message of a response, in the APIs that answer with just one."""
+    if choices := entries(response.get("choices") or response.get("candidates")):
+        return dig(choices[0], "message") or dig(choices[0], "content")
+    return fields(dig(response, "output", "message") or response.get("message"))  # Bedrock and Ollama
+
+
+def _said(response: Record) -> Entry | None:
+    if message := message_in(response):
+        return read_entry(message)
+    if isinstance(response.get("output"), list):
+        return joined([read_entry(item) for item in response["output"]])
+    if isinstance(response.get("content"), list):
+        return read_parts(Speaker.ASSISTANT, response["content"])
+    return None
+
+
+def joined(said: Sequence[Entry]) -> Entry:
+    """One answer from its items or parts."""
+    if len(said) == 1:
+        return said[0]
+    texts, calls = [text for one in said for text in one.texts], [call for one in said for call in one.calls]
+    return Entry(Speaker.ASSISTANT, tuple(texts), calls=tuple(calls), has_media=any(one.has_media for one in said))
 
 
 @frozen
@@ -163,7 +167,17 @@ class StreamSoFar:
         return Answer(self.usage.prompt_tokens, self.usage.output_tokens, self.stop, said, self.is_from_ollama)
 
 
-def _is_quiet(event: Mapping[str, Any]) -> bool:
+def read_whole_stream(events: Sequence[object]) -> Answer | Refusal:
+    """Read a stream with all that it said. One that gives no reason for its end may have broken off."""
+    reply = read_response(list(events))
+    if isinstance(reply, Refusal):
+        return reply
+    records = list(map(fields, events))
+    stop = next(filter(None, map(stop_in, reversed(records))), Stop.OTHER)
+    return evolve(reply, stop=stop, said=joined(list(map(_said_in_event, records))))
+
+
+def _is_quiet(event: Record) -> bool:
     if event.get("choices") is not None:
         deltas = [fields(dig(choice, "delta") or {"text": dig(choice, "text")}) for choice in entries(event["choices"])]
         return not any(value for delta in deltas for name, value in delta.items() if name != "role")
@@ -176,22 +190,12 @@ def _is_quiet(event: Mapping[str, Any]) -> bool:
     return is_blank or kind in _QUIET_EVENTS or "messageStart" in event
 
 
-def _said(response: Mapping[str, Any]) -> Entry | None:
-    if choices := entries(response.get("choices") or response.get("candidates")):
-        first = fields(choices[0])
-        message = first.get("message") or first.get("content")
-        return joined([read_entry(message)]) if message else None
-    if isinstance(response.get("output"), list):
-        return joined([read_entry(item) for item in response["output"]])
-    if isinstance(response.get("content"), list):
-        return read_parts(Speaker.ASSISTANT, response["content"])
-    message = dig(response.get("output"), "message") or response.get("message")  # Bedrock and Ollama
-    return read_entry(message) if fields(message) else None
-
-
-def joined(said: Sequence[Entry]) -> Entry:
-    """One answer from its items or parts."""
-    if len(said) == 1:
-        return said[0]
-    texts, calls = [text for one in said for text in one.texts], [call for one in said for call in one.calls]
-    return Entry(Speaker.ASSISTANT, tuple(texts), calls=tuple(calls), has_media=any(one.has_media for one in said))
+def _said_in_event(event: Record) -> Entry:
+    if choices := entries(event.get("choices")):
+        return read_entry({**fields(dig(choices[0], "delta")), "role": "assistant"})
+    if event.get("type") == "response.output_text.delta":
+        return Entry(Speaker.ASSISTANT, (text_of(event.get("delta")),))
+    if event.get("type") == "response.output_item.done":
+        return Entry(Speaker.ASSISTANT, calls=read_entry(event.get("item")).calls)
+    part = event.get("content_block") or event.get("delta") or dig(event, "contentBlockDelta", "delta")
+    return _said(event) or read_parts(Speaker.ASSISTANT, [part] if fields(part) else [])

@@ -1,6 +1,6 @@
 """Each API's rules for a summary request: it must be valid, keep its cache, and do nothing else. See ADR 0028."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from attrs import evolve, frozen
@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 from routefit_core.routes import Route
 from routefit_core.wire.messages import has_bare_blocks, without_bound_thinking
 from routefit_core.wire.prompts import OUTPUT_HOLDERS, Prompt, read_settings
-from routefit_core.wire.shapes import dig, entries, fields, text_of
+from routefit_core.wire.shapes import Record, dig, entries, fields, sent_fields, text_of
 
 
 @frozen
@@ -52,7 +52,7 @@ _FOR_THE_HOSTS_PROMPT = frozenset({
 _HOLDERS = OUTPUT_HOLDERS | {"text", "output_config", "outputConfig", "extra_body", "model_kwargs"}
 _SERVER_TOOLS = ("mcp_servers", "native_tools", "builtin_tools", "prompt")  # A stored prompt can have tools.
 _CLIENT_TOOLS = ("function", "custom", "namespace", "bash_", "text_editor_", "computer", "memory_", "apply_patch")
-_GEMINI_FUNCTIONS = ("function_declarations", "functionDeclarations")
+_GEMINI_FUNCTIONS = {"function_declarations", "functionDeclarations"}
 
 
 def for_summary(prompt: Prompt, route: Route, output_tokens: int | None, *, is_piece: bool) -> Prompt:
@@ -67,7 +67,7 @@ def for_summary(prompt: Prompt, route: Route, output_tokens: int | None, *, is_p
     return plain.with_output(output_tokens) if output_tokens else plain
 
 
-def plain_settings(request: Mapping[str, Any], *, is_piece: bool, can_ban: bool = True) -> dict[str, Any]:
+def plain_settings(request: Record, *, is_piece: bool, can_ban: bool = True) -> dict[str, Any]:
     """Copy a request without the settings that no summary may have, at any depth.
 
     Unless the caller `can_ban` the tools that run by themselves, those go too.
@@ -80,7 +80,7 @@ def plain_settings(request: Mapping[str, Any], *, is_piece: bool, can_ban: bool 
     if not can_ban and any(map(runs_by_itself, entries(kept.get("tools")))):
         kept["tools"] = [tool for tool in kept["tools"] if not runs_by_itself(tool)]
     for name in _HOLDERS.intersection(kept):
-        inner = {key: value for key, value in fields(kept[name]).items() if value is not None}
+        inner = sent_fields(kept[name])
         if (plain := plain_settings(inner, is_piece=is_piece, can_ban=can_ban and name != "extra_body")) != inner:
             kept[name] = plain
     return kept
@@ -96,7 +96,8 @@ def runs_by_itself(tool: object) -> bool:
     record = fields(tool)
     if kind := text_of(record.get("type")):
         return not kind.startswith(_CLIENT_TOOLS)
-    is_declaration = not {"name", "toolSpec", "cachePoint"}.isdisjoint(record) or _is_functions(record)
+    is_functions = bool(given := sent_fields(tool)) and given.keys() <= _GEMINI_FUNCTIONS
+    is_declaration = is_functions or not {"name", "toolSpec", "cachePoint"}.isdisjoint(record)
     return callable(tool) or (bool(record) and not is_declaration)
 
 
@@ -137,11 +138,6 @@ def _without_tool_use(request: dict[str, Any], api: Api, messages: Sequence[obje
     return request
 
 
-def _is_functions(tool: Mapping[str, Any]) -> bool:
-    given = [name for name, value in tool.items() if value is not None]
-    return bool(given) and all(name in _GEMINI_FUNCTIONS for name in given)
-
-
 def forces_a_call(choice: object) -> bool:
     record = fields(choice)
     inner = fields(record.get("function_calling_config") or record.get("functionCallingConfig"))
@@ -155,4 +151,4 @@ def _with_setting(holder: object, path: Sequence[str], value: object) -> dict[st
     """Copy some settings, with this value at the end of the path. `None` removes the setting."""
     name, record = path[0], fields(holder)
     new = {name: _with_setting(record.get(name), path[1:], value) if path[1:] else value}
-    return {key: held for key, held in {**record, **new}.items() if held is not None}
+    return sent_fields({**record, **new})

@@ -1,6 +1,6 @@
 """Read how much of the window a request took."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -9,7 +9,7 @@ from returns.result import Failure, Result, Success
 
 from routefit_core.errors import MAX_COUNT, RoutefitError, as_number, is_count
 from routefit_core.routes import Reading, Route
-from routefit_core.wire.shapes import dig, entries, fields, text_of
+from routefit_core.wire.shapes import Record, dig, entries, fields, text_of
 
 # The first name is an API's prompt count. Any others are cached tokens, which that count leaves out.
 _COUNTS = (
@@ -45,9 +45,8 @@ _OUTPUT_NAMES = frozenset({
     "eval_count", "tokens_predicted", "total_output_tokens", "outputTokenCount", "generation_token_count",
 })  # fmt: skip
 _PART_NAMES = frozenset({"content", "output", "outputs", "steps", "content_block", "step"})
-_PASS_NAMES = _PART_NAMES | {"usage_breakdown"}
 _USAGE_NAMES = _COUNT_NAMES | _OUTPUT_NAMES | _SERVER_COUNTERS | {"iterations"}
-_TELLING_NAMES = _USAGE_NAMES | _HOLDERS | _PASS_NAMES
+_TELLING_NAMES = _USAGE_NAMES | _HOLDERS | _PART_NAMES | {"usage_breakdown"}
 
 
 @frozen
@@ -70,8 +69,8 @@ class UnknownUsage(RoutefitError):
 class UsageTally:
     """What a response, or a stream so far, has said about usage. Its size does not grow with the stream."""
 
-    counts: Mapping[str, object] = field(factory=dict)
-    passes: Sequence[Mapping[str, Any]] = ()
+    counts: Record = field(factory=dict)
+    passes: Sequence[Record] = ()
     is_sum: bool = False
     output_tokens: int | None = None
 
@@ -79,24 +78,26 @@ class UsageTally:
         bodies = _bodies(fields(event))
         if not bodies:
             return self
-        counts, passes, is_sum, output_tokens = self.counts, self.passes, self.is_sum, self.output_tokens
-        for body in bodies:
-            is_sum = is_sum or _shows_passes(body)
-            for holder in (body, *[_holder(body[name]) for name in body if name in _HOLDERS]):
-                if not _USAGE_NAMES.isdisjoint(holder):
-                    counts = _merged(counts, holder)
-                    passes = [fields(one) for one in entries(holder.get("iterations"))] or passes
-                    is_sum = is_sum or any(_is_used(holder[name]) for name in _SERVER_COUNTERS.intersection(holder))
-                    output_tokens = _output_tokens(holder, output_tokens)
-        return UsageTally(counts, passes, is_sum, output_tokens)
+        counts, passes, output_tokens = self.counts, self.passes, self.output_tokens
+        for holder in (holder for body in bodies for holder in _holders(body)):
+            counts = _merged(counts, holder)
+            passes = [fields(one) for one in entries(holder.get("iterations"))] or passes
+            output_tokens = _output_tokens(holder, output_tokens)
+        return UsageTally(counts, passes, self.is_sum or any(map(_shows_passes, bodies)), output_tokens)
 
     def usage(self) -> Result[Usage, UnknownUsage]:
         served = [one for one in self.passes if one.get("type") in ("message", "fallback_message")]
-        if served and (len(self.passes) > 1 or not self.is_sum):
-            return _total(served[-1], as_sent=len(self.passes) == 1)
-        if self.is_sum or self.passes:
+        is_itemised = bool(served) and (len(self.passes) > 1 or not self.is_sum)
+        if not is_itemised and (self.is_sum or self.passes):
             return Failure(UnknownUsage("the server ran tools or several passes, so its count is a sum"))
-        return _total(self.counts, as_sent=True)
+        counts = served[-1] if is_itemised else self.counts
+        names = next((names for names in _COUNTS if counts.get(names[0]) is not None), None)
+        if names is None:
+            return Failure(UnknownUsage("the response reports no prompt count"))
+        parts = [counts.get(name) or 0 for name in names]
+        if all(type(part) is int and part >= 0 for part in parts) and is_count(sum(parts)):
+            return Success(Usage(sum(parts), as_sent=len(self.passes) <= 1))
+        return Failure(UnknownUsage("the reported prompt count is zero or invalid"))
 
     @property
     def prompt_tokens(self) -> int | None:
@@ -119,7 +120,7 @@ def read_usage(response: object) -> Result[Usage, UnknownUsage]:
     return reduce(UsageTally.after, entries(response) or (response,), NO_USAGE).usage()
 
 
-def _bodies(event: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def _bodies(event: Record) -> list[Record]:
     """An event and the parts of it where some API keeps usage, without those that say nothing of it."""
     bodies = [event]
     bodies += [fields(event[name]) for name in event if name in _ENVELOPES]
@@ -129,13 +130,20 @@ def _bodies(event: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [body for body in bodies if not _TELLING_NAMES.isdisjoint(body)]
 
 
-def _holder(value: object) -> Mapping[str, Any]:
-    """The record that holds the counts. Cohere keeps them under `tokens`, beside `billed_units` that are smaller."""
-    holder = fields(value)
-    return (fields(holder["tokens"]) or holder) if "tokens" in holder else holder
+def _holders(body: Record) -> list[Record]:
+    """The records that hold counts. Cohere keeps them under `tokens`, beside `billed_units` that are smaller."""
+    inner = [fields(dig(body[name], "tokens")) or fields(body[name]) for name in body if name in _HOLDERS]
+    return [holder for holder in (body, *inner) if not _USAGE_NAMES.isdisjoint(holder)]
 
 
-def _merged(counts: Mapping[str, object], holder: Mapping[str, Any]) -> Mapping[str, object]:
+def _shows_passes(body: Record) -> bool:
+    parts = [part for name in _PART_NAMES.intersection(body) for part in entries(body[name]) or (body[name],)]
+    counters = [holder[name] for holder in _holders(body) for name in _SERVER_COUNTERS.intersection(holder)]
+    used_tools = any(is_count(counter) or any(map(is_count, fields(counter).values())) for counter in counters)
+    return used_tools or ran_on_server(parts) or len(entries(dig(body, "usage_breakdown", "models"))) > 1
+
+
+def _merged(counts: Record, holder: Record) -> Record:
     """Later counts replace earlier ones, but a placeholder of zeros replaces nothing."""
     found = {name: as_number(holder[name]) for name in _COUNT_NAMES.intersection(holder) if holder[name] is not None}
     if holder.get("input_tokens_details") is not None and "input_tokens" in found:
@@ -148,12 +156,11 @@ def _merged(counts: Mapping[str, object], holder: Mapping[str, Any]) -> Mapping[
 
 def with_cached(tokens: Any, cached_tokens: object) -> Any:
     """Cached tokens are part of a prompt's count. If there are more of them than that, they lie beside it."""
-    return (
-        tokens + cached_tokens if type(tokens) is int and is_count(cached_tokens) and cached_tokens > tokens else tokens
-    )
+    lie_beside = type(tokens) is int and is_count(cached_tokens) and cached_tokens > tokens
+    return tokens + cached_tokens if lie_beside else tokens
 
 
-def _output_tokens(holder: Mapping[str, Any], earlier: int | None) -> int | None:
+def _output_tokens(holder: Record, earlier: int | None) -> int | None:
     for name in _OUTPUT_NAMES.intersection(holder):
         if type(written := as_number(holder[name])) is int and 0 <= written <= MAX_COUNT:
             # Gemini counts thoughts apart.
@@ -177,26 +184,3 @@ def ran_on_server(parts: object) -> bool:
         if text_of(part.get("type") or part.get("part_kind")) in _SERVER_STEPS or part.get("execution") == "server":
             return True
     return False
-
-
-def _shows_passes(body: Mapping[str, Any]) -> bool:
-    if _PASS_NAMES.isdisjoint(body):
-        return False
-    parts: list[object] = []
-    for name in _PART_NAMES.intersection(body):
-        parts += entries(body[name]) or (body[name],)
-    return ran_on_server(parts) or len(entries(dig(body.get("usage_breakdown"), "models"))) > 1
-
-
-def _is_used(counter: object) -> bool:
-    return is_count(counter) or any(map(is_count, fields(counter).values()))
-
-
-def _total(counts: Mapping[str, Any], *, as_sent: bool) -> Result[Usage, UnknownUsage]:
-    for names in _COUNTS:
-        if counts.get(names[0]) is not None:
-            parts = [counts.get(name) or 0 for name in names]
-            if all(type(part) is int and part >= 0 for part in parts) and is_count(total := sum(parts)):
-                return Success(Usage(total, as_sent))
-            return Failure(UnknownUsage("the reported prompt count is zero or invalid"))
-    return Failure(UnknownUsage("the response reports no prompt count"))

@@ -26,7 +26,6 @@ class RefusalKind(StrEnum):
 
 
 OVERFLOW, RATE, OUTPUT, PAYLOAD, OTHER = RefusalKind
-Table = tuple[tuple[RefusalKind | None, str], ...]
 
 _WINDOW = r"(?:context[ _-]?(?:length|window|size|limit)|model[ _]len(?:gth)?|sequence length|max_seq_len|n_ctx)"
 _INPUT = r"(?:prompt|input|messages?|conversation|history|context)"
@@ -44,7 +43,7 @@ _PROMPT_TOKENS = (
 _IS_TOKENS = r"(?! ?(?:[-+*%]|minus|input|prompt|char|byte|[kmg]i?b))"
 _SETTING = rf"(?<!input )(?:{_OUTPUT}|max_gen_len|max_?token_?count|num_predict)"
 
-WORDINGS: Table = (
+WORDINGS: tuple[tuple[RefusalKind | None, str], ...] = (
     # Quotas speak of tokens and limits too.
     (RATE, r"rate[ _-]?limit|throttl|quota|resource.exhausted|too many requests|please wait|tokens_limit_reached"),
     (RATE, r"\b(?:[io]?tpm|tpd|rpm|rpd)\b|per[ -](?:min|sec|hour|day|week|month)|tokens/min|(?:daily|weekly|monthly) "),
@@ -144,14 +143,14 @@ WORDINGS: Table = (
 )  # fmt: skip
 
 # "Between 1 and N" does not say whether N is allowed, so no row reads it.
-OUTPUT_CAPS: Table = (
-    (None, rf"{_SETTING}~{_AT_MOST} ?{{cap}}{_IS_TOKENS}"),
-    (None, rf"{_SETTING}~(?:must|should) be (?:less than|<) {{below}}{_IS_TOKENS}"),
-    (None, rf"{_SETTING}~\[[01], ?(?:{{cap}}\]|{{below}}\))"),
-    (None, rf"{_SETTING}~(?:\(inclusive\) to|between [01] and) (?:{{below}} \(exclusive|{{cap}},? \(?inclusive)"),
-    (None, rf"{_SETTING}:? {{n}} > {{cap}}{_IS_TOKENS}"),
-    (None, rf"{_SETTING}~above maximum value[.,] expected a value <= {{cap}}"),
-    (None, rf"{_SETTING}~(?:exceeds?|(?:greater|larger) than) (?:(?!remain|availab|left)[a-z_= ]){{0,60}}?(?:{_BOUND}|{_WINDOW}(?: of |=| \()){{cap}}{_IS_TOKENS}"),
-    (None, r"(?:supports|allows) (?:at most|up to|a maximum of) {cap} (?:completion|output) tokens"),
-    (None, r"(?:output|completion) (?:token )?limit (?:of|is) {cap}|{cap}, the maximum output"),
+OUTPUT_CAPS = (
+    rf"{_SETTING}~{_AT_MOST} ?{{cap}}{_IS_TOKENS}",
+    rf"{_SETTING}~(?:must|should) be (?:less than|<) {{below}}{_IS_TOKENS}",
+    rf"{_SETTING}~\[[01], ?(?:{{cap}}\]|{{below}}\))",
+    rf"{_SETTING}~(?:\(inclusive\) to|between [01] and) (?:{{below}} \(exclusive|{{cap}},? \(?inclusive)",
+    rf"{_SETTING}:? {{n}} > {{cap}}{_IS_TOKENS}",
+    rf"{_SETTING}~above maximum value[.,] expected a value <= {{cap}}",
+    rf"{_SETTING}~(?:exceeds?|(?:greater|larger) than) (?:(?!remain|availab|left)[a-z_= ]){{0,60}}?(?:{_BOUND}|{_WINDOW}(?: of |=| \()){{cap}}{_IS_TOKENS}",
+    r"(?:supports|allows) (?:at most|up to|a maximum of) {cap} (?:completion|output) tokens",
+    r"(?:output|completion) (?:token )?limit (?:of|is) {cap}|{cap}, the maximum output",
 )  # fmt: skip

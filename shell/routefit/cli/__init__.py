@@ -1,5 +1,1 @@
 """The `routefit` command."""
-
-from routefit.cli.commands import main
-
-__all__ = ["main"]

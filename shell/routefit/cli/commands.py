@@ -14,69 +14,11 @@ from typing import NoReturn, cast
 
 from routefit.cli import report
 from routefit.runtime.effects import run
-from routefit.services import files
 from routefit.services.capacity import catalogs_from, look_up, services_from
-from routefit.services.files import list_sessions, read_file, read_stream
-from routefit.services.sources import read_each
-from routefit_core import (
-    BadInput,
-    BudgetPolicy,
-    Capacity,
-    LookupFailed,
-    Mention,
-    Reading,
-    Route,
-    RoutefitError,
-    Session,
-)
-from routefit_core.errors import MAX_COUNT, quoted, value_of
-from routefit_core.references.budget import DEFAULT_BUDGET
-from routefit_core.routing.overview import Observed, Overview, overview, read_saved
-from routefit_core.sessions.folders import without_ending
-from routefit_core.sessions.reading import read_session_bytes
-from routefit_core.wire.documents import parse_body
+from routefit.services.sources import list_sessions, naming, read_each, read_file, read_stream
+from routefit_core import BadInput, BudgetPolicy, Capacity, Mention, Reading, Route, RoutefitError, Session, hosting
 
 _ROUTE_HELP = "PROVIDER/MODEL, with =WINDOW in tokens to declare its window"
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise BadInput(f"{message} (see {self.prog} --help)")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="routefit", description="Size references and check a fallback chain, with no key or network.")
-    parser.add_argument("--version", action="version", version=f"routefit {version('routefit')}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    plan = commands.add_parser("plan", help="show each route's window, verdict and reference budget")
-    reference = commands.add_parser("reference", help="print the block that one route would get")
-    sessions = commands.add_parser("sessions", help="list the sessions in a folder, and the mention that cites each")
-    sessions.add_argument("folder", metavar="FOLDER", help="such as ~/.claude/projects, ~/.codex or ~/.dsh/sessions")
-    sessions.add_argument(
-        "names", metavar="WORDS", nargs="*", default=[], help="each must be in the id, title or workspace"
-    )
-    plan.add_argument("--route", action="append", required=True, help=f"{_ROUTE_HELP}; repeat it for a chain")
-    plan.add_argument(
-        "--reading", action="append", default=[], help="ROUTE=TOKENS, or ROUTE=@FILE with a saved response or error"
-    )
-    plan.add_argument("--json", action="store_true", help="print JSON")
-    reference.add_argument("--route", action="append", required=True, help=_ROUTE_HELP)
-    for command, count in ((plan, "*"), (reference, "+")):
-        command.add_argument(
-            "--fraction",
-            type=float,
-            default=float(DEFAULT_BUDGET.fraction),
-            help="each session's share of the window (default %(default)s)",
-        )
-        command.add_argument("--max-bytes", help="an exact budget for each session")
-        command.add_argument(
-            "--catalog", metavar="FILE", help="a models.dev api.json, asked before the built-in catalog"
-        )
-        command.add_argument(
-            "names", metavar="SESSION", nargs=count, help="a file, - for standard input, or a folder and ids in it"
-        )
-    parser.set_defaults(reading=[])
-    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -107,8 +49,44 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message} (see {self.prog} --help)")
+
+
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _parser()
+    parser = _Parser(prog="routefit", description="Size references and check a fallback chain, with no key or network.")
+    parser.add_argument("--version", action="version", version=f"routefit {version('routefit')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    plan = commands.add_parser("plan", help="show each route's window, verdict and reference budget")
+    reference = commands.add_parser("reference", help="print the block that one route would get")
+    sessions = commands.add_parser("sessions", help="list the sessions in a folder, and the mention that cites each")
+    sessions.add_argument("folder", metavar="FOLDER", help="such as ~/.claude/projects, ~/.codex or ~/.dsh/sessions")
+    sessions.add_argument(
+        "names", metavar="WORDS", nargs="*", default=[], help="each must be in the id, title or workspace"
+    )
+    plan.add_argument("--route", action="append", required=True, help=f"{_ROUTE_HELP}; repeat it for a chain")
+    plan.add_argument(
+        "--reading", action="append", default=[], help="ROUTE=TOKENS, or ROUTE=@FILE with a saved response or error"
+    )
+    plan.add_argument("--json", action="store_true", help="print JSON")
+    reference.add_argument("--route", action="append", required=True, help=_ROUTE_HELP)
+    for command, count in ((plan, "*"), (reference, "+")):
+        command.add_argument(
+            "--fraction",
+            type=float,
+            default=float(BudgetPolicy().fraction),
+            help="each session's share of the window (default %(default)s)",
+        )
+        command.add_argument("--max-bytes", help="an exact budget for each session")
+        command.add_argument(
+            "--catalog", metavar="FILE", help="a models.dev api.json, asked before the built-in catalog"
+        )
+        command.add_argument(
+            "names", metavar="SESSION", nargs=count, help="a file, - for standard input, or a folder and ids in it"
+        )
+    parser.set_defaults(reading=[])
+
     arguments, rest = parser.parse_known_args(argv)
     if unknown := [word for word in rest if word.startswith("-") and word != "-"]:
         parser.error(f"unknown option {unknown[0]}")
@@ -118,8 +96,8 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _list(arguments: argparse.Namespace) -> None:
     words = " ".join(arguments.names)
-    if not (listed := value_of(list_sessions(arguments.folder, words))):
-        matching = f" that match {quoted(words)}" if words else ""
+    if not (listed := hosting.value_of(list_sessions(arguments.folder, words))):
+        matching = f" that match {hosting.quoted(words)}" if words else ""
         print(f"routefit: {arguments.folder!r} has no sessions{matching}", file=sys.stderr)
     report.print_sessions(listed)
 
@@ -128,38 +106,38 @@ def _size(arguments: argparse.Namespace) -> None:
     max_bytes = None if arguments.max_bytes is None else _number(arguments.max_bytes, "--max-bytes", 1)
     policy = BudgetPolicy(fraction=arguments.fraction, max_bytes=max_bytes)
     chain = _chain(arguments.route)
-    if arguments.command == "reference" and len(chain) > 1:
+    is_block = arguments.command == "reference"
+    if is_block and len(chain) > 1:
         raise BadInput("reference takes one --route")
     observed = _readings(arguments.reading, chain)
     declared = {route: capacity for route, capacity in chain.items() if capacity}
-    needs_windows = policy.needs_capacity or arguments.command == "plan"
+    needs_windows = policy.needs_capacity or not is_block
     services = (*services_from(declared), *catalogs_from(arguments.catalog or True)) if needs_windows else ()
-    sessions = read_named_sessions(arguments.names)
-    overviews: list[Overview] = []
-    for route in chain:
-        if isinstance(lookup := run(look_up(services, route)), LookupFailed):
-            raise lookup
-        overviews.append(
-            value_of(
-                overview(route, lookup, observed.get(route), sessions, policy, capped=arguments.command == "reference")
+    sessions = _sessions(arguments.names)
+    overviews = [
+        hosting.value_of(
+            hosting.overview(
+                route, run(look_up(services, route)), observed.get(route), sessions, policy, capped=is_block
             )
         )
-    if arguments.command == "reference":
+        for route in chain
+    ]
+    if is_block:
         report.print_reference(overviews[0])
     else:
         (report.print_json if arguments.json else report.print_plan)(overviews)
 
 
 def _number(text: str, what: str, minimum: int) -> int:
-    if not re.fullmatch(r"[0-9](?:_?[0-9]){0,15}", text) or not minimum <= int(text) <= MAX_COUNT:
-        raise BadInput(f"{what} must be a whole number of at least {minimum}, not {quoted(text)}")
+    if not re.fullmatch(r"[0-9](?:_?[0-9]){0,15}", text) or not minimum <= int(text) <= hosting.MAX_COUNT:
+        raise BadInput(f"{what} must be a whole number of at least {minimum}, not {hosting.quoted(text)}")
     return int(text)
 
 
 def _route(text: str) -> Route:
     provider, _, model = text.partition("/")
     if not provider or not model:
-        raise BadInput(f"a route is PROVIDER/MODEL, not {quoted(text)}")
+        raise BadInput(f"a route is PROVIDER/MODEL, not {hosting.quoted(text)}")
     return Route(provider, model)
 
 
@@ -173,50 +151,48 @@ def _chain(specs: Sequence[str]) -> dict[Route, Capacity | None]:
     return chain
 
 
-def _readings(specs: Sequence[str], chain: dict[Route, Capacity | None]) -> dict[Route, Observed]:
-    observed: dict[Route, Observed] = {}
+def _readings(specs: Sequence[str], chain: dict[Route, Capacity | None]) -> dict[Route, hosting.Observed]:
+    observed: dict[Route, hosting.Observed] = {}
     for spec in specs:
         name, _, value = spec.partition("=")
         if not value:
-            raise BadInput(f"a reading is ROUTE=TOKENS or ROUTE=@FILE, not {quoted(spec)}")
-        if (route := _route(name)) not in chain or route in observed:
-            raise BadInput(
-                f"{route} has two readings" if route in observed else f"{route} has a reading, but is not in the chain"
-            )
-        is_file = value.startswith("@")
-        observed[route] = (
-            _saved(route, Path(value[1:])) if is_file else Reading(route, _number(value, f"the reading of {route}", 0))
-        )
+            raise BadInput(f"a reading is ROUTE=TOKENS or ROUTE=@FILE, not {hosting.quoted(spec)}")
+        if (route := _route(name)) not in chain:
+            raise BadInput(f"{route} has a reading, but is not in the chain")
+        if route in observed:
+            raise BadInput(f"{route} has two readings")
+        observed[route] = _observed(route, value)
     return observed
 
 
-def _saved(route: Route, path: Path) -> Observed:
-    saved = value_of(files.read_file(path, parse_body))
-    return value_of(read_saved(route, saved).alt(lambda error: files.problem(path, error)))
+def _observed(route: Route, value: str) -> hosting.Observed:
+    if value.startswith("@"):
+        return read_file(
+            Path(value[1:]), lambda content: hosting.parse_body(content).bind(partial(hosting.read_saved, route))
+        )
+    return Reading(route, _number(value, f"the reading of {route}", 0))
 
 
-def read_named_sessions(names: Sequence[str]) -> Sequence[Session]:
+def _sessions(names: Sequence[str]) -> Sequence[Session]:
     if names and names[0] != "-" and os.path.isdir(os.path.expanduser(names[0])):
-        return _from_folder(names[0], names[1:])
+        folder, *ids = names
+        if not ids:
+            raise BadInput(f"{folder!r} is a folder: put a session's id after it (see routefit sessions)")
+        mentions = [Mention(session_id) for session_id in dict.fromkeys(ids)]
+        return [hosting.value_of(read) for read in run(read_each(folder, mentions))]
     by_id: dict[str, str] = {}
     for name in names:
-        session_id = "stdin" if name == "-" else without_ending(Path(name).name) or Path(name).stem
+        session_id = "stdin" if name == "-" else hosting.without_ending(Path(name).name) or Path(name).stem
         if os.path.realpath(first := by_id.setdefault(session_id, name)) != os.path.realpath(name):
-            raise BadInput(f"{first!r} and {name!r} would both be session {quoted(session_id)}")
+            raise BadInput(f"{first!r} and {name!r} would both be session {hosting.quoted(session_id)}")
     return [_from_file(session_id, name) for session_id, name in by_id.items()]
 
 
-def _from_folder(folder: str, ids: Sequence[str]) -> Sequence[Session]:
-    if not ids:
-        raise BadInput(f"{folder!r} is a folder: put a session's id after it (see routefit sessions)")
-    return tuple(map(value_of, run(read_each(folder, [Mention(session_id) for session_id in dict.fromkeys(ids)]))))
-
-
 def _from_file(session_id: str, name: str) -> Session:
-    parse = partial(read_session_bytes, session_id)
+    parse = partial(hosting.read_session_bytes, session_id)
     if name != "-":
-        return value_of(read_file(Path(name), parse))
+        return read_file(Path(name), parse)
     if sys.stdin is None:
         raise BadInput("standard input is closed")
-    read = read_stream(cast(BufferedReader, sys.stdin.buffer)).bind(parse)
-    return value_of(read.alt(lambda error: BadInput(f"standard input: {error}")))
+    with naming("standard input"):
+        return hosting.value_of(parse(read_stream(cast(BufferedReader, sys.stdin.buffer))))

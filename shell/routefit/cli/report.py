@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from routefit_core import Capacity, Floor, ListedSession, Missing, Reading, Refusal, Snapshot, Source
-from routefit_core.routing.overview import Overview
+from routefit_core import Capacity, Floor, ListedSession, Missing, Snapshot, Source
+from routefit_core.hosting import Overview
 
 _BAR_CELLS = 20
 _SOURCES = {
@@ -22,8 +22,10 @@ _SOURCES = {
 _TERMINAL_CONTROLS = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def printable(text: str, encoding: str = "utf-8") -> str:
+    """Escape control characters, and those that the encoding lacks."""
+    inert = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return inert.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_reference(overview: Overview) -> None:
@@ -34,16 +36,14 @@ def print_reference(overview: Overview) -> None:
     if isinstance(overview.capacity, Missing) and isinstance(overview.references.budget, Floor):
         print(f"routefit: {overview.verdict.route} gets {overview.references.budget}", file=sys.stderr)
     sys.stdout.buffer.write(block.encode() + b"\n")
-    sys.stdout.flush()
 
 
 def print_sessions(sessions: Sequence[ListedSession]) -> None:
-    encoding = sys.stdout.encoding
     for session in sessions:
         time = f"{datetime.fromtimestamp(session.modified_at):%Y-%m-%d %H:%M}"
         heading = "  ".join(filter(None, [time, session.id, session.title, session.cwd and f"({session.cwd})"]))
         for line in (heading, f"  {session.mention}"):
-            print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+            print(printable(line, sys.stdout.encoding))
 
 
 def print_plan(overviews: Sequence[Overview]) -> None:
@@ -54,8 +54,7 @@ def print_plan(overviews: Sequence[Overview]) -> None:
     cells = "#." if console.options.ascii_only else "█░"
 
     def line(label: str, text: str, style: str = "") -> None:
-        shown = printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
-        console.print(Text.assemble((label, "dim"), (shown, style)))
+        console.print(Text.assemble((label, "dim"), (printable(text, console.encoding), style)))
 
     for number, overview in enumerate(overviews):
         verdict, references = overview.verdict, overview.references
@@ -83,31 +82,13 @@ def _window(capacity: Capacity | Missing) -> str:
 
 
 def _reading(overview: Overview, cells: str) -> str:
-    tokens, limit = _tokens(overview), overview.verdict.limit_tokens
+    tokens, limit = overview.prompt_tokens, overview.verdict.limit_tokens
     if tokens is None:
-        return ": ".join(filter(None, ["none", _why_no_reading(overview)]))
+        return ": ".join(filter(None, ["none", overview.why_no_count]))
     if limit is None:
         return f"{tokens:,} tokens"
     full = min(_BAR_CELLS, tokens * _BAR_CELLS // limit)
     return f"{cells[0] * full}{cells[1] * (_BAR_CELLS - full)} {tokens:,} tokens, {tokens * 100 // limit}%"
-
-
-def _tokens(overview: Overview) -> int | None:
-    observed = overview.observed
-    return (
-        observed.tokens
-        if isinstance(observed, Reading)
-        else observed.prompt_tokens
-        if isinstance(observed, Refusal)
-        else None
-    )
-
-
-def _why_no_reading(overview: Overview) -> str | None:
-    observed = overview.observed
-    if observed is None or _tokens(overview) is not None:
-        return None
-    return f"the file is an error ({observed.kind}) with no count" if isinstance(observed, Refusal) else str(observed)
 
 
 def _survival(snapshot: Snapshot) -> str:
@@ -118,7 +99,7 @@ def _survival(snapshot: Snapshot) -> str:
 
 def print_json(overviews: Sequence[Overview]) -> None:
     tried = [str(overview.verdict.route) for overview in overviews if not overview.verdict.skip]
-    print(json.dumps({"try": tried, "routes": list(map(_as_json, overviews))}, indent=2), flush=True)
+    print(json.dumps({"try": tried, "routes": list(map(_as_json, overviews))}, indent=2))
 
 
 def _as_json(overview: Overview) -> dict[str, Any]:
@@ -128,7 +109,7 @@ def _as_json(overview: Overview) -> dict[str, Any]:
         "window": {"tokens": None, "missing": capacity}
         if isinstance(capacity, Missing)
         else {"tokens": capacity.window_tokens, "input_tokens": capacity.input_tokens, "source": capacity.source},
-        "reading": {"tokens": _tokens(overview), "why_none": _why_no_reading(overview)},
+        "reading": {"tokens": overview.prompt_tokens, "why_none": overview.why_no_count},
         "verdict": {
             "skip": verdict.skip,
             "reason": verdict.reason,

@@ -1,4 +1,4 @@
-"""pydantic-ai's models, requests and responses in the core's terms."""
+"""pydantic-ai's models, requests, responses and errors, to and from the core's terms."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,27 +6,14 @@ from itertools import groupby, islice
 from operator import is_
 from typing import Any, TypeAlias, cast
 
-from pydantic_ai.messages import (
-    CachePoint,
-    ModelMessage,
-    ModelRequest,
-    ModelResponse,
-    TextContent,
-    TextPart,
-    UserPromptPart,
-)
+from pydantic_ai import CachePoint, ModelMessage, ModelRequest, ModelResponse, TextContent, TextPart, UserPromptPart
+from pydantic_ai.exceptions import ModelAPIError, ModelContextWindowExceededError, ModelHTTPError
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.profiles.anthropic import ANTHROPIC_THINKING_BUDGET_MAP
 from pydantic_ai.settings import ModelSettings
 
-from routefit_core import Request, Route
+from routefit_core import Attempt, Failed, Request, Route, hosting
 from routefit_core.routing import Send, Summarise
-from routefit_core.wire.messages import read_entry
-from routefit_core.wire.prompts import Prompt, read_request, under_api_names
-from routefit_core.wire.replies import Answer, joined, stop_in
-from routefit_core.wire.shapes import dig, entries, fields
-from routefit_core.wire.summary_rules import plain_settings, without_thinking
-from routefit_core.wire.usage import ran_on_server, with_cached
 
 Arguments: TypeAlias = tuple[list[ModelMessage], ModelSettings | None, ModelRequestParameters]
 """What a model's `request` takes."""
@@ -36,14 +23,22 @@ _INSTRUCTING = ("system-prompt", "capability", "-delta", "-baseline")
 _SERVER_PARTS = {"builtin-tool-call": "server_tool_use", "builtin-tool-return": "server_tool_result"}
 
 
+class RouteSkipped(ModelContextWindowExceededError):
+    """The conversation is too long for a model, by that model's own earlier calls or by its spoilt answer."""
+
+
+class RouteUnfit(ModelAPIError):
+    """A model was passed over, for a reason that calls for no compaction."""
+
+
 def route_of(model: Model | str) -> Route:
     """The route that `RouteFit` knows a model by. Use it as the key when declaring a capacity."""
     model = infer_model(model)
     return Route(model.system, model.model_name, model.base_url)
 
 
-def history_prompt(messages: Sequence[ModelMessage]) -> Prompt:
-    return read_request({"messages": _forms(messages)}).unwrap()
+def history_prompt(messages: Sequence[ModelMessage]) -> hosting.Prompt:
+    return hosting.read_request({"messages": _forms(messages)}).unwrap()
 
 
 def plain_request(arguments: Arguments, model: Model) -> Request:
@@ -51,10 +46,10 @@ def plain_request(arguments: Arguments, model: Model) -> Request:
     messages, settings, parameters = arguments
     tools = (*parameters.function_tools, *parameters.output_tools)
     own: dict[str, Any] = {**(model.settings or {}), **(settings or {})}
-    has_budget = "claude" in model.model_name and not dig(model.profile, "anthropic_supports_adaptive_thinking")
+    has_budget = "claude" in model.model_name and not hosting.dig(model.profile, "anthropic_supports_adaptive_thinking")
     return {
         "thinking_budget": ANTHROPIC_THINKING_BUDGET_MAP.get(own.get("thinking", False)) if has_budget else None,
-        **under_api_names(own),
+        **hosting.under_api_names(own),
         "instructions": [part.content for part in parameters.instruction_parts or ()],
         "tools": [(tool.name, tool.description, tool.parameters_json_schema, tool.defer_loading) for tool in tools],
         "mcp_servers": [tool.unique_id for tool in parameters.native_tools],
@@ -64,18 +59,18 @@ def plain_request(arguments: Arguments, model: Model) -> Request:
     }
 
 
-def arguments_for(sent: Send | Summarise, given: Arguments, prompt: Prompt) -> Arguments:
+def arguments_for(sent: Send | Summarise, given: Arguments, prompt: hosting.Prompt) -> Arguments:
     """Build pydantic-ai's request from the core's `prompt`, which is that of `sent` or of its probe."""
     messages, settings, parameters = given
     if isinstance(sent, Summarise):
-        prompt = without_thinking(prompt) if parameters.native_tools or parameters.output_object else prompt
+        prompt = hosting.without_thinking(prompt) if parameters.native_tools or parameters.output_object else prompt
         settings, parameters = _for_summary(prompt.given["model_settings"], parameters, is_piece=bool(sent.piece))
     if prompt.output_tokens:
         settings = {**(settings or ModelSettings()), "max_tokens": prompt.output_tokens}
     return messages_of(prompt, messages), settings, parameters
 
 
-def messages_of(prompt: Prompt, given: Sequence[ModelMessage]) -> list[ModelMessage]:
+def messages_of(prompt: hosting.Prompt, given: Sequence[ModelMessage]) -> list[ModelMessage]:
     """Turn a prompt that the core made from the `given` messages back into messages. Most stay the same objects."""
     forms, parts = prompt.given["messages"], [part for message in given for part in message.parts]
     lines = [
@@ -109,8 +104,8 @@ def _for_summary(
 def _plain_value(name: str, value: object, *, is_piece: bool) -> object:
     """A setting that must go is emptied. If it were only left out, the model's own would take its place."""
     for key in (name, name.partition("_")[2]):  # It may have the provider's name in front.
-        if key not in (kept := plain_settings({key: value}, is_piece=is_piece, can_ban=False)):
-            return [] if entries(value) and key != "tool_choice" else None
+        if key not in (kept := hosting.plain_settings({key: value}, is_piece=is_piece, can_ban=False)):
+            return [] if hosting.entries(value) and key != "tool_choice" else None
         value = kept[key]
     return value
 
@@ -133,7 +128,7 @@ def _form(part: Any) -> dict[str, Any]:
         if isinstance(content, str):
             return {"role": "user", "content": content}
         # Capabilities add data in the user's role, and name its origin.
-        is_data = any(isinstance(one, TextContent) and dig(one.metadata, "origin") for one in part.content)
+        is_data = any(isinstance(one, TextContent) and hosting.dig(one.metadata, "origin") for one in part.content)
         return {"role": "user", "content": list(map(_block, part.content))} | ({"checkpoint": True} if is_data else {})
     if kind == "tool-call":
         return {"role": "assistant", "tool_calls": [{"name": part.tool_name, "args": part.args}]}
@@ -182,20 +177,35 @@ def _part(form: Mapping[str, Any], origin: int | None, parts: Sequence[Any]) -> 
     return replace(part, content=[form["content"], *files] if files else _user_content(form))
 
 
-def read_answer(response: ModelResponse, is_sum: bool = False) -> Answer:
+def read_answer(response: ModelResponse, is_sum: bool = False) -> hosting.Answer:
     """The framework's count includes the cache. It marks a count that is not the request's own in its metadata."""
-    usage, marks = response.usage, fields(dig(response.metadata, "__pydantic_ai__"))
-    is_sum = is_sum or ran_on_server(response.parts) or bool(usage.details.get("tool_use_prompt_tokens"))
+    usage, marks = response.usage, hosting.fields(hosting.dig(response.metadata, "__pydantic_ai__"))
+    is_sum = is_sum or hosting.ran_on_server(response.parts) or bool(usage.details.get("tool_use_prompt_tokens"))
     is_sum = is_sum or any(marks.get(name, usage.input_tokens) != usage.input_tokens for name in _OWN_COUNTS)
     if response.state != "complete":  # Streams open with estimates.
-        return Answer()
-    stop = stop_in(
-        {"finish_reason": response.finish_reason, "stop_reason": dig(response.provider_details, "finish_reason")}
-    )
-    said = joined([read_entry(_form(part)) for part in response.parts])
-    return Answer(
-        None if is_sum else with_cached(usage.input_tokens, usage.cache_read_tokens) or None,
-        usage.output_tokens,
-        stop,
-        said,
-    )
+        return hosting.Answer()
+    reasons = {
+        "finish_reason": response.finish_reason,
+        "stop_reason": hosting.dig(response.provider_details, "finish_reason"),
+    }
+    prompt_tokens = None if is_sum else hosting.with_cached(usage.input_tokens, usage.cache_read_tokens) or None
+    said = hosting.joined([hosting.read_entry(_form(part)) for part in response.parts])
+    return hosting.Answer(prompt_tokens, usage.output_tokens, hosting.stop_in(reasons), said)
+
+
+def error_for(attempt: Attempt, model_name: str) -> Exception:
+    """A model's own error where it has one. Whatever compaction can cure is the framework's overflow error."""
+    if not (isinstance(attempt, Failed) and isinstance(error := attempt.error, Exception)):
+        return (RouteSkipped if attempt.needs_compaction else RouteUnfit)(model_name, hosting.explain(attempt))
+    if not attempt.needs_compaction or isinstance(error, ModelContextWindowExceededError):
+        return error
+    overflow: Exception
+    if isinstance(error, ModelHTTPError):
+        same: dict[str, Any] = {"status_code": error.status_code, "body": error.body, "headers": error.headers}
+        overflow = ModelHTTPError.for_category(ModelContextWindowExceededError, model_name=model_name, **same)
+    elif isinstance(error, ModelAPIError):
+        overflow = ModelContextWindowExceededError(model_name, error.message, body=error.body)
+    else:
+        return error
+    overflow.__cause__ = error
+    return overflow

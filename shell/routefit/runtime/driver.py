@@ -2,33 +2,15 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, TypeAlias, assert_never
 
-from attrs import frozen
+from attrs import define, field, frozen
 
-from routefit.runtime.effects import STOP_IF_CANCELLED, Misuse, Program, is_cancellation, log
+from routefit.runtime.effects import STOP_IF_CANCELLED, Program, calling, caught, log
 from routefit.services.sources import SessionSource, read_and_log
-from routefit_core import Lookup, Route, Served
-from routefit_core.fallback.outcomes import outcome_fields
-from routefit_core.routing import (
-    Answered,
-    Done,
-    Event,
-    Loaded,
-    LookUp,
-    Paused,
-    Probe,
-    Probed,
-    Propagate,
-    Raised,
-    Read,
-    Replied,
-    Send,
-    State,
-    Summarise,
-    step,
-)
+from routefit_core import Lookup, Route, Served, routing
+from routefit_core.hosting import outcome_fields
+from routefit_core.routing import Answered, Done, Event, Paused, Probe, Replied, Send, State, Summarise
 
 
 @frozen
@@ -47,95 +29,76 @@ class Prober:
 Caller: TypeAlias = Callable[[Send | Summarise], Program[Answered | Replied | Suspended]]
 
 
-def _say(level: int, decision: object, fields: dict[str, Any] | None = None) -> None:
-    # Only plain values go into the record. Handlers ship a record's arguments too, and `Served` holds the request.
-    log.log(level, "%s", str(decision), extra=fields)
-
-
-def _or_none(ask: Callable[[], Any]) -> Program[object]:
-    """A probe that fails costs nothing but itself."""
-    try:
-        return (yield ask())
-    except Exception as error:
-        if is_cancellation(error) or isinstance(error, Misuse):
-            raise
-        return None
-
-
+@define(eq=False, repr=False)
 class Driver:
     """One turn in progress.
 
     `keep` gets the state before and after each event, so a cancelled turn loses no evidence.
     """
 
-    def __init__(
-        self,
-        state: State,
-        keep: Callable[[State, State], None],
-        look_up: Callable[[Route], Program[Lookup]],
-        sessions: SessionSource | None,
-        probers: Mapping[Route, Prober],
-    ) -> None:
-        self.state = state
-        self._keep = keep
-        self._look_up = look_up
-        self._sessions = sessions
-        self._probers = probers
-        self._logged = 0
-
-    def drive(self, call: Caller) -> Program[Done | Paused | Suspended]:
-        """Run to the end, to a framework's move, or until `call` says that the answer is still to come."""
-        while True:
-            action = self.state.action
-            event: Event | Suspended
-            if isinstance(action, LookUp):
-                event = yield from self._look_up(action.route)
-            elif isinstance(action, (Send, Summarise)):
-                if log.isEnabledFor(logging.INFO):
-                    _say(logging.INFO, action.verdict if isinstance(action, Send) else f"{action.route}: summarising")
-                try:
-                    event = yield from call(action)
-                except Exception as error:
-                    if is_cancellation(error) or isinstance(error, Misuse):
-                        raise
-                    event = Raised(error)
-            elif isinstance(action, (Done, Paused)):
-                return action
-            elif isinstance(action, Probe):
-                prober = self._probers[action.route]
-                rendered = yield from _or_none(partial(prober.render, action))
-                event = Probed(rendered, (yield from _or_none(prober.running)) if action.wants_window else None)
-            elif isinstance(action, Read):
-                event = Loaded((yield from read_and_log(self._sessions, action.mentions)))
-            elif isinstance(action, Propagate):
-                raise action.error
-            else:
-                assert_never(action)
-            if isinstance(event, Suspended):
-                return event
-            self.feed(event)
-            if isinstance(event, (Raised, Loaded, Probed)):
-                yield STOP_IF_CANCELLED
-
-    def feed(self, event: Event) -> None:
-        self.move_to(step(self.state, event))
-
-    def move_to(self, state: State) -> None:
-        before, self.state = self.state, state
-        self._keep(before, state)
-        if state.progress.compacting is not before.progress.compacting:
-            failures = state.progress.compacting.report.failures
-            for failed in failures[len(before.progress.compacting.report.failures) :]:
-                _say(logging.INFO, f"no summary from {failed}")
-        if log.isEnabledFor(logging.INFO):
-            for attempt in state.attempts[self._logged :]:
-                _say(logging.INFO, attempt)
-            self._logged = len(state.attempts)
-        if served := state.served:
-            is_amiss = served.truncated or (served.compaction and served.compaction.has_failed)
-            if log.isEnabledFor(level := logging.WARNING if is_amiss else logging.INFO):
-                _say(level, served, outcome_fields(served))
+    state: State
+    _keep: Callable[[State, State], None]
+    _look_up: Callable[[Route], Program[Lookup]]
+    _sessions: SessionSource | None
+    _probers: Mapping[Route, Prober]
+    _logged_attempts: int = field(default=0, init=False)
 
     @property
     def served(self) -> Served[Any] | None:
         return self.state.served
+
+    def drive(self, call: Caller) -> Program[Done | Paused | Suspended]:
+        """Run to the end, to a framework's move, or until `call` says that the answer is still to come."""
+        while not isinstance(action := self.state.action, (Done, Paused)):
+            event: Event | Suspended
+            match action:
+                case routing.LookUp():
+                    event = yield from self._look_up(action.route)
+                case Send() | Summarise():
+                    _say(logging.INFO, action.verdict if isinstance(action, Send) else f"{action.route}: summarising")
+                    result = yield from caught(call(action))
+                    event = routing.Raised(result) if isinstance(result, Exception) else result
+                case Probe():
+                    prober = self._probers[action.route]
+                    rendered = yield from _or_none(prober.render, action)
+                    running = (yield from _or_none(prober.running)) if action.wants_window else None
+                    event = routing.Probed(rendered, running)
+                case routing.Read():
+                    event = routing.Loaded((yield from read_and_log(self._sessions, action.mentions)))
+                case routing.Propagate():
+                    raise action.error
+                case _:
+                    assert_never(action)
+            if isinstance(event, Suspended):
+                return event
+            self.feed(event)
+            if isinstance(event, (routing.Raised, routing.Loaded, routing.Probed)):
+                yield STOP_IF_CANCELLED
+        return action
+
+    def feed(self, event: Event) -> None:
+        self.move_to(routing.step(self.state, event))
+
+    def move_to(self, state: State) -> None:
+        before, self.state = self.state, state
+        self._keep(before, state)
+        for failed in state.progress.report.failures[len(before.progress.report.failures) :]:
+            _say(logging.INFO, f"no summary from {failed}")
+        for attempt in state.attempts[self._logged_attempts :]:
+            _say(logging.INFO, attempt)
+        self._logged_attempts = len(state.attempts)
+        if served := state.served:
+            is_amiss = served.truncated or (served.compaction and served.compaction.has_failed)
+            _say(logging.WARNING if is_amiss else logging.INFO, served)
+
+
+def _say(level: int, decision: object) -> None:
+    # Only plain values go into the record. Handlers ship a record's arguments too, and `Served` holds the request.
+    if log.isEnabledFor(level):
+        log.log(level, "%s", str(decision), extra=outcome_fields(decision) if isinstance(decision, Served) else None)
+
+
+def _or_none(ask: Callable[..., Any], *arguments: object) -> Program[object]:
+    """A probe that fails costs nothing but itself."""
+    response = yield from caught(calling(ask, *arguments))
+    return None if isinstance(response, Exception) else response

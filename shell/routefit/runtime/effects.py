@@ -4,6 +4,7 @@ A program yields whatever a user's function returned and gets it back, awaited i
 requests below.
 """
 
+import asyncio
 import inspect
 import logging
 import threading
@@ -63,9 +64,29 @@ def is_cancellation(error: BaseException) -> bool:
     return type(error).__name__ == "CancelledError"
 
 
-def run(program: Program[T]) -> T:
+def calling(function: Callable[..., Any], *arguments: object) -> Program[Any]:
+    return (yield function(*arguments))
+
+
+def caught(program: Program[T]) -> Program[T | Exception]:
+    """Give a program's error as a value, unless it is a cancellation or a `Misuse`."""
+    try:
+        return (yield from program)
+    except Exception as error:
+        if is_cancellation(error) or isinstance(error, Misuse):
+            raise
+        return error
+
+
+def run_either_way(program: Program[Any]) -> Any:
+    """Run a program around a call that may be sync or async. If that gives an awaitable, so does this."""
+    first = next(program)
+    return arun(program, first) if inspect.isawaitable(first) else run(program, first)
+
+
+def run(program: Program[T], value: Any = None) -> T:
+    """`value` is what the program has yielded, if it has been started."""
     resume: Callable[[Any], Any] = program.send
-    value: Any = None
     while True:
         try:
             value, resume = resume(value), program.send
@@ -92,18 +113,11 @@ def _perform(request: Blocking | Together | Start | Wait) -> object:
     return request.result.result(request.seconds)
 
 
-async def arun(program: Program[T]) -> T:
-    import asyncio  # Slow to import, and sync programs never need it.
-
+async def arun(program: Program[T], value: Any = None) -> T:
     task = asyncio.current_task()
     cancelled_before = task.cancelling() if task else 0
-    resume: Callable[[Any], Any] = program.send
-    value: Any = None
     while True:
-        try:
-            value, resume = resume(value), program.send
-        except StopIteration as stop:
-            return stop.value  # type: ignore[no-any-return]
+        resume: Callable[[Any], Any] = program.send
         try:
             if value is STOP_IF_CANCELLED and task and task.cancelling():
                 await asyncio.sleep(0)
@@ -117,11 +131,13 @@ async def arun(program: Program[T]) -> T:
             raise
         except BaseException as error:
             value, resume = error, program.throw
+        try:
+            value = resume(value)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
 
 
 async def _aperform(request: Blocking | Together | Start | Wait) -> object:
-    import asyncio
-
     if isinstance(request, Blocking):
         work = partial(request.function, request.argument)
         if inspect.iscoroutinefunction(request.function):
@@ -142,8 +158,6 @@ async def _aperform(request: Blocking | Together | Start | Wait) -> object:
 
 
 async def _in_task(request: Start) -> None:
-    import asyncio
-
     try:
         request.result.set_result(await arun(request.program))
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""Ask a server for its window, through the user's own SDK client."""
+"""Ask a server for its window, or whether a request fits, through the user's own SDK client."""
 
 import inspect
 import time
@@ -8,8 +8,7 @@ from typing import Any
 from routefit.runtime.effects import Program, arun, run
 from routefit.services.capacity import Service
 from routefit_core import BadInput, Capacity, Missing, Route, read_listing
-from routefit_core.wire.listings import has_no_listing, native_listing, next_page
-from routefit_core.wire.ollama import PROBE_FLAG
+from routefit_core.hosting import PROBE_FLAG, has_no_listing, native_listing, next_page
 
 MAX_PAGES = 200
 _NOT_FOR_A_PROBE = ("stream", "stream_options", "timeout", "extra_body", "extra_headers", "extra_query")
@@ -25,9 +24,9 @@ def live_capacity(
     cache: dict[Route, tuple[float, Capacity | Missing]] = {}
 
     def ask(route: Route) -> Program[Capacity | Missing]:
-        answer = yield from _from_listings(clients[route], route.model)
-        cache[route] = (clock() + cache_seconds, answer)
-        return answer
+        found = yield from _from_listings(clients[route], route.model)
+        cache[route] = (clock() + cache_seconds, found)
+        return found
 
     def service(route: Route) -> Any:
         if route not in clients:
@@ -39,13 +38,37 @@ def live_capacity(
     return service
 
 
-def root_of(client: Any) -> str:
+def _from_listings(client: Any, model: str) -> Program[Capacity | Missing]:
+    path = "/v1/models" if hasattr(client, "messages") else "/models"  # Anthropic's base URL has no /v1.
+    query = None
+    for _ in range(MAX_PAGES):
+        page = yield from _get(client, f"{path}?{query}" if query else path)
+        found = read_listing(page, model)
+        if isinstance(found, Capacity):
+            return found
+        if (query := next_page(page)) is None:
+            break
+    if native := native_listing(page):
+        return read_listing((yield from _get(client, f"{_root_of(client)}/{native}")), model)
+    return found
+
+
+def _get(client: Any, path: str) -> Program[object]:
+    try:
+        return (yield client.get(path, cast_to=object, options=_PROMPTLY))
+    except Exception as error:
+        if has_no_listing(error):
+            return None
+        raise
+
+
+def _root_of(client: Any) -> str:
     return str(client.base_url).rstrip("/").removesuffix("/v1")
 
 
 def running_models(client: Any) -> Any:
     """Ask the Ollama server behind an `openai` or `anthropic` client for its loaded models."""
-    return client.get(f"{root_of(client)}/api/ps", cast_to=object, options=_PROMPTLY)
+    return client.get(f"{_root_of(client)}/api/ps", cast_to=object, options=_PROMPTLY)
 
 
 def send_probe(client: Any, request: Mapping[str, Any]) -> Any:
@@ -57,28 +80,4 @@ def send_probe(client: Any, request: Mapping[str, Any]) -> Any:
         "headers": request.get("extra_headers") or {},
         "params": request.get("extra_query") or {},
     }
-    return client.post(f"{root_of(client)}/v1/chat/completions", cast_to=object, body=body, options=options)
-
-
-def _from_listings(client: Any, model: str) -> Program[Capacity | Missing]:
-    path = "/v1/models" if hasattr(client, "messages") else "/models"  # Anthropic's base URL has no /v1.
-    query = None
-    for _ in range(MAX_PAGES):
-        page = yield from _get(client, f"{path}?{query}" if query else path)
-        answer = read_listing(page, model)
-        if isinstance(answer, Capacity):
-            return answer
-        if (query := next_page(page)) is None:
-            break
-    if native := native_listing(page):
-        return read_listing((yield from _get(client, f"{root_of(client)}/{native}")), model)
-    return answer
-
-
-def _get(client: Any, path: str) -> Program[object]:
-    try:
-        return (yield client.get(path, cast_to=object, options=_PROMPTLY))
-    except Exception as error:
-        if has_no_listing(error):
-            return None
-        raise
+    return client.post(f"{_root_of(client)}/v1/chat/completions", cast_to=object, body=body, options=options)

@@ -1,75 +1,40 @@
-"""The options that the router, the adapters and the preparer share."""
+"""The options that the router and the adapters share."""
 
-import time
-from collections.abc import Callable, Mapping
-from typing import Any, TypedDict
-
-from attrs import frozen
+from collections.abc import Callable
+from typing import Any
 
 from routefit.runtime.effects import Program
-from routefit.services.capacity import (
-    CapacityOption,
-    CatalogOption,
-    Service,
-    SharedLookups,
-    catalogs_from,
-    look_up,
-    services_from,
-)
-from routefit_core import BadInput, BudgetPolicy, CompactionPolicy, Lookup, Route, RoutingPolicy
-from routefit_core.errors import expect
+from routefit.services.capacity import CapacityOption, CatalogOption, catalogs_from, look_up, services_from
+from routefit_core import BadInput, BudgetPolicy, CompactionPolicy, Lookup, Request, Route, RoutingPolicy
+from routefit_core.hosting import expect
+from routefit_core.routing import Turn
 
 
-class BudgetOptions(TypedDict, total=False):
-    capacity: CapacityOption
-    """A mapping from `Route` to `Capacity`, a function from `Route` to `Capacity` or `None`, or a list of those."""
-    catalog: CatalogOption
-    """`True` for the built-in catalog, the path of a models.dev `api.json` to ask first, or `False` for none."""
-    budget: BudgetPolicy
-
-
-class RouterOptions(BudgetOptions, total=False):
-    policy: RoutingPolicy
-    clock: Callable[[], float]
-    """Seconds since the epoch, for the expiry of evidence."""
-    compact: bool | CompactionPolicy
-    """Summarise a conversation before it outgrows its routes. It spends tokens."""
-
-
-@frozen
 class Setup:
-    """The options, checked and with their defaults."""
+    """The options, checked. `Router` says what each means."""
 
-    services: tuple[Service | SharedLookups, ...]
-    catalogs: tuple[Service, ...]
-    budget: BudgetPolicy
-    policy: RoutingPolicy
-    clock: Callable[[], float]
-    compaction: CompactionPolicy | None
+    def __init__(
+        self,
+        capacity: CapacityOption,
+        catalog: CatalogOption,
+        budget: BudgetPolicy,
+        policy: RoutingPolicy,
+        clock: Callable[[], float],
+        compact: bool | CompactionPolicy,
+    ) -> None:
+        if not callable(clock):
+            raise BadInput(f"clock must be a function, not {type(clock).__name__}")
+        compact = CompactionPolicy() if compact is True else compact
+        self.services = services_from(capacity, shared=True)
+        self.catalogs = catalogs_from(catalog)
+        self.budget = expect("budget", budget, BudgetPolicy)
+        self.policy = expect("policy", policy, RoutingPolicy)
+        self.clock = clock
+        self.compaction = expect("compact", compact, CompactionPolicy) if compact is not False else None
 
     def look_up(self, route: Route | None) -> Program[Lookup]:
         return look_up((*self.services, *self.catalogs), route)
 
-
-def set_up(options: Mapping[str, Any], allowed: type) -> Setup:
-    reject_unknown(options, allowed)
-    if not callable(clock := options.get("clock", time.time)):
-        raise BadInput(f"clock must be a function, not {type(clock).__name__}")
-    compact = options.get("compact", False)
-    compact = CompactionPolicy() if compact is True else compact
-    return Setup(
-        services_from(options.get("capacity", ()), shared=allowed is not BudgetOptions),
-        catalogs_from(options.get("catalog", True)),
-        expect("budget", options.get("budget", BudgetPolicy()), BudgetPolicy),
-        expect("policy", options.get("policy", RoutingPolicy()), RoutingPolicy),
-        clock,
-        expect("compact", compact, CompactionPolicy) if compact is not False else None,
-    )
-
-
-def reject_unknown(options: Mapping[str, Any], allowed: type) -> None:
-    if unknown := options.keys() - allowed.__annotations__:
-        names = ", ".join(allowed.__annotations__)
-        raise TypeError(
-            f"unexpected option {min(unknown)!r}, not one of {names}: a model's settings belong in the request"
-        )
+    def turn(self, chain: tuple[Route, ...], request: Request, **more: Any) -> Turn:
+        now = int(self.clock())
+        return Turn(chain, request, now, budget=self.budget, policy=self.policy, compaction=self.compaction, **more)

@@ -1,53 +1,33 @@
-"""Read cited sessions from a mapping, a folder or the user's function, and answer the session tool."""
+"""Read sessions from a mapping, a folder or the user's function, list a folder's, and answer the session tool.
 
-from collections.abc import Callable, Mapping, Sequence
+No path outside a folder is opened, and no file is read past a limit. A file that can't be read raises `BadInput`.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
+from io import BufferedReader, BytesIO
+from itertools import islice
 from os import PathLike
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias, TypeVar
 
 from attrs import evolve
-from returns.result import Failure, Result
+from returns.result import Failure, Result, Success
 
 from routefit.runtime.effects import Blocking, Program, Together, is_cancellation, log
-from routefit.services.files import read_from_folder
-from routefit_core import BadInput, Ledger, Mention, Session, SourceFailed, read_session
-from routefit_core.errors import quoted
-from routefit_core.references.citing import has_cited
-from routefit_core.references.search import read_arguments, search_history, search_session
-from routefit_core.wire.prompts import Prompt
+from routefit_core import BadInput, ListedSession, Mention, Session, SourceFailed, hosting, read_session, search_session
+from routefit_core.hosting import SessionFile
 
+T = TypeVar("T")
 SessionSource: TypeAlias = Mapping[str, Any] | str | PathLike[str] | Callable[[str], Any]
 
-
-def read_each(source: SessionSource | None, mentions: Sequence[Mention]) -> Program[list[Result[Session, BadInput]]]:
-    """Read each session once, and concurrently under async."""
-    if source is None:
-        return [Failure(BadInput("sessions are cited, but no session source was given"))] * len(mentions)
-    results: list[Result[Session, BadInput]] = yield Together([_read_one(source, mention) for mention in mentions])
-    return results
-
-
-def _read_one(source: SessionSource, mention: Mention) -> Program[Result[Session, BadInput]]:
-    """Fetch one session and project it. Under async, neither blocks the event loop."""
-    name = quoted(mention.session_id)
-    try:
-        if isinstance(source, Mapping):
-            stored = source.get(mention.session_id)
-        else:
-            fetch = source if callable(source) else partial(read_from_folder, source)
-            stored = yield Blocking(fetch, mention.session_id)
-    except BadInput as error:
-        return Failure(error)
-    except Exception as error:
-        if is_cancellation(error):
-            raise
-        failure = SourceFailed(f"session {name} could not be read ({type(error).__name__})")
-        failure.__cause__ = error
-        return Failure(failure)
-    if stored is None:
-        return Failure(BadInput(f"there is no session {name}"))
-    read: Result[Session, BadInput] = yield Blocking(partial(read_session, mention.session_id), stored)
-    return read.map(lambda session: evolve(session, label=mention.label or session.label))
+MAX_FILE_BYTES = 256 << 20
+_TOO_LARGE = f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB"
+_ZSTANDARD_MAGIC = b"\x28\xb5\x2f\xfd"
+_GLANCE_BYTES = 1 << 16
+_MOST_FILES_TRIED = 200
 
 
 def expect_source(source: object) -> None:
@@ -64,23 +44,214 @@ def read_and_log(source: SessionSource | None, mentions: Sequence[Mention]) -> P
     return results
 
 
+def read_each(source: SessionSource | None, mentions: Sequence[Mention]) -> Program[list[Result[Session, BadInput]]]:
+    """Read each session once, and concurrently under async."""
+    if source is None:
+        return [Failure(BadInput("sessions are cited, but no session source was given"))] * len(mentions)
+    results: list[Result[Session, BadInput]] = yield Together([_read_one(source, mention) for mention in mentions])
+    return results
+
+
+def _read_one(source: SessionSource, mention: Mention) -> Program[Result[Session, BadInput]]:
+    """Fetch one session and project it. Under async, neither blocks the event loop."""
+    name = hosting.quoted(mention.session_id)
+    try:
+        if isinstance(source, Mapping):
+            stored = source.get(mention.session_id)
+        else:
+            fetch = source if callable(source) else partial(_read_from_folder, source)
+            stored = yield Blocking(fetch, mention.session_id)
+    except BadInput as error:
+        return Failure(error)
+    except Exception as error:
+        if is_cancellation(error):
+            raise
+        failure = SourceFailed(f"session {name} could not be read ({type(error).__name__})")
+        failure.__cause__ = error
+        return Failure(failure)
+    if stored is None:
+        return Failure(BadInput(f"there is no session {name}"))
+    read: Result[Session, BadInput] = yield Blocking(partial(read_session, mention.session_id), stored)
+    return read.map(lambda session: evolve(session, label=mention.label or session.label))
+
+
 def run_session_tool(
-    source: SessionSource | None, history: Prompt, ledger: Ledger, arguments: object, own_id: str | None = None
+    source: SessionSource | None,
+    history: hosting.Prompt,
+    arguments: object,
+    own_id: str = "",
+    vouched: list[str] | None = None,
 ) -> Program[str]:
     """Whatever goes wrong is told to the model, which can try again."""
-    asked = read_arguments(arguments)
+    asked = hosting.read_arguments(arguments)
     if isinstance(asked, Failure):
         return f"Error: {asked.failure()}."
     query = asked.unwrap()
     found: Result[str, BadInput]
     if query.session_id in ("", own_id):
-        found = yield Blocking(partial(search_history, history), query)
-    elif not has_cited(history, ledger.renderings, query.session_id):
-        return f"Error: the user has not cited session {quoted(query.session_id)}. Omit session_id for this one."
+        found = yield Blocking(partial(hosting.search_history, history), query)
+    elif not hosting.has_cited(history, query.session_id, vouched):
+        return (
+            f"Error: the user has not cited session {hosting.quoted(query.session_id)}. Omit session_id for this one."
+        )
     else:
         (session,) = yield from read_and_log(source, [Mention(query.session_id)])
         if isinstance(session, Failure):  # Its message can name a path.
-            return f"Error: session {quoted(query.session_id)} can't be read."
+            return f"Error: session {hosting.quoted(query.session_id)} can't be read."
         search = partial(search_session, query=query.query, start=query.start, offset=query.offset)
         found = yield Blocking(search, session.unwrap())
     return found.value_or(None) or f"Error: {found.failure()}."
+
+
+def list_sessions(
+    folder: str | PathLike[str], words: str = "", *, cwd: str | PathLike[str] = "."
+) -> Result[tuple[ListedSession, ...], BadInput]:
+    """List what can be cited from a folder: the sessions of the workspace `cwd` first, and then the newest.
+
+    With `words`, only those that have each word in their id, title or workspace.
+    Only the ends of a file are read, unless they give no title.
+    """
+    try:
+        root = _root(folder)
+        titles, files = _indexed_titles(root), _session_files(root)
+        found = [one for file in hosting.current_files(files) if (one := _listed(root, file, files, titles))]
+        if not found:
+            _refuse_other_tools(root)
+    except BadInput as error:
+        return Failure(error)
+    return Success(hosting.matching(found, words, os.path.abspath(os.path.expanduser(cwd))))
+
+
+def _listed(root: Path, file: SessionFile, files: list[SessionFile], titles: dict[str, str]) -> ListedSession | None:
+    try:
+        with open(os.path.join(root, *file.parts), "rb") as opened, _content_of(opened) as content:
+            status, head, tail = os.fstat(opened.fileno()), content.read(_GLANCE_BYTES), b""
+            if content is opened and status.st_size > len(head):
+                opened.seek(max(0, status.st_size - _GLANCE_BYTES))
+                tail = opened.read(_GLANCE_BYTES)
+        if file.is_subagent(head):
+            return None
+        session = file.glance(head, tail) or _read(root, file, files)
+    except (OSError, BadInput):
+        return None
+    title = hosting.title_of(session, titles.get(file.id, ""))
+    return ListedSession(file.id, title, session.cwd, status.st_mtime, str(Mention(file.id, title)))
+
+
+def _refuse_other_tools(root: Path) -> None:
+    for parts in islice(_walk(root), _MOST_FILES_TRIED):
+        try:
+            read = hosting.read_session_bytes("", read_file(path := root.joinpath(*parts), Success))
+        except BadInput:
+            continue
+        if isinstance(read, Failure) and isinstance(read.failure(), hosting.OtherTool):
+            raise BadInput(f"{str(path)!r}: {read.failure()}")
+
+
+def _read_from_folder(folder: str | PathLike[str], session_id: str) -> Session | None:
+    """Read the session that has this id, or raise `BadInput`. A file at the top of the folder is preferred."""
+    root = _root(folder)
+    at_top = [name for ending in SessionFile.ENDINGS if (name := session_id + ending) == os.path.basename(name)]
+    file = hosting.only_file([SessionFile(session_id, (name,)) for name in at_top if _is_file_in(root, root / name)])
+    files = [] if file else _session_files(root)
+    file = file or hosting.only_file([one for one in files if one.id == session_id])
+    if file is None:
+        return None
+    session = _read(root, file, files)
+    return evolve(session, label=_indexed_titles(root).get(session_id) or session.label)
+
+
+def _read(root: Path, file: SessionFile, files: list[SessionFile]) -> Session:
+    """Read a file, after the Codex rollouts that it continues. Each is used once, so a cycle ends."""
+    unread = {one.page or one.id: root.joinpath(*one.parts) for one in files if one != file}
+
+    def parse(content: bytes) -> Result[Session, BadInput]:
+        while base := hosting.base_of(hosting.first_row(content)):
+            if (path := unread.pop(str(base.get("thread_id")), None)) is None:
+                break
+            content = read_file(path, partial(hosting.inherited, base)) + content
+            if len(content) > MAX_FILE_BYTES:
+                return Failure(BadInput(f"with its history, it is {_TOO_LARGE}"))
+        return hosting.read_session_bytes(file.id, content, logs_only=file.is_nested)
+
+    return read_file(root.joinpath(*file.parts), parse)
+
+
+def _root(folder: str | PathLike[str]) -> Path:
+    if not os.path.isdir(expanded := os.path.expanduser(folder)):
+        raise BadInput(f"the session folder {os.fspath(folder)!r} does not exist")
+    return Path(expanded).resolve()
+
+
+def _is_file_in(root: Path, path: Path) -> bool:
+    """Ids are typed by users, and links can lead anywhere."""
+    return os.path.isfile(path) and path.resolve().is_relative_to(root)
+
+
+def _session_files(root: Path) -> list[SessionFile]:
+    return list(filter(None, map(SessionFile.at, _walk(root))))
+
+
+def _walk(root: Path) -> Iterator[tuple[str, ...]]:
+    """Links to folders are not followed, and a subfolder that can't be opened is passed over."""
+    unvisited: list[tuple[str, ...]] = [()]
+    while unvisited:
+        parts = unvisited.pop()
+        try:
+            entries = list(os.scandir(os.path.join(root, *parts)))
+        except OSError as error:
+            if not parts:
+                raise BadInput(f"{str(root)!r}: {error.strerror}") from None
+            continue
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                unvisited.append((*parts, entry.name))
+            elif entry.is_file(follow_symlinks=False) or _is_file_in(root, Path(entry)):
+                yield (*parts, entry.name)
+
+
+def _indexed_titles(root: Path) -> dict[str, str]:
+    with suppress(BadInput):
+        if _is_file_in(root, index := root / hosting.CODEX_INDEX):
+            return read_file(index, hosting.titles_in_index)
+    return {}
+
+
+def read_file(path: Path, parse: Callable[[bytes], Result[T, BadInput]]) -> T:
+    with naming(repr(str(path))), path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+            raise BadInput(f"the file is {_TOO_LARGE}")
+        return hosting.value_of(parse(read_stream(file)))
+
+
+def read_stream(file: BufferedReader) -> bytes:
+    """Read a MiB at a time, because neither a pipe nor compressed content has a size that can be trusted."""
+    data = BytesIO()
+    with _content_of(file) as content:
+        while data.write(content.read(1 << 20)):
+            if data.tell() > MAX_FILE_BYTES:
+                raise BadInput(f"the content is {_TOO_LARGE}")
+    return data.getvalue()
+
+
+@contextmanager
+def naming(source: str) -> Iterator[None]:
+    """Say which file a problem is in."""
+    try:
+        yield
+    except (OSError, BadInput) as error:
+        raise BadInput(f"{source}: {error.strerror if isinstance(error, OSError) else error}") from None
+
+
+@contextmanager
+def _content_of(file: BufferedReader) -> Iterator[BinaryIO]:
+    """The file itself, or what it decompresses to. A last frame that is still being written gives what it holds."""
+    if not file.peek().startswith(_ZSTANDARD_MAGIC):
+        yield file
+        return
+    import zstandard  # Few files need it.
+
+    try:
+        yield zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
+    except zstandard.ZstdError as error:
+        raise BadInput(f"the compressed data is damaged ({error})") from None

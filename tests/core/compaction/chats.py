@@ -6,11 +6,11 @@ import re
 from attrs import evolve
 
 from routefit_core import Capacity, CompactionPolicy, Ledger, Route
-from routefit_core.compaction.summaries import Summaries
+from routefit_core.compaction.views import Summaries
 from routefit_core.routing import Paused, Send, Summarise, Turn, begin
-from routefit_core.routing.offers import offer, out_of_routes
 from routefit_core.routing.state import Owner
-from routefit_core.wire.sizes import size_of
+from routefit_core.routing.transitions import offer, out_of_routes
+from routefit_core.wire.digests import size_of
 from tests.support.provider import assistant, user
 from tests.support.simulation import http_error, prompt_of, run_on, too_long
 

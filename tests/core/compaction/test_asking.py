@@ -13,7 +13,7 @@ from routefit_core.compaction.asking import (
     transcript_of,
     usable_summary,
 )
-from routefit_core.compaction.summaries import Summary
+from routefit_core.compaction.views import Summary
 from routefit_core.wire.messages import Entry, Speaker
 from routefit_core.wire.replies import Answer, Stop
 from tests.core.compaction.chats import POLICY, SUMMARY, Chat, S, completion, history, marks, talk
@@ -129,6 +129,7 @@ def test_a_summary_is_neither_far_too_short_nor_longer_than_what_it_replaces(
         *(answer(SUMMARY, stop=stop) for stop in Stop if stop is not Stop.FINISHED),
         *(answer(start + SUMMARY) for start in ("<think>", "<tool_call>", "<function=f>", "<invoke ", "<|tool_call|>")),
         *(answer(start + SUMMARY) for start in ("[TOOL_CALLS]", "<|python_tag|>", '```json\n[{"name": ', '{"tool":')),
+        *(answer(start + SUMMARY) for start in ("<transcript>", "<summary-of-the-rest>")),
         answer(SUMMARY + "<tool_call>f</tool_call>"),
     ],
 )

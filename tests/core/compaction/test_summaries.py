@@ -5,7 +5,7 @@ import json
 import pytest
 from attrs import evolve
 
-from routefit_core.compaction.summaries import MAX_SUMMARIES_BYTES, Summaries, Summary, summary_for
+from routefit_core.compaction.views import MAX_SUMMARIES_BYTES, Summaries, Summary, summary_for
 from tests.core.compaction.chats import SYSTEM, Chat, L, S
 from tests.support.provider import assistant, user
 from tests.support.simulation import prompt_of

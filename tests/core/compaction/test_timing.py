@@ -7,9 +7,9 @@ from attrs import evolve
 
 from routefit_core import BadInput, Capacity, CompactionPolicy, Reading, RoutingPolicy, summary_due
 from routefit_core.compaction.timing import Room, is_waiting, room_of
-from routefit_core.fallback.evidence import Counted, Evidence, Refused, Sketch
+from routefit_core.fallback.evidence import Counted, Evidence, Overflowed, Sketch
 from routefit_core.routing.state import Owner
-from routefit_core.wire.sizes import Size
+from routefit_core.wire.digests import Size
 from tests.core.compaction.chats import POLICY, SYSTEM, Chat, L, S, chat_round, talk
 from tests.support.provider import assistant, user
 from tests.support.simulation import draft_of, http_error
@@ -118,10 +118,10 @@ def test_the_user_s_words_get_a_tenth_of_the_window_and_at_most_a_quarter_of_at_
         (9_000, Counted(3_000), None, Room(9_000, 4)),
         (9_000, Counted(1_000), None, Room(9_000, 6)),
         (None, Counted(24_000), None, Room(None, 1)),
-        (5_000, Refused(True, excess_tokens=1_000), None, Room(5_000, 2)),
-        (None, Refused(False), None, Room(4_001, 3)),
-        (None, Refused(False), 300, Room(101, 3)),
-        (None, Refused(False, output_tokens=9), None, Room(None, 3)),
+        (5_000, Overflowed(True, excess_tokens=1_000), None, Room(5_000, 2)),
+        (None, Overflowed(False), None, Room(4_001, 3)),
+        (None, Overflowed(False), 300, Room(101, 3)),
+        (None, Overflowed(False, output_tokens=9), None, Room(None, 3)),
     ],
 )
 def test_a_route_is_sized_by_what_it_made_of_12000_bytes(limit, finding, too_many_bytes, expected):

@@ -6,9 +6,9 @@ import re
 import pytest
 
 from routefit_core import Message, Session
-from routefit_core.compaction.summaries import Summary
 from routefit_core.compaction.views import (
     WHOLE,
+    Summary,
     holds_current_results,
     kept_words,
     shortened,

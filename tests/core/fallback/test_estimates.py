@@ -102,7 +102,7 @@ def test_which_counts_are_doubtful_at_a_limit_or_at_a_power_of_two(tokens, estim
 
 def test_an_observed_limit_is_rounded_up_for_an_hour_and_a_catalog_s_is_not_used():
     def cuts_at(lookup, limit, now):
-        return cutting_limit(window_of(lookup, limit, now, RoutingPolicy()), limit, now, RoutingPolicy())
+        return cutting_limit(window_of(lookup, limit, now, RoutingPolicy()))
 
     observed = LearnedLimit(OLLAMA.key, 1_900, 0, is_stated=False)
     assert [cuts_at(Missing.CAPACITY, observed, now) for now in (3_599, 3_600)] == [2_048, None]

@@ -5,10 +5,19 @@ from hypothesis import strategies as st
 
 from routefit_core import Capacity, CompactionPolicy, Ledger, Reason, Route
 from routefit_core.errors import MAX_COUNT
-from routefit_core.fallback.evidence import Counted, Cut, Evidence, Fingerprint, LearnedLimit, Refused, Rejected, Sketch
+from routefit_core.fallback.evidence import (
+    Counted,
+    Cut,
+    Evidence,
+    Failing,
+    Fingerprint,
+    LearnedLimit,
+    Overflowed,
+    Sketch,
+)
 from routefit_core.fallback.ledger import MAX_LEDGER_BYTES
 from routefit_core.routing import Probe, Probed, Turn
-from routefit_core.wire.sizes import Size
+from routefit_core.wire.digests import Size
 from tests.support.provider import assistant, user
 from tests.support.simulation import counted, http_error, play, too_long
 from tests.support.strategies import routes, windows
@@ -32,9 +41,9 @@ evidence = st.builds(
     routes.map(lambda route: route.key),
     st.builds(Fingerprint, digests, st.integers(1, 99_999), st.booleans(), digests, windows, st.none() | sketches),
     st.builds(Counted, windows, windows, windows)
-    | st.builds(Refused, st.booleans(), st.none() | windows, windows)
+    | st.builds(Overflowed, st.booleans(), st.none() | windows, windows)
     | st.builds(Cut, windows)
-    | st.builds(Rejected, windows, st.integers(0, 16)),
+    | st.builds(Failing, windows, st.integers(0, 16)),
     times,
     st.none() | windows,
     st.booleans(),
@@ -49,7 +58,7 @@ def test_a_version_1_ledger_opens_whole():
     )
     assert ledger == Ledger(
         (
-            Evidence(SMALL.key, first, Refused(False, 512), 1798871486, passed_over=True),
+            Evidence(SMALL.key, first, Overflowed(False, 512), 1798871486, passed_over=True),
             Evidence(GPT.key, second, Counted(4321), 1798871487),
         ),
         (LearnedLimit(SMALL.key, 2048, 1798871400),),

@@ -4,7 +4,7 @@ import pytest
 
 from routefit_core import Capacity, Missing
 from routefit_core.fallback.cuts import Baseline, baseline_for, is_empty_from_a_full_window, judge_count
-from routefit_core.fallback.evidence import Counted, Cut, Evidence, Refused
+from routefit_core.fallback.evidence import Counted, Cut, Evidence, Overflowed
 from routefit_core.wire.messages import read_entry
 from routefit_core.wire.prompts import Entry, Speaker
 from routefit_core.wire.replies import Answer, Stop
@@ -61,7 +61,7 @@ def test_bytes_removed_from_the_last_message_lower_the_bound_and_bytes_added_to_
 
 def test_only_a_cut_is_built_on_by_a_request_that_merely_resembles_its_own():
     slid = [user("longer than one"), *FIRST[1:]]
-    assert [built_on(finding, slid) for finding in (Cut(100), Counted(100), Refused(True))] == [(100, 0), None, None]
+    assert [built_on(finding, slid) for finding in (Cut(100), Counted(100), Overflowed(True))] == [(100, 0), None, None]
     assert built_on(Cut(100), [user("on"), *FIRST[1:]]) is None
     assert built_on(Cut(100), [user("another conversation " * 9)]) is None
 

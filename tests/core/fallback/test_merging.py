@@ -4,7 +4,6 @@ import pytest
 
 from routefit_core import Ledger
 from routefit_core.fallback.evidence import Counted, Evidence, Fingerprint, Habits, LearnedLimit
-from routefit_core.references.citing import Rendering
 
 
 def noted(at, length=1, tokens=9):
@@ -33,12 +32,6 @@ def test_limits_are_merged_like_findings():
     old, new, other = LearnedLimit("a", 1, 5), LearnedLimit("a", 2, 6), LearnedLimit("b", 3, 5)
     assert Ledger(limits=(new, other)).merged(Ledger(), Ledger(limits=(old,))).limits == (new, other)
     assert Ledger(limits=(old, other)).merged(Ledger(), Ledger(limits=(new,))).limits == (new, other)
-
-
-def test_a_send_that_cited_nothing_keeps_what_another_cited():
-    ours, theirs = (Ledger(renderings=(Rendering(key, 1, None, 9),)) for key in "ab")
-    assert theirs.merged(Ledger(), noted(5)).renderings == theirs.renderings
-    assert noted(5).merged(Ledger(), ours).renderings == ours.renderings
 
 
 def test_a_send_keeps_another_s_note_of_a_failed_summary_unless_it_changed_that_itself():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from routefit_core import Capacity, Ledger, Missing, Reason, Route, Source, Spoilt
 from routefit_core.routing import Answered, Turn, begin, step
 from routefit_core.wire.messages import read_entry
-from routefit_core.wire.sizes import floor_tokens
+from routefit_core.wire.prompts import fewest_tokens
 from tests.support.provider import assistant, chunk, user
 from tests.support.simulation import counted, play, too_long
 
@@ -41,7 +41,7 @@ def is_cut(tokens, messages=SECOND, ledger=None, **options):
 )
 def test_the_floor_counts_only_text_that_no_server_drops(messages, pieces):
 
-    assert floor_tokens([read_entry(user("x " * (100 - pieces))), *map(read_entry, messages)]) == 90
+    assert fewest_tokens([read_entry(user("x " * (100 - pieces))), *map(read_entry, messages)]) == 90
 
 
 def test_a_count_under_the_floor_of_the_whole_request_or_of_what_was_added_is_a_cut():

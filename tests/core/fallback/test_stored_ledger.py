@@ -10,16 +10,15 @@ from routefit_core.fallback.evidence import (
     Counted,
     Cut,
     Evidence,
+    Failing,
     Fingerprint,
     Habits,
     LearnedLimit,
-    Refused,
-    Rejected,
+    Overflowed,
     Sketch,
 )
-from routefit_core.references.citing import Rendering
 from routefit_core.routing import Turn
-from routefit_core.wire.sizes import Size
+from routefit_core.wire.digests import Size
 from tests.support.provider import user
 from tests.support.simulation import play
 
@@ -47,9 +46,9 @@ def opened(document):
     ("entry", "finding"),
     [
         ({"counted": [1, 0, 2]}, Counted(1, 0, 2)),
-        ({"refused": [False, 9, 0]}, Refused(False, 9)),
+        ({"refused": [False, 9, 0]}, Overflowed(False, 9)),
         ({"cut": 7}, Cut(7)),
-        ({"rejected": [1, 0]}, Rejected()),
+        ({"rejected": [1, 0]}, Failing()),
     ],
 )
 def test_an_entry_has_one_finding_and_leaves_out_fields_at_their_default(entry, finding):
@@ -63,7 +62,6 @@ def test_every_field_of_version_3_is_read_and_written():
     document = stored(
         entry | {"reported": 8, "passed": True},
         limits=[[A, 9, 10, False, 11]],
-        cited=[[C, 0, None, 13]],
         habits=[
             {"route_key": A, "taken_at": 14, "summary_failed_at": 12, "summary_failures": 2, "output_cap": [15, 13]}
             | {"is_ollama": True, "probe_failed_at": 0, "has_rough_counts": True}
@@ -75,7 +73,6 @@ def test_every_field_of_version_3_is_read_and_written():
         (Evidence(A, fingerprint, Cut(7), 5, 8, True),),
         (LearnedLimit(A, 9, 10, False, 11),),
         (Habits(A, 14, 12, 2, (15, 13), True, 0, True),),
-        (Rendering(C, 0, None, 13),),
         (B, 16),
     )
     assert (json.loads(ledger.to_json()), opened(document).unwrap()) == (document, ledger)
@@ -84,7 +81,7 @@ def test_every_field_of_version_3_is_read_and_written():
 def test_a_version_2_ledger_opens_whole_and_its_failed_summary_counts_for_each_route():
     ledger = Ledger.from_json(VERSION_2).unwrap()
     old, new = json.loads(VERSION_2), json.loads(ledger.to_json())
-    assert [new[name] for name in ("evidence", "limits", "cited")] == [old["evidence"], old["limits"], old["cited"]]
+    assert (new["evidence"], new["limits"]) == (old["evidence"], old["limits"])
     assert ledger.habits == tuple(Habits(row["route"], 100, 1, 1) for row in old["evidence"])
     assert (new["version"], opened(new).unwrap()) == (3, ledger)
 
@@ -104,7 +101,7 @@ def test_a_version_2_ledger_still_speaks_of_the_request_that_it_was_written_for(
         stored({"cut": 7, "length": 0}),
         stored({"cut": 7, "digest": "B" * 16}),
         stored({"counted": [1, -1, 0]}),
-        stored({"cut": 7}, habits=[{"route_key": A, "taken_at": 5, "new": 1}]),
+        stored({"cut": 7}, habits=[{"route_key": A, "summary_failures": -1}]),
         stored({"cut": 7}, view=[B, -1]),
         {"version": 1, "evidence": [ENTRY | {"route": ["a", "m", None], "tokens": 1, "new": 1}]},
     ],

@@ -3,15 +3,8 @@ from attrs import evolve
 from returns.result import Failure, Success
 
 from routefit_core import BadInput, BudgetPolicy, Explicit, Ledger, Message, Missing, Route, Session, render_references
-from routefit_core.references.citing import (
-    Rendering,
-    entering_positions,
-    find_citations,
-    has_cited,
-    newest_position,
-    session_key,
-)
-from routefit_core.routing import Answered, Loaded, Read, Turn, begin, step
+from routefit_core.references.citing import entering_positions, find_citations, has_cited, newest_position
+from routefit_core.routing import Loaded, Read, Turn, begin, step
 from routefit_core.routing.state import Mentions
 from routefit_core.wire.frames import BLOCK_CLOSING, BLOCK_OPENING, framed_summary, without_blocks
 from tests.support.provider import assistant, user
@@ -22,15 +15,15 @@ SYSTEM, TOOL = {"role": "system", "content": B}, {"role": "tool", "content": B}
 CALL, RESULT = assistant(None) | {"tool_calls": [{"id": "1"}]}, {"type": "tool_result", "content": B}
 TALK = Session("a", [Message("user", "one " * 99), Message("assistant", "two " * 99)], captured_through=1)
 BLOCK = render_references([TALK], Explicit(500)).unwrap().block
-SERVED_B = [Rendering(session_key("b"), 1, None, 9)]
+WITHDRAWN = "@[](withdrawn:a)"
 
 
-def cited(messages, renderings=()):
+def cited(messages):
     """Each citation's position and ids. New ones are in capitals."""
     prompt = prompt_of({"messages": messages})
     return " ".join(
         f"{one.position}{mention.session_id.upper() if one.is_new else mention.session_id}"
-        for one in find_citations(prompt, entering_positions(prompt), renderings)
+        for one in find_citations(prompt, entering_positions(prompt))
         for mention in one.mentions
     )
 
@@ -52,21 +45,39 @@ def cited(messages, renderings=()):
         ([user(f"{BLOCK}\n\n{A}"), assistant(BLOCK), user(A)], "2A"),
         ([user(f"{BLOCK_OPENING} is what? {A} And {BLOCK_CLOSING}?")], "0A"),
         ([user("Q"), CALL, TOOL, user(B), assistant(), user(A), assistant(), user("Q")], "5a"),
+        ([user(A), assistant(), user(f"{WITHDRAWN} {B}")], "2B"),
+        ([user(WITHDRAWN), assistant(), user(A)], "2A"),
     ],
 )
 def test_only_what_the_user_typed_cites_and_only_while_its_block_is_missing(messages, expected):
     assert cited(messages) == expected
 
 
-def test_a_message_after_a_tool_call_is_rendered_again_only_if_nothing_else_can_have_cited_its_session():
+def test_a_message_after_a_tool_call_cites_only_while_it_enters():
     doubtful = [user("Q"), CALL, TOOL, user(B), assistant(), user("Q")]
-    assert cited(doubtful, SERVED_B) == "3b"
-    assert cited([user(B), *doubtful[1:]], SERVED_B) == "0b"
-    assert cited([user(framed_summary("S")), *doubtful], SERVED_B) == ""
+    assert (cited(doubtful), cited([user(B), *doubtful[1:]])) == ("", "0b")
     prompt = prompt_of({"messages": doubtful[:4]})
     assert [newest_position(prompt, is_from_the_user=is_sure) for is_sure in (True, False)] == [[3], []]
-    assert [has_cited(prompt, renderings, "b") for renderings in ((), SERVED_B)] == [False, True]
-    assert has_cited(prompt_of({"input": B}), (), "b")
+
+
+@pytest.mark.parametrize(
+    ("messages", "vouched", "expected"),
+    [
+        ([user(A)], [], True),
+        ([user(B)], ["b"], False),
+        ([user(f"{BLOCK}\n\nQ")], [], True),
+        ([user("Q"), assistant(f"{BLOCK} {A}")], [], False),
+        ([user("Q"), CALL, TOOL | {"content": f"{BLOCK} {A}"}], [], False),
+        ([user("Q"), CALL, TOOL, user(f"{BLOCK} {A}")], [], False),
+        ([user("Q"), CALL, TOOL, user(f"{BLOCK} {A}")], ["a"], True),
+        ([user("Q"), CALL, TOOL, user(f"{BLOCK} {A}")], None, True),
+        ([user(f"{BLOCK} {A}"), assistant(), user(WITHDRAWN)], ["a"], False),
+        ([user(WITHDRAWN), CALL, TOOL, user(A)], ["a"], False),
+        ([user(WITHDRAWN), assistant(), user(A)], [], True),
+    ],
+)
+def test_a_session_is_open_to_the_tool_if_the_user_cited_it_and_it_was_not_withdrawn(messages, vouched, expected):
+    assert has_cited(prompt_of({"messages": messages}), "a", vouched) is expected
 
 
 def test_only_a_real_block_is_removed():
@@ -75,28 +86,18 @@ def test_only_a_real_block_is_removed():
     assert without_blocks(f"{BLOCK_OPENING} {BLOCK}\n\nQ {BLOCK_CLOSING}") == f"{BLOCK_OPENING} Q {BLOCK_CLOSING}"
 
 
-def send(messages, read, ledger=Ledger(), **options):  # noqa: B008
+def send(messages, read, **options):
     turn = Turn((Route("a", "m"),), {"messages": messages}, 0, mentions=Mentions.READ, **options)
-    state = step(begin(turn, ledger), Missing.CAPACITY)
+    state = step(begin(turn, Ledger()), Missing.CAPACITY)
     state = step(state, Loaded(read)) if isinstance(state.action, Read) else state
-    return state.action.request["messages"], Ledger.from_json(step(state, Answered({})).ledger.to_json()).unwrap()
+    return state.action.request["messages"]
 
 
-def test_an_earlier_mention_gets_the_text_that_it_had_and_never_fails_the_turn():
-    first, ledger = send([user(A)], [Success(TALK)], budget=BudgetPolicy(max_bytes=500))
-    grown = evolve(TALK, messages=[*TALK.messages, Message("user", "three")], captured_through=2)
+def test_an_earlier_mention_is_rendered_as_a_new_one_is_and_never_fails_the_turn():
     later = [user(A), assistant(), user("Q")]
-    assert send(later, [Success(grown)], ledger)[0][0] == first[0]
-    assert "three" in send([*later[:2], user(A)], [Success(grown)], ledger)[0][2]["content"]
-    assert send(later, [Failure(BadInput())])[0] == send(later, [], own_id="a")[0] == later
-    assert send(later, [Success(TALK)], budget=BudgetPolicy(max_bytes=9))[0] == later
-
-
-def test_the_ledger_remembers_only_the_latest_renderings():
-    ledger = Ledger()
-    for name in "abcdeb":
-        ledger = send([user(f"@[](session:{name})")], [Success(evolve(TALK, id=name))], ledger)[1]
-    assert [one.session_key for one in ledger.renderings] == list(map(session_key, "cdeb"))
+    assert send(later, [Success(TALK)])[0] == send([user(A)], [Success(TALK)])[0] != user(A)
+    assert send(later, [Failure(BadInput())]) == send(later, [], own_id="a") == later
+    assert send(later, [Success(TALK)], budget=BudgetPolicy(max_bytes=9)) == later
 
 
 def test_a_long_title_does_not_take_the_conversation_s_room():

@@ -3,9 +3,9 @@
 import pytest
 from returns.result import Failure, Success
 
-from routefit_core import BadInput, Capacity, Ledger, LookupFailed, Mention, Message, Missing, Route, Session
+from routefit_core import BadInput, Ledger, LookupFailed, Mention, Message, Missing, Route, Session
 from routefit_core.references.block import excerpts_of
-from routefit_core.references.citing import Citation, Rendering, has_cited, newest_position, session_key
+from routefit_core.references.citing import Citation, newest_position
 from routefit_core.references.fitting import whole
 from routefit_core.routing import Answered, Loaded, Read, Turn, begin, step
 from routefit_core.routing.state import Mentions
@@ -19,19 +19,15 @@ CALL, TOOL = assistant(None) | {"tool_calls": [{"id": "1"}]}, {"role": "tool", "
 TALK = Session("a", [Message("user", "one")])
 
 
-def played(messages, known=None, ledger=Ledger(), mentions=Mentions.READ, **options):  # noqa: B008
+def played(messages, known=None, mentions=Mentions.READ, **options):
     turn = Turn((S, L), {"messages": messages}, 0, mentions=mentions, **options)
-    return play(turn, lambda _: {}, known, ledger, [TALK])
+    return play(turn, lambda _: {}, known, Ledger(), [TALK])
 
 
 def blocks(messages, **options):
     """The ids in each message's block."""
     sent = sends(played(messages, **options)[1])[0]
     return ["".join(ids_in_blocks(message["content"] or "")) for message in sent.request["messages"]]
-
-
-def served(*names):
-    return tuple(Rendering(session_key(name), 1, None, 999) for name in names)
 
 
 @pytest.mark.parametrize(
@@ -75,25 +71,9 @@ def test_only_a_new_citation_waits_on_the_route_s_window():
     assert [sends(played([*earlier, user(text)], known)[1])[0].route for text in ("Q", B)] == [S, L]
 
 
-def test_a_session_that_is_cited_again_is_sized_anew():
-    state, _ = played([user(A)], {S: Capacity(2_000)}, Ledger(renderings=served("a")))
-    assert state.action.result.unwrap().references.max_bytes == 4_800
-
-
-def test_earlier_sessions_that_are_unreadable_or_withheld_are_passed_by():
-    withheld = Rendering(session_key("b"), 0, None, 1)
-    earlier = Citation(0, tuple(map(Mention, "abc")), is_new=False)
-    read = [Failure(BadInput()), Success(TALK), Success(TALK)]
-    assert list(excerpts_of([earlier], read, [withheld]).unwrap()) == ["c"]
-    assert blocks([user(f"{A} {B}"), assistant(), user("Q")], ledger=Ledger(renderings=(withheld,)))[0] == "a"
-    prompt = prompt_of({"input": B})
-    assert [has_cited(prompt, [withheld], "b"), has_cited(prompt, (), "a")] == [False, False]
-
-
-def test_of_two_doubtful_mentions_of_a_served_session_only_the_first_cites():
-    doubtful = [CALL, TOOL, user(B)]
-    found = blocks([user("Q"), *doubtful, *doubtful, assistant(), user("Q")], ledger=Ledger(renderings=served("b")))
-    assert [at for at, ids in enumerate(found) if ids] == [3]
+def test_earlier_sessions_that_are_unreadable_are_passed_by():
+    earlier = Citation(0, tuple(map(Mention, "ab")), is_new=False)
+    assert list(excerpts_of([earlier], [Failure(BadInput()), Success(TALK)]).unwrap()) == ["b"]
 
 
 @pytest.mark.parametrize(
@@ -116,10 +96,6 @@ def test_a_title_and_a_folder_at_their_limits_stay_whole_and_empty_messages_have
     assert (excerpt.session.label, excerpt.session.cwd) == ("t" * 200, "c" * 400)
     assert [message.text for message in excerpt.session.messages] == ["x"]
     assert (excerpt.total_messages, list(excerpt.numbers)) == (1, [1])
-
-
-def test_an_id_with_a_lone_surrogate_has_a_key_of_its_own():
-    assert session_key("\ud800") != session_key("\ud801")
 
 
 def test_a_refit_starts_from_the_largest_snapshot_that_was_sent():

@@ -16,20 +16,19 @@ from routefit_core import (
     reference_budget,
 )
 from routefit_core.references.block import render_citations
-from routefit_core.references.citing import entering_positions, find_citations, has_cited, session_key
+from routefit_core.references.citing import entering_positions, find_citations, has_cited
 from routefit_core.references.fitting import whole
 from routefit_core.references.staging import (
     LARGEST_WINDOW,
-    left_over,
+    after_a_stopped_run,
     stage_position,
     staged,
     unstaged,
     with_served_blocks,
-    withheld,
 )
 from routefit_core.routing import Read, Turn
-from routefit_core.routing.offers import staged_for, windows_of
 from routefit_core.routing.state import Mentions
+from routefit_core.routing.transitions import staged_for, windows_of
 from routefit_core.wire.frames import BLOCK_WARNING, STAGE_OPENING, framed_summary, ids_in_blocks
 from tests.support.provider import assistant, user
 from tests.support.simulation import play, prompt_of, sends
@@ -52,7 +51,7 @@ def stage(*messages, session=TALK, policy=POLICY):
     prompt = chat(*messages)
     excerpts = {name: whole(evolve(session, id=name)) for name in "ab"}
     citations = find_citations(prompt, entering_positions(prompt))
-    placed = render_citations(citations, excerpts, LARGEST_WINDOW, policy, ()).unwrap()
+    placed = render_citations(citations, excerpts, LARGEST_WINDOW, policy).unwrap()
     return staged(prompt, placed), placed
 
 
@@ -103,13 +102,13 @@ def test_staged_text_in_the_assistant_s_role_is_only_text():
 
 def test_a_block_that_was_served_earlier_stays_when_staged_text_is_taken_out():
     prompt, placed = stage(user(A))
-    earlier = with_served_blocks(prompt, placed, ()).messages[0]["content"]
+    earlier = with_served_blocks(prompt, placed).messages[0]["content"]
     assert unstaged(stage(user(f"{earlier} {B}"))[0]).prompt.messages == (user(f"{earlier} {B}"),)
 
 
 def test_the_history_stores_each_served_block_in_the_message_that_cites_it():
     prompt, placed = stage(user(A), assistant(), user(B))
-    assert [ids_in_blocks(one["content"]) for one in with_served_blocks(prompt, placed[1:], ()).messages] == [
+    assert [ids_in_blocks(one["content"]) for one in with_served_blocks(prompt, placed[1:]).messages] == [
         [],
         [],
         ["b"],
@@ -148,18 +147,19 @@ def test_numbers_that_a_guard_removed_or_lengthened_are_counted_anew():
         assert (excerpt.total_messages, excerpt.numbers, excerpt.session.captured_through) == (2, (1, 2), None)
 
 
-def test_only_the_new_citations_of_a_turn_that_a_guard_stopped_are_withheld():
-    prompt, _ = stage(user(A), assistant(), user(B))
-    renderings = withheld(prompt, ())
-    assert [one.session_key for one in renderings] == [session_key("b")]
-    assert [has_cited(unstaged(prompt).prompt, renderings, name) for name in "ab"] == [True, False]
+def test_a_guard_withdraws_what_its_run_staged_and_no_later_mention():
+    history = chat(*stage(user(A), assistant(), user(B))[0].messages, user(B))
+    after = after_a_stopped_run(history, reached_a_model=False)
+    assert after.messages == (user("@[](withdrawn:a)"), assistant(), user("@[](withdrawn:b)"), user(B))
+    assert [has_cited(after, name, ()) for name in "ab"] == [False, True]
+    assert after_a_stopped_run(after, reached_a_model=False) is after
 
 
 def test_staged_text_shrinks_to_the_most_that_any_route_gets():
     prompt, _ = stage(user(A))
 
     def shrunk(lookups):
-        return staged_for(prompt, windows_of(lookups, Ledger(), 0, RoutingPolicy()), Ledger(), POLICY)
+        return staged_for(prompt, windows_of(lookups, Ledger(), 0, RoutingPolicy()), POLICY)
 
     smaller, (placed,) = shrunk({S: Capacity(2_000), L: Capacity(1_000)})
     assert placed.references.max_bytes == 4_800 and 3_000 < len(smaller.entries[0].text) < 5_500
@@ -179,7 +179,7 @@ def test_the_newest_staged_text_is_found_in_any_part_of_a_message():
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "reached_a_model", "is_withheld"),
+    ("before", "after", "reached_a_model", "is_withdrawn"),
     [
         ([user(A)], [assistant()], True, False),
         ([user(A)], [], False, True),
@@ -188,12 +188,11 @@ def test_the_newest_staged_text_is_found_in_any_part_of_a_message():
         ([user(A), user("Again.")], [], None, True),
     ],
 )
-def test_staged_text_that_a_run_left_behind_is_withheld_after_a_guard_and_not_after_an_outage(
-    before, after, reached_a_model, is_withheld
+def test_staged_text_that_a_run_left_behind_is_withdrawn_after_a_guard_and_not_after_an_outage(
+    before, after, reached_a_model, is_withdrawn
 ):
     history = chat(*stage(*before)[0].messages, *after)
-    renderings = left_over(history, len(before) - 1, (), reached_a_model=reached_a_model)
-    assert has_cited(unstaged(history).prompt, renderings, "a") is not is_withheld
+    assert has_cited(after_a_stopped_run(history, reached_a_model=reached_a_model), "a", ()) is not is_withdrawn
 
 
 def test_an_empty_session_is_still_empty_after_the_stage():
@@ -214,4 +213,4 @@ def test_a_session_keeps_its_length_when_a_guard_empties_its_last_message():
 def test_a_first_try_is_known_by_a_mention_in_any_part_of_its_message():
     (message,) = stage(user(A))[0].messages
     parts = user([{"type": "text", "text": text} for text in (message["content"], "Q")])
-    assert left_over(chat(parts), 0, (), reached_a_model=None) == ()
+    assert has_cited(after_a_stopped_run(chat(parts), reached_a_model=None), "a", ())

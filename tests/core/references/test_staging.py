@@ -22,12 +22,13 @@ TYPED = "See @[](session:a)."
 def staged_and_placed(session, max_bytes):
     prompt, policy = prompt_of({"messages": [user(TYPED)]}), BudgetPolicy(max_bytes=max_bytes)
     excerpts = {"a": whole(evolve(session, id="a"))}
-    placed = render_citations(find_citations(prompt, [0]), excerpts, Missing.CAPACITY, policy, ()).value_or(())
+    placed = render_citations(find_citations(prompt, [0]), excerpts, Missing.CAPACITY, policy).value_or(())
     return staged(prompt, placed), placed
 
 
 def rendered(prompt, max_bytes):
-    return unstaged(prompt).rendered(Missing.CAPACITY, BudgetPolicy(max_bytes=max_bytes), ()).unwrap()
+    left, policy = unstaged(prompt), BudgetPolicy(max_bytes=max_bytes)
+    return render_citations(left.citations(), left.excerpts, Missing.CAPACITY, policy).unwrap()
 
 
 @given(sessions, st.integers(300, 30_000))
@@ -35,7 +36,7 @@ def test_staged_text_that_no_guard_touches_gives_the_same_block(session, max_byt
     prompt, placed = staged_and_placed(session, max_bytes)
     assert unstaged(prompt).prompt.messages == (user(TYPED),) == (user(without_blocks(prompt.entries[0].text)),)
     assert [one.references.block for one in rendered(prompt, max_bytes)] == [one.references.block for one in placed]
-    assert with_served_blocks(prompt, placed, ()).messages == (
+    assert with_served_blocks(prompt, placed).messages == (
         user("\n\n".join([*(one.references.block for one in placed), TYPED])),
     )
 

@@ -4,7 +4,7 @@ import pytest
 
 from routefit_core import Message, read_session
 from routefit_core.sessions.reading import read_session_bytes
-from routefit_core.wire import documents
+from routefit_core.wire import shapes
 
 
 def said(rows):
@@ -83,7 +83,7 @@ def test_a_damaged_log_or_another_tool_s_is_named(rows, cause):
 
 @pytest.mark.parametrize("piece_bytes", [1, 7, 1 << 18])
 def test_a_log_is_read_up_to_its_last_whole_line_wherever_it_is_cut(piece_bytes, monkeypatch):
-    monkeypatch.setattr(documents, "_PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(shapes, "_PIECE_BYTES", piece_bytes)
     whole = "".join(map(json.dumps, OPENING)).encode() + b"\n"
     last = json.dumps(row("user", "b", "a", "é😀\x00\\", cost=-1.5e-7), ensure_ascii=False).encode()
     for cut in range(len(last)):

@@ -60,7 +60,7 @@ OVERFLOWS = [
     ("输入长度超过模型限制", None, None),
     (f"{TOO_LONG}; then: prompt is too long: 9000 tokens > 4096 maximum", 9000, None),
     ("prompt is too long: 0 tokens > 0 maximum", None, None),
-    ("Rejected: prompt 9000 > 8192 maximum context length.", 9000, 8192),
+    ("Failing: prompt 9000 > 8192 maximum context length.", 9000, 8192),
     ("The number of prompt tokens should be at most 8192, but got 9000.", 9000, 8192),
     ("The tokens in the request exceed the model's allowance", None, None),
     ("Error: max tokens of 8192 exceeded.", None, 8192),

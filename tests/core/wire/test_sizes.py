@@ -3,8 +3,9 @@
 import pytest
 from attrs import astuple
 
+from routefit_core.wire.digests import size_of
 from routefit_core.wire.messages import read_entry
-from routefit_core.wire.sizes import floor_tokens, size_of, system_entries, utf8_bytes
+from routefit_core.wire.prompts import fewest_tokens, system_entries, utf8_bytes
 from tests.support.provider import assistant, user
 from tests.support.simulation import prompt_of
 
@@ -37,7 +38,7 @@ def test_a_lone_surrogate_takes_three_bytes():
     "settings", [{"system": TEN}, {"instructions": TEN}, {"system": [{"type": "text", "text": "word " * 5}] * 2}]
 )
 def test_system_text_that_is_a_setting_has_a_floor_too(settings):
-    assert floor_tokens(system_entries(prompt_of({"messages": [user("")], **settings}).settings)) == 9
+    assert fewest_tokens(system_entries(prompt_of({"messages": [user("")], **settings}).settings)) == 9
 
 
 @pytest.mark.parametrize(
@@ -45,8 +46,8 @@ def test_system_text_that_is_a_setting_has_a_floor_too(settings):
     [("\u3400" * 3, 1), ("\u9fff" * 4, 2), ("a中b", 3), ("aXb", 1), ("X" * 9, 1), ("(a", 1), ("(1", 2), ("a!?", 2)],
 )
 def test_a_piece_is_a_word_up_to_three_chinese_characters_or_punctuation_that_no_letter_follows(text, pieces):
-    assert floor_tokens([read_entry(user(f"{text} " * 10))]) == 9 * pieces
+    assert fewest_tokens([read_entry(user(f"{text} " * 10))]) == 9 * pieces
 
 
 def test_a_system_message_is_not_the_user_speaking_again():
-    assert floor_tokens([read_entry(assistant(TEN)), read_entry({"role": "system", "content": TEN})]) == 9
+    assert fewest_tokens([read_entry(assistant(TEN)), read_entry({"role": "system", "content": TEN})]) == 9

@@ -6,13 +6,12 @@ import pytest
 
 from routefit_core import Route
 from routefit_core.compaction.asking import summary_request, transcript_of, usable_summary
-from routefit_core.compaction.summaries import Summary
-from routefit_core.compaction.views import WHOLE, standing_messages, summary_lengths, view_of
+from routefit_core.compaction.views import WHOLE, Summary, standing_messages, summary_lengths, view_of
 from routefit_core.references.search import read_arguments, search_history
+from routefit_core.wire.digests import size_of
 from routefit_core.wire.messages import without_bound_thinking
 from routefit_core.wire.prompts import read_request, read_settings
 from routefit_core.wire.replies import Stop, read_response, read_whole_stream
-from routefit_core.wire.sizes import size_of
 from routefit_core.wire.summary_rules import for_summary
 from tests.support.provider import assistant, chunk, user
 

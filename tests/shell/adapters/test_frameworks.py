@@ -278,7 +278,6 @@ def test_a_front_end_that_resends_what_was_typed_gets_the_same_block_each_time(f
     host = framework(chain(provider, "large"), mode, sessions=sessions)
     host.say(CITING)
     for _ in range(2):
-        sessions["old"].append(user("a later note"))
         host.rewrite_first(CITING)
         host.say("and then?")
     first, *later = (request["messages"][0] for request in provider.requests)

@@ -256,3 +256,20 @@ def test_a_citation_and_a_compaction_in_one_step_are_both_stored(provider):
     first, _, citing, answer = host.history()
     assert (first.content, citing.content) == ("x" * 3_700, provider.requests[-1]["messages"][-1]["content"])
     assert ("ZEBRA" in citing.content, "routefit_summaries" in answer.response_metadata) == (True, True)
+
+
+def test_a_subclass_with_a_constructor_of_its_own_still_cites(provider):
+    class Ours(RouteFitMiddleware):
+        def __init__(self):
+            super().__init__(sessions=PRIVATE)
+
+    say(create_agent(models(provider)[0], middleware=[Ours()]), CITING)
+    assert "ZEBRA" in str(provider.requests)
+
+
+def test_the_session_tool_reads_what_the_user_cited_right_after_a_tool_call(provider):
+    fit, provider.arguments = RouteFitMiddleware(sessions=PRIVATE), {"session_id": "old"}
+    agent = create_agent(models(provider)[1], [fit.session_tool], middleware=[fit])
+    call = AIMessage("", tool_calls=[{"id": "0", "name": "Answer", "args": {}}])
+    agent.invoke({"messages": [("user", "Q"), call, ToolMessage("ok", tool_call_id="0"), f"{CITING}, use the tool"]})
+    assert "ZEBRA" in provider.requests[-1]["messages"][-1]["content"]

@@ -13,7 +13,7 @@ from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
 from routefit.langchain import RouteFitMiddleware, route_of
-from routefit.langchain.step import error_for
+from routefit.langchain.translation import error_for
 from routefit_core import Capacity, Failed, Remedy, read_refusal
 from tests.support.frameworks import LangChain, thread
 from tests.support.provider import SMALL, user
@@ -48,7 +48,7 @@ def answers(provider, guards, texts, *, is_one_process):
         (answering, False, ["blocked", "ok", "ok", "ok"]),
     ],
 )
-def test_a_citation_that_a_guard_stopped_is_withheld_and_the_thread_goes_on(provider, guard, is_one_process, expected):
+def test_a_citation_that_a_guard_stopped_is_withdrawn_and_the_thread_goes_on(provider, guard, is_one_process, expected):
     assert answers(provider, [guard], [CITING, "a", "b", "c"], is_one_process=is_one_process) == expected
     assert ADDRESS not in str(provider.requests)
 

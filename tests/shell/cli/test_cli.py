@@ -8,12 +8,12 @@ import pytest
 import zstandard
 
 from routefit.cli.commands import main
-from routefit.services.files import MAX_FILE_BYTES
+from routefit.services.sources import MAX_FILE_BYTES
 from tests.support.provider import assistant, user
 
 TALK = [user("héllo 中 😀"), assistant("line\u2028two")]
 LINES = "".join(json.dumps(message, ensure_ascii=False) + "\n" for message in TALK)
-COMMAND = [sys.executable, "-c", "import sys, routefit.cli; sys.exit(routefit.cli.main())"]
+COMMAND = [sys.executable, "-c", "import sys; from routefit.cli.commands import main; sys.exit(main())"]
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs a POSIX terminal or pipe")
 
 

@@ -14,13 +14,13 @@ def test_the_built_in_catalog_is_what_a_real_import_gives():
     assert built_in_catalog() == read_genai_prices(providers)
 
 
-def test_loading_the_catalog_imports_nothing_of_genai_prices_and_leaves_it_usable():
+def test_genai_prices_is_imported_only_when_the_catalog_is_needed_and_stays_usable():
     program = """
 import sys
 from routefit.services.capacity import built_in_catalog
 
-assert built_in_catalog()
 assert not [name for name in sys.modules if name.startswith(("genai_prices", "pydantic"))]
+assert built_in_catalog()
 import genai_prices
 
 assert genai_prices.calc_price(genai_prices.Usage(input_tokens=1_000), "gpt-4o").total_price > 0

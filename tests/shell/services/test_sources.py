@@ -9,7 +9,7 @@ import pytest
 from zstandard import ZstdCompressor
 
 from routefit import ReferencePreparer, list_sessions
-from routefit.services import files as folders
+from routefit.services import sources
 from routefit_core import find_mentions
 from tests.support.provider import user
 
@@ -166,7 +166,7 @@ def test_a_codex_history_that_is_outside_circular_changed_or_too_large_is_refuse
     (folder / rollout(1, 9)).symlink_to(tmp_path / "outside")
     assert all("out of reach" in cite(folder, uuid(number)) for number in (2, 3, 4))
     assert "cut short or changed" in cite(folder, uuid(5))
-    monkeypatch.setattr(folders, "MAX_FILE_BYTES", len(first))
+    monkeypatch.setattr(sources, "MAX_FILE_BYTES", len(first))
     assert "larger than the limit" in cite(folder, uuid(6))
 
 

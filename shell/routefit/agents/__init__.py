@@ -1,1 +1,0 @@
-"""Agent identity: which route an agent's step runs on, and references sized for it."""
