@@ -6,7 +6,9 @@ from importlib import import_module
 
 from tests.support.offline import keep_peers_offline
 
-PARTS = ["routing", "startup", "fitting", "adapters", "streams", "sessions", "growth", "budgets", "decisions"]
+COUNTING = ["compaction", "cuts", "recall", "decisions", "budgets"]
+TIMING = ["routing", "adapters", "startup", "streams", "fitting", "sessions", "growth"]
+PARTS = COUNTING + TIMING
 
 names = sys.argv[1:] or PARTS
 if not set(names) <= set(PARTS):

@@ -18,7 +18,7 @@ from routefit_core import (
     search_session,
 )
 from tests.benchmarks.timing import median_ms, table
-from tests.support.provider import assistant, chunk, user
+from tests.support.provider import SUMMARY, assistant, chunk, user
 from tests.support.texts import chat, text
 
 CITING = " @[a](session:a)"
@@ -45,7 +45,7 @@ def model(window):
         tokens = sum(len(message["content"]) for message in request["messages"]) // 5
         if tokens > window:
             return {"error": f"prompt is too long: {tokens} tokens > {window} maximum"}
-        return {"choices": [{"message": assistant("Noted.")}], "usage": {"prompt_tokens": tokens}}
+        return {"choices": [{"message": assistant(SUMMARY)}], "usage": {"prompt_tokens": tokens}}
 
     return send
 
@@ -64,18 +64,18 @@ def nearly_full(scale):
 
 
 def far_too_long(scale):
-    return Router({ROUTE: model(8_192)}, catalog=False, compact=True), None, pages(scale)
+    return Router({ROUTE: model(32_768 * scale)}, catalog=False, compact=True), None, pages(scale)
 
 
 def compact(given):
     router, ledger, messages = given
-    assert router.conversation(ledger=ledger).send({"messages": messages}).unwrap().compaction
+    assert router.conversation(ledger=ledger).send({"messages": messages}).unwrap().compaction.messages
 
 
 # A name, a function, and how to make its input at a scale of 1 or 10.
 CASES = [
     ("a step that summarises 400 KB in one call", compact, nearly_full),
-    ("a step that summarises 400 KB in pieces, for a window of 8,192", compact, far_too_long),
+    ("a step that summarises 400 KB in pieces, for a window of 40% of that", compact, far_too_long),
     ("a first step, whose cut check scans all 400 KB", first_step, pages),
     ("the same on Ollama, with its estimate", partial(first_step, route=Route("ollama", "small")), pages),
     ("searching a 1 MB session for a missing word", lambda session: search_session(session, "port").unwrap(), saved),

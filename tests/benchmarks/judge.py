@@ -3,6 +3,8 @@
 from collections import Counter
 from itertools import groupby
 
+from tests.benchmarks.wire import text_of
+
 MEASURES = {
     "cut": "Cut answers",
     "lost": "Lost turns",
@@ -16,6 +18,7 @@ def score(say, turns, small, large, tokenizer):
     found, history = Counter(), []
     for turn in turns:
         small.calls, large.calls, small.is_down = [], [], turn.is_small_down
+        small.said = large.said = turn.said
         history = history[-turn.keep :] if turn.keep else history
         try:
             history, answer_id = say(history, turn)
@@ -40,8 +43,3 @@ def whole_tokens(call, tokenizer):
     """What the request takes on the small model. Ollama joins neighbours of one role, and that is no cut."""
     runs = groupby(call.messages, key=lambda message: message["role"])
     return tokenizer.count([{"role": role, "content": "\n\n".join(map(text_of, run))} for role, run in runs])
-
-
-def text_of(message):
-    content = message["content"]
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)

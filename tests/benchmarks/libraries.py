@@ -40,7 +40,7 @@ def with_router(*chain, declared=False, compact=False):
 
     def say(history, turn):
         served = chat.send({"messages": prompt(history, turn)}).unwrap()
-        return [*served.request["messages"][1:], assistant()], served.response.id
+        return [*served.history[1:], assistant()], served.response.id
 
     return say
 
@@ -126,8 +126,6 @@ COMPACTING = {
     "routefit, compacting": partial(with_router, compact=True),
     "routefit, compacting, told": partial(with_router, compact=True, declared=True),
     "LangChain + routefit, compacting": partial(with_langchain, fit=True, compact=True),
-    "routefit, not compacting": with_router,
-    "LiteLLM, told": with_litellm,
     "LangChain's summariser, told": partial(with_langchain, compact=True, declared=True),
     "LangChain's summariser on large, told": partial(
         with_langchain, compact=True, declared=True, large_summarises=True

@@ -9,7 +9,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from attrs import frozen
 
+from tests.benchmarks.wire import record, text_of
 from tests.support.llama import Ollama
+
+SUMMARY = "The user wrote about stale caches and worker logs. " * 9
 
 
 @frozen
@@ -24,15 +27,22 @@ class Call:
 
 
 class Proxy:
+    """The tiny models say only "ok", so a request that does not end with `said` gets a summary put in its answer."""
+
     def __init__(self, server):
         self.model, self.window, self.root = server.model, server.window, server.root
         self.is_ollama = isinstance(server, Ollama)
-        self.calls, self.is_down = [], False
+        self.calls, self.is_down, self.said = [], False, ""
         proxy = self
 
         class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                self.answer(*fetch(proxy.root + self.path))
+
             def do_POST(self):
-                status, reply = proxy.forward(self.path, self.rfile.read(int(self.headers["content-length"])))
+                self.answer(*proxy.forward(self.path, self.rfile.read(int(self.headers["content-length"]))))
+
+            def answer(self, status, reply):
                 self.send_response(status)
                 self.send_header("content-type", "application/json")
                 self.end_headers()
@@ -45,11 +55,15 @@ class Proxy:
         self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
 
     def forward(self, path, body):
-        status, reply = (503, {"error": {"message": "Unavailable."}}) if self.is_down else post(self.root + path, body)
+        status, reply = (503, {"error": {"message": "Unavailable."}}) if self.is_down else fetch(self.root + path, body)
+        request = json.loads(body)
+        if request.get("_debug_render_only"):  # Ollama evaluates nothing for a probe, so it is no call.
+            return status, reply
+        if status == 200 and not (last := text_of(request["messages"][-1])).endswith(self.said):
+            reply["choices"][0]["message"]["content"] = record(SUMMARY, last)
         usage, call_id = reply.get("usage", {}), uuid.uuid4().hex
         cached_tokens = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
-        messages = json.loads(body)["messages"]
-        self.calls.append(Call(call_id, messages, status, usage.get("prompt_tokens", 0), cached_tokens))
+        self.calls.append(Call(call_id, request["messages"], status, usage.get("prompt_tokens", 0), cached_tokens))
         return status, reply | {"id": call_id} if status == 200 else reply
 
     def __enter__(self):
@@ -61,7 +75,7 @@ class Proxy:
         self._server.server_close()
 
 
-def post(url, body):
+def fetch(url, body=None):
     try:
         with urllib.request.urlopen(urllib.request.Request(url, body, {"content-type": "application/json"})) as reply:
             return reply.status, json.load(reply)

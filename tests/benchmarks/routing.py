@@ -7,17 +7,19 @@ import litellm
 from openai.types.chat import ChatCompletion, ChatCompletionMessage
 
 from routefit import Router
-from routefit_core import Capacity, Route
+from routefit_core import Capacity, CompactionPolicy, Route
 from tests.benchmarks.timing import median_ms, medians, table
-from tests.support.provider import assistant, chunk, user
+from tests.support.provider import SUMMARY, assistant, chunk, user
 from tests.support.texts import chat
 
 MODELS = ["hosted_vllm/small", "openai/gpt-4o", "anthropic/claude-sonnet-4-5"]
 WINDOW, ROUNDS = 4_000_000, 15
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 40_000, "detail": "low"}}
 SHAPES = ["text with a clock", "Chinese", "tool calls", "content blocks", "images", "SDK objects"]
+SUMMARISED = "text with a summary in place"
 CASES = [
     *(("text", "send", tokens) for tokens in (1_000, 100_000, 1_000_000)),
+    (SUMMARISED, "send", 1_000_000),
     *(("text", way, 100_000) for way in ("asend", "stream")),
     *((shape, "send", 100_000) for shape in SHAPES),
 ]
@@ -96,6 +98,26 @@ def routefit_step(turns, tokens, way):
     return step
 
 
+def summarised_step(turns):
+    """The summary is written beforehand, so each step reads the whole history and sends a short view."""
+
+    def send(_, request):
+        tokens = sum(len(message["content"]) // 4 + 5 for message in request["messages"])
+        return {"choices": [{"message": assistant(SUMMARY)}], "usage": {"prompt_tokens": tokens}}
+
+    routes, policy = [Route(*name.split("/")) for name in MODELS], CompactionPolicy(at_tokens=100_000)
+    router = Router(dict.fromkeys(routes, send), capacity=dict.fromkeys(routes, Capacity(WINDOW)), compact=policy)
+    talk = router.conversation()
+    talk.send({"messages": turns[0][:-2]}).unwrap()
+    assert talk.send({"messages": turns[0]}).unwrap().compaction.messages
+
+    def step(number):
+        served = talk.send({"messages": turns[number]}).unwrap()
+        assert not served.compaction and not served.truncated and len(served.request["messages"]) < 100
+
+    return step
+
+
 def litellm_check(turns):
     litellm.disable_hf_tokenizer_download = True
     limits = {"model_name": "chain", "model_info": {"max_input_tokens": WINDOW}}
@@ -109,7 +131,8 @@ async def row(shape, way, tokens):
     turns = growing(shape, tokens)
 
     def race(in_a_row):
-        return median_ms(litellm_check(turns), routefit_step(turns, tokens, way), rounds=ROUNDS, in_a_row=in_a_row)
+        step = summarised_step(turns) if shape == SUMMARISED else routefit_step(turns, tokens, way)
+        return median_ms(litellm_check(turns), step, rounds=ROUNDS, in_a_row=in_a_row)
 
     (theirs, ours), (theirs_warm, ours_warm) = medians(lambda: race(1), lambda: race(ROUNDS), rounds=3)
     return f"`{way}`, {tokens:,} tokens of {shape}", theirs, ours, theirs / ours, theirs_warm / ours_warm
