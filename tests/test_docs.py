@@ -1,5 +1,6 @@
 """The documents' examples run, and their links and test names exist."""
 
+import ast
 import re
 import shlex
 from pathlib import Path
@@ -36,6 +37,14 @@ def test_python_examples_print_what_they_say(page, provider, monkeypatch, capsys
     for code in blocks(page, "python"):
         exec(code.replace("http://127.0.0.1:8080", provider.root), names)
         assert capsys.readouterr().out.splitlines() == re.findall(r"^ *#> (.*)", code, re.MULTILINE)
+
+
+@each([ROOT / "README.md", ROOT / "shell/README.md"])
+def test_each_example_shows_its_imports(page):
+    trees = [list(ast.walk(ast.parse(code))) for code in blocks(page, "python")]
+    imports = [{node.name for node in nodes if isinstance(node, ast.alias)} for nodes in trees]
+    for nodes, own in zip(trees, imports, strict=True):
+        assert {node.id for node in nodes if isinstance(node, ast.Name)} & set().union(*imports) <= own
 
 
 @each([page for page in PAGES if blocks(page, "console")])
