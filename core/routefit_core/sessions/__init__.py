@@ -1,1 +1,1 @@
-"""Saved conversations in, a `Session` out. `lists` reads lists of messages, and each tool's log has its own reader."""
+"""Saved conversations in, a `Session` out. `reading` reads lists of messages, and each tool's log has its own module."""

@@ -54,8 +54,8 @@ _RELEVANT |= {path[0] for path in _THINKING_BUDGETS}
 _CONVERSATION_KEYS = ("messages", "input", "contents")
 _HAN = "\u3400-\u9fff"
 _MARKS = r"!-/:-@\[-`{-~"
-# A piece is up to three Chinese characters, a word, or a run of punctuation that can't join the word after it.
-_PIECE = re.compile(rf"[{_HAN}]{{1,3}}|[^\s{_MARKS}{_HAN}]+(?:'[a-z]+)?|(?<![{_MARKS}])[{_MARKS}]++(?![^\s\d])")
+# A fragment is up to three Chinese characters, a word, or a run of punctuation that can't join the word after it.
+_FRAGMENT = re.compile(rf"[{_HAN}]{{1,3}}|[^\s{_MARKS}{_HAN}]+(?:'[a-z]+)?|(?<![{_MARKS}])[{_MARKS}]++(?![^\s\d])")
 _SYSTEM_SETTINGS = ("system", "instructions")
 
 
@@ -234,12 +234,12 @@ def system_entries(settings: Settings) -> list[Entry]:
 
 
 def fewest_tokens(said: Sequence[Entry]) -> int:
-    """Nine tokens for every ten pieces of the text that no server may drop.
+    """Nine tokens for every ten fragments of the text that no server may drop.
 
     >>> fewest_tokens([Entry(Speaker.USER, ("One, two, three, four, five! " + "-" * 999,))])
     9
     """
-    pieces, user_speaks_next = 0, False
+    fragments, user_speaks_next = 0, False
     for entry in reversed(said):
         texts = entry.texts + entry.results
         if entry.speaker is Speaker.ASSISTANT:
@@ -247,5 +247,5 @@ def fewest_tokens(said: Sequence[Entry]) -> int:
             texts = tuple(without_reasoning(text) for text in texts) if user_speaks_next else ()
         elif entry.speaker is not Speaker.SYSTEM:
             user_speaks_next = not entry.results
-        pieces += sum(len(_PIECE.findall(text)) for text in texts)
-    return pieces * 9 // 10
+        fragments += sum(len(_FRAGMENT.findall(text)) for text in texts)
+    return fragments * 9 // 10

@@ -43,12 +43,12 @@ def test_a_count_notes_its_answer_and_its_shortfall():
     assert [(one.answer_tokens, one.missing_tokens) for one in counts] == [(7, 3), (0, 0)]
 
 
-def test_the_floor_is_taken_as_zero_if_the_count_allows_a_token_for_every_four_bytes():
+def test_the_lower_bound_is_taken_as_zero_if_the_count_allows_a_token_for_every_four_bytes():
     baseline = Baseline(1_000, (read_entry(user("a " * 200)),))
     assert [baseline.least_tokens(unless_within=count) for count in (1_100, 1_099)] == [1_000, 1_180]
 
 
-def test_the_whole_request_s_floor_stands_in_for_a_missing_count():
+def test_the_whole_request_s_lower_bound_stands_in_for_a_missing_count():
     draft = draft_of({"messages": [user("a " * 200)]})
     assert judge_count(9, Answer(9), draft, None, Missing.CAPACITY) == Cut(180)
 

@@ -39,12 +39,12 @@ def is_cut(tokens, messages=SECOND, ledger=None, **options):
         ([user("a"), assistant("b c")], 1),
     ],
 )
-def test_the_floor_counts_only_text_that_no_server_drops(messages, pieces):
+def test_the_fewest_tokens_count_only_text_that_no_server_drops(messages, pieces):
 
     assert fewest_tokens([read_entry(user("x " * (100 - pieces))), *map(read_entry, messages)]) == 90
 
 
-def test_a_count_under_the_floor_of_the_whole_request_or_of_what_was_added_is_a_cut():
+def test_a_count_under_the_fewest_tokens_of_the_whole_request_or_of_what_was_added_is_a_cut():
     assert [is_cut(tokens, FIRST, Ledger()) for tokens in (890, 891)] == [True, False]
     assert is_cut(880, [user("hi")], Ledger(), system="word " * 1_000)
     assert [is_cut(tokens) for tokens in (1_361, 1_362)] == [True, False]

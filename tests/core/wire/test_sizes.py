@@ -1,4 +1,4 @@
-"""A request's size in three numbers (ADR 0012), and the floor of its text (ADR 0022)."""
+"""A request's size in three numbers (ADR 0012), and the fewest tokens of its text (ADR 0022)."""
 
 import pytest
 from attrs import astuple
@@ -37,7 +37,7 @@ def test_a_lone_surrogate_takes_three_bytes():
 @pytest.mark.parametrize(
     "settings", [{"system": TEN}, {"instructions": TEN}, {"system": [{"type": "text", "text": "word " * 5}] * 2}]
 )
-def test_system_text_that_is_a_setting_has_a_floor_too(settings):
+def test_system_text_that_is_a_setting_has_fewest_tokens_too(settings):
     assert fewest_tokens(system_entries(prompt_of({"messages": [user("")], **settings}).settings)) == 9
 
 

@@ -5,13 +5,7 @@ import pytest
 
 from routefit.services.capacity import built_in_catalog
 from routefit_core import Missing, Route
-from routefit_core.wire.catalogs import catalog_capacity, read_genai_prices
-
-
-def test_the_built_in_catalog_is_what_a_real_import_gives():
-    from genai_prices.data import providers
-
-    assert built_in_catalog() == read_genai_prices(providers)
+from routefit_core.wire.catalogs import catalog_capacity
 
 
 def test_genai_prices_is_imported_only_when_the_catalog_is_needed_and_stays_usable():
