@@ -5,6 +5,7 @@ from attrs import evolve
 from hypothesis import given
 from hypothesis import strategies as st
 
+from routefit_core import Spoilt
 from routefit_core.compaction.asking import (
     Piece,
     next_piece,
@@ -67,6 +68,29 @@ def test_a_refused_output_limit_is_lowered_or_left_off():
     capped = http_error(400, "max_tokens: 4346 > 4096, which is the maximum allowed number of output tokens for m")
     assert outputs([capped]) == [4_346, 4_096]
     assert outputs([http_error(400, "Unknown parameter: max_tokens")]) == [4_346, None]
+
+
+def test_the_output_is_raised_only_once_and_left_off_only_once_and_never_if_the_host_set_it():
+    cut_off, unknown = completion(SUMMARY, finish="length"), http_error(400, "Unknown parameter: max_tokens")
+    assert len(outputs([cut_off] * 99)) == 3
+    assert outputs([unknown] * 99) == [4_346, None, None]
+    assert outputs([unknown] * 99, max_tokens=9) == [4_346, 4_346]
+
+
+def test_a_summary_is_asked_for_again_in_full_only_if_its_refusal_states_a_new_window():
+    def calls(window):
+        chat = Chat({S: 20_000}, script=[too_long(2_100, window)], compaction=evolve(POLICY, at_tokens=2_000))
+        return chat.converse(21)[0][1].split()[:2]
+
+    assert (calls(5_000), calls(20_000)) == (["s*", "s*"], ["s*", "s+"])
+
+
+def test_a_piece_s_summary_is_measured_against_the_piece_and_not_its_instruction():
+    chat = Chat(
+        {S: 4_000}, script=[completion("So it went. " * 600)], compaction=evolve(POLICY, instruction="y" * 3_000)
+    )
+    chat.send(talk(61))
+    assert chat.state.served.compaction.failures[0].spoilt is Spoilt.NO_SUMMARY
 
 
 def test_the_output_is_within_what_the_window_has_left():

@@ -5,13 +5,14 @@ import re
 
 import pytest
 
-from routefit_core import MessageTooLong, NoRoute
+from routefit_core import Ledger, MessageTooLong, NoRoute
+from routefit_core.fallback.evidence import Overflowed
 from routefit_core.fallback.outcomes import Spoilt
 from routefit_core.routing import Send
 from routefit_core.routing.state import Owner
 from tests.core.compaction.chats import SUMMARY, SYSTEM, Chat, L, S, chat_round, completion, marks, talk
 from tests.support.provider import assistant, user
-from tests.support.simulation import http_error
+from tests.support.simulation import http_error, too_long
 
 SORRY = completion("I'm sorry, I can't help with that.")
 
@@ -41,6 +42,41 @@ def test_a_route_whose_summary_failed_is_asked_ever_more_seldom_until_one_succee
     chat = Chat(script=[http_error(503)] * 2)
     assert [turn for turn, _ in chat.converse(17)] == [13, 14, 16]
     assert (chat.state.served.compaction.has_failed, chat.ledger.habits_of(S).summary_failures) == (False, 0)
+
+
+def test_a_summary_with_a_rough_count_is_taken_from_a_route_whose_answers_have_them_too():
+    chat = Chat(script=[completion(SUMMARY, tokens=9)])
+    chat.ledger = chat.ledger.with_habits(S, 0, has_rough_counts=True)
+    assert (chat.converse(14), chat.state.served.compaction.has_failed) == ([(13, "s* s")], False)
+
+
+def test_a_view_that_loses_things_and_has_no_count_lifts_no_bar():
+    chat = Chat({S: 2_000}, script=[http_error(503)])
+    counted = chat.answer
+    chat.answer = lambda sent: completion("ok") if len(sent.request["messages"]) == 3 else counted(sent)
+    assert (chat.send(talk(41)).truncated, chat.state.served.reading) == (True, None)
+    assert isinstance(chat.ledger.get(S).finding, Overflowed)
+
+
+def test_an_unfinished_summary_is_finished_as_it_stands_although_the_history_has_grown():
+    chat = Chat(script=[None, None, SORRY])
+    assert chat.send(talk(41)).truncated
+    (unfinished,), chat.ledger = chat.summaries.written, Ledger()
+    served = chat.send(talk(45))
+    assert (served.truncated, served.compaction.messages) == (False, unfinished.length)
+
+
+def test_a_last_answer_that_surely_fits_no_window_is_never_sent_in_a_view():
+    chat = Chat(refusal=lambda *_: too_long())
+    served = chat.send([user("Q"), assistant("word " * 3_000), user("Go on.")])
+    assert (served.truncated, chat.calls.split().count("s")) == (False, 2)
+
+
+def test_images_may_account_for_an_excess_that_the_text_cannot():
+    chat, image = Chat(), user([{"type": "image_url", "image_url": {"url": "u"}}])
+    counted = chat.answer
+    chat.answer = lambda sent: too_long(99_000, 2_000) if sent.prompt.has_images else counted(sent)
+    assert not chat.send([image, *talk(5)[1:]]).truncated
 
 
 def test_a_rejected_summary_is_asked_for_again_as_a_plain_transcript():

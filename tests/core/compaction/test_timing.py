@@ -5,9 +5,10 @@ from fractions import Fraction
 import pytest
 from attrs import evolve
 
-from routefit_core import BadInput, Capacity, CompactionPolicy, Reading, RoutingPolicy, summary_due
+from routefit_core import BadInput, Capacity, CompactionPolicy, Reading, Route, RoutingPolicy, Source, summary_due
 from routefit_core.compaction.timing import Room, is_waiting, room_of
-from routefit_core.fallback.evidence import Counted, Evidence, Overflowed, Sketch
+from routefit_core.fallback.cuts import estimate_of
+from routefit_core.fallback.evidence import Counted, Cut, Evidence, Overflowed, Sketch
 from routefit_core.routing.state import Owner
 from routefit_core.wire.digests import Size
 from tests.core.compaction.chats import POLICY, SYSTEM, Chat, L, S, chat_round, talk
@@ -69,11 +70,62 @@ def test_with_no_larger_route_they_are_summarised_again(windows):
     assert tool_loop(Chat(windows))[0] == ["s* s", "s", "s", "s* s", "s", "s", "s* s", "s"]
 
 
+def test_a_pinned_turn_s_results_are_summarised_again_although_a_later_route_is_larger():
+    assert tool_loop(Chat({S: 2_000, L: 20_000}, pin=S)) == tool_loop(Chat({S: 2_000}))
+
+
+def test_at_tokens_takes_the_turn_s_own_results_away_although_a_later_route_can_hold_them():
+    policy = evolve(POLICY, at_tokens=1_200)
+    calls, _ = tool_loop(Chat({S: 4_000, L: 20_000}, compaction=policy))
+    assert (calls.count("s* s") > 1, calls) == (True, tool_loop(Chat({S: 4_000}, compaction=policy))[0])
+
+
+def test_a_lone_route_that_is_too_full_is_summarised_although_the_host_may_have_others():
+    chat = Chat({S: 8_000}, compaction=evolve(POLICY, use_every_window=True), is_open=True)
+    chat.rules["policy"] = RoutingPolicy(threshold=0.5)
+    assert [calls for _, calls in chat.converse(12, 1_600)] == ["s* s"]
+
+
+def test_a_route_that_was_skipped_for_anything_but_size_is_not_won_back():
+    chat = Chat(BOTH, pin=L)
+    chat.send(talk(15))
+    assert (chat.send(talk(17)).compaction, chat.calls) == (None, "l")
+
+
+def test_summaries_are_not_used_once_compaction_is_off():
+    chat = Chat(BOTH)
+    chat.converse(14)
+    chat.rules["compaction"] = None
+    served = chat.say("Go on.")
+    assert (len(chat.summaries.written), served.request["messages"]) == (1, served.history)
+
+
 @pytest.mark.parametrize(("status", "known"), [(400, True), (403, False), (404, False), (429, False), (503, False)])
 def test_an_error_that_cannot_be_about_size_shortens_nothing(status, known):
     chat = Chat({S: 30_000}, known=known)
     chat.answer = lambda sent: http_error(status)
     assert (chat.send(talk(41)), chat.calls) == (None, "s")
+
+
+def is_taken_for_size(messages, route=S, capacity=None, **settings):
+    chat = Chat({route: 1}, known=False, refusal=lambda *_: http_error(400))
+    chat.known = {route: capacity} if capacity else {}
+    chat.send(messages, **settings)
+    return len(chat.log) > 1
+
+
+def test_a_blank_400_may_be_about_size_past_two_thirds_of_the_window_with_the_output():
+    messages = talk(21)
+    spare = 20_000 - estimate_of(draft_of({"messages": messages}), None, 1_000).tokens
+    taken = [is_taken_for_size(messages, S, Capacity(30_000), max_tokens=spare + more) for more in (0, 1)]
+    assert taken == [False, True]
+
+
+def test_a_blank_400_may_be_about_size_if_an_image_or_another_server_leaves_that_open():
+    listed, image = Capacity(30_000, source=Source.CATALOG), user([{"type": "image_url", "image_url": {"url": "u"}}])
+    assert not is_taken_for_size(talk(21), S, listed)
+    assert is_taken_for_size([image, *talk(21)[1:]], S, listed)
+    assert is_taken_for_size(talk(21), Route("s", "m", "https://own.example/v1"), listed)
 
 
 def test_a_blank_400_is_taken_for_size_only_if_a_shorter_request_is_served():
@@ -119,6 +171,8 @@ def test_the_user_s_words_get_a_tenth_of_the_window_and_at_most_a_quarter_of_at_
         (9_000, Counted(1_000), None, Room(9_000, 6)),
         (None, Counted(24_000), None, Room(None, 1)),
         (5_000, Overflowed(True, excess_tokens=1_000), None, Room(5_000, 2)),
+        (None, Overflowed(True, excess_tokens=1_000), None, Room(4_001, 3)),
+        (None, Cut(5_000), None, Room(4_001, 3)),
         (None, Overflowed(False), None, Room(4_001, 3)),
         (None, Overflowed(False), 300, Room(101, 3)),
         (None, Overflowed(False, output_tokens=9), None, Room(None, 3)),

@@ -125,6 +125,12 @@ def test_the_newest_distinct_system_messages_stay_while_there_is_room(room_bytes
     assert standing_messages(history("s u s2 s3 a s2 u s1 a u"), 6, room_bytes) == kept
 
 
+@pytest.mark.parametrize("texts", [[], [{"type": "text", "text": "Look."}]])
+def test_a_system_message_that_text_cannot_measure_stays_with_no_room(texts):
+    shown = {"role": "system", "content": [*texts, {"type": "image_url", "image_url": {"url": "u"}}]}
+    assert standing_messages(prompt_of({"messages": [user("Q"), shown, assistant(), user("Q")]}), 3, 0) == (1,)
+
+
 def test_a_view_is_the_system_text_one_message_and_the_tail():
     rule = {"role": "developer", "content": "Use metric."}
     messages = [SYSTEM, user("One."), rule, *chat_round(["1"], "", "r"), user("Two."), assistant(), user("Now.")]

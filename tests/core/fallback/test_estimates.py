@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from routefit_core import Capacity, CompactionPolicy, Ledger, Missing, Reason, Route, RoutingPolicy, Source
 from routefit_core.fallback.cuts import Baseline, Estimate, cutting_limit, estimate_of, is_doubtful, scale_of
-from routefit_core.fallback.evidence import LearnedLimit, window_of
+from routefit_core.fallback.evidence import Counted, Evidence, LearnedLimit, window_of
 from routefit_core.routing import Turn
 from tests.support.provider import assistant, user
 from tests.support.simulation import counted, draft_of, http_error, play, sends, too_long
@@ -108,6 +108,17 @@ def test_an_observed_limit_is_rounded_up_for_an_hour_and_a_catalog_s_is_not_used
     assert [cuts_at(Missing.CAPACITY, observed, now) for now in (3_599, 3_600)] == [2_048, None]
     given = [Capacity(1_900, source=source) for source in (Source.DECLARED, Source.CATALOG)]
     assert [cuts_at(one, None, 0) for one in given] == [1_900, None]
+
+
+def test_a_stated_limit_is_not_rounded_up():
+    stated = LearnedLimit(OLLAMA.key, 1_900, 0, is_stated=True)
+    assert cutting_limit(window_of(Missing.CAPACITY, stated, 0, RoutingPolicy())) == 1_900
+
+
+@pytest.mark.parametrize("was_doubtful", [False, True])
+def test_only_a_doubted_window_is_cleared_by_a_count_past_it(was_doubtful):
+    earlier = Evidence(OLLAMA.key, None, Counted(1_900, is_doubtful=was_doubtful), 0)
+    assert is_doubtful(3_000, Estimate(5_000, 0, 1_000, True), None, earlier) is not was_doubtful
 
 
 def test_with_no_window_a_count_that_stops_under_a_power_of_two_falls_back_until_a_larger_one_clears_it():

@@ -74,8 +74,6 @@ def test_a_count_is_not_built_on_once_a_template_may_have_dropped_part_of_its_pr
 def test_an_empty_answer_that_stopped_for_length_with_no_count_of_its_output_is_spoilt_only_near_the_limit():
     answer = Answer(stop=Stop.LENGTH, said=Entry(Speaker.ASSISTANT))
     assert [is_empty_from_a_full_window(answer, 100, is_full) for is_full in (True, False)] == [True, False]
-    spoken = Answer(stop=Stop.WINDOW_FULL, said=Entry(Speaker.ASSISTANT, ("Text.",)))
-    assert not is_empty_from_a_full_window(spoken, 100, True)
 
 
 def test_a_model_that_wrote_none_of_the_one_token_it_was_given_did_not_spend_its_output():

@@ -116,6 +116,7 @@ def test_no_cut_leaves_less_than_half_of_what_the_route_has_served():
 def test_a_route_whose_counts_were_rough_once_is_believed_from_then_on():
     ledger = Ledger.from_json(send(counted(9))[1].to_json()).unwrap()
     assert (is_cut(600, SECOND, Ledger()), is_cut(600, SECOND, ledger)) == (True, False)
+    assert not is_cut(600, SECOND, send(counted(1_200), ledger=ledger)[1])
 
 
 def test_a_request_that_surely_fits_a_trusted_window_was_not_cut_unless_the_route_is_known_to_cut():

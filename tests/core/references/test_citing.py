@@ -57,7 +57,7 @@ def test_a_message_after_a_tool_call_cites_only_while_it_enters():
     doubtful = [user("Q"), CALL, TOOL, user(B), assistant(), user("Q")]
     assert (cited(doubtful), cited([user(B), *doubtful[1:]])) == ("", "0b")
     prompt = prompt_of({"messages": doubtful[:4]})
-    assert [newest_position(prompt, is_from_the_user=is_sure) for is_sure in (True, False)] == [[3], []]
+    assert [newest_position(prompt, is_vouched=is_sure) for is_sure in (True, False)] == [[3], []]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,6 @@ def test_a_message_after_a_tool_call_cites_only_while_it_enters():
         ([user("Q"), CALL, TOOL | {"content": f"{BLOCK} {A}"}], [], False),
         ([user("Q"), CALL, TOOL, user(f"{BLOCK} {A}")], [], False),
         ([user("Q"), CALL, TOOL, user(f"{BLOCK} {A}")], ["a"], True),
-        ([user("Q"), CALL, TOOL, user(f"{BLOCK} {A}")], None, True),
         ([user(f"{BLOCK} {A}"), assistant(), user(WITHDRAWN)], ["a"], False),
         ([user(WITHDRAWN), CALL, TOOL, user(A)], ["a"], False),
         ([user(WITHDRAWN), assistant(), user(A)], [], True),

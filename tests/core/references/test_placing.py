@@ -88,7 +88,7 @@ def test_earlier_sessions_that_are_unreadable_are_passed_by():
     ],
 )
 def test_in_an_adapter_only_the_newest_message_enters_and_not_if_a_tool_may_have_added_it(messages, expected):
-    assert newest_position(prompt_of({"messages": messages}), is_from_the_user=False) == expected
+    assert newest_position(prompt_of({"messages": messages}), is_vouched=False) == expected
 
 
 def test_a_title_and_a_folder_at_their_limits_stay_whole_and_empty_messages_have_no_number():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routefit_core import Capacity, Ledger, Route, Spoilt
-from routefit_core.routing import Answered, Probe, Probed, Send, Turn
+from routefit_core.routing import Answered, Probe, Probed, Send, Summarise, Turn
 from routefit_core.routing.state import Owner
 from routefit_core.wire.digests import settings_text
 from tests.core.compaction.chats import POLICY, SUMMARY, Chat, completion
@@ -115,11 +115,38 @@ def test_after_a_yes_an_answer_is_whole_whatever_its_count():
     assert (calls, state.served.truncated) == ("ollama? ollama", False)
 
 
+def test_after_a_yes_a_summary_is_whole_whatever_its_count():
+    chat = Chat({SMALL: 2_000}, can_probe=frozenset([SMALL]))
+
+    def server(sent):
+        was_probed = isinstance(sent, Summarise) and true_tokens(sent.request["messages"]) > 1_000
+        return completion(SUMMARY, 9) if was_probed else ollama(sent)
+
+    chat.answer = server
+    served = chat.send([(user, assistant)[at % 2]("a " * 600) for at in range(5)])
+    assert (served.truncated, served.compaction.failures) == (False, ())
+
+
+def test_after_a_no_an_answer_is_cut_although_it_has_no_count():
+    state, calls = run(TOO_LONG, lambda sent: ollama(sent) if isinstance(sent, Probe) else {}, chain=(SMALL,))
+    assert (calls, state.served.truncated) == ("ollama? ollama", True)
+
+
+def test_a_count_that_looks_cut_is_probed_although_the_request_seemed_sure_to_fit():
+    ledger = run([user("a " * 1_500)])[0].ledger
+    longer = [user("a " * 1_500), assistant(), user("Q")]
+    state, calls = run(
+        longer, lambda sent: Probed(None, None) if isinstance(sent, Probe) else completion("ok", 1_100), ledger
+    )
+    assert (calls, state.served.route) == ("ollama ollama? hosted", HOSTED)
+
+
 @pytest.mark.parametrize(
     ("options", "limit"),
     [
         ({}, 512),
         ({"known": {SMALL: Capacity(1_500)}}, 1_500),
+        ({"known": {SMALL: Capacity(3_000)}}, 3_000),
         ({"options": {"num_ctx": 1_500}}, 1_500),
         ({"options": {"num_ctx": 99_999}}, 2_048),
     ],

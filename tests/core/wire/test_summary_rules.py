@@ -12,7 +12,7 @@ from routefit_core.wire.digests import size_of
 from routefit_core.wire.messages import without_bound_thinking
 from routefit_core.wire.prompts import read_request, read_settings
 from routefit_core.wire.replies import Stop, read_response, read_whole_stream
-from routefit_core.wire.summary_rules import for_summary
+from routefit_core.wire.summary_rules import for_summary, forces_a_call
 from tests.support.provider import assistant, chunk, user
 
 HELLO = {"messages": [user("Hello.")]}
@@ -318,3 +318,30 @@ def test_claude_s_thinking_goes_in_each_of_its_forms(message, expected):
 )
 def test_reasoning_that_other_providers_want_back_stays(message):
     assert without_bound_thinking(message) is message
+
+
+@pytest.mark.parametrize(
+    ("forcing", "free"),
+    [
+        ({"type": "function"}, {"type": "auto"}),
+        ({"type": "allowed_tools", "mode": "required"}, {"type": "allowed_tools", "mode": "auto"}),
+        ({"functionCallingConfig": {"mode": "ANY"}}, {"functionCallingConfig": {"mode": "AUTO"}}),
+        ({"function_calling_config": {"mode": "ANY"}}, {"function_calling_config": {"mode": "VALIDATED"}}),
+        ({"any": {}}, {"auto": {}}),
+    ],
+)
+def test_each_api_s_choice_that_forces_a_call_is_told_from_one_that_does_not(forcing, free):
+    assert (forces_a_call(forcing), forces_a_call(free)) == (True, False)
+
+
+def test_a_forced_call_of_a_legacy_function_is_banned():
+    assert settings_for_summary(HELLO | {"function_call": {"name": "read"}})["function_call"] == "none"
+
+
+@pytest.mark.parametrize("tool", [{"type": "web_search"}, FUNCTION | {"name": "read"}])
+def test_a_tool_with_no_name_or_with_a_function_is_no_sign_of_the_messages_api(tool):
+    assert settings_for_summary(HELLO | {"tools": [tool], "tool_choice": "required"})["tool_choice"] == "none"
+
+
+def test_a_summary_with_no_output_limit_gets_no_holder_for_one():
+    assert for_summary(read_request(CONTENTS).unwrap(), Route("test", "m"), None, is_piece=False).request == CONTENTS

@@ -1,0 +1,150 @@
+"""One conversation, played against the same servers through a plain fallback and through routefit."""
+
+import copy
+from itertools import count
+
+from attrs import frozen
+from hypothesis import given
+from hypothesis import strategies as st
+
+from routefit_core import Capacity, Ledger, Route
+from routefit_core.compaction.views import Summaries
+from routefit_core.routing import Probe, Probed, Send, Turn, begin
+from tests.core.compaction.chats import POLICY, SUMMARY, SYSTEM, chat_round, completion
+from tests.support.provider import assistant, user
+from tests.support.simulation import http_error, run_on, too_long
+
+REFUSALS = {"numbers": too_long, "bare": lambda *_: too_long(), "odd": lambda *_: http_error(400)}
+ALWAYS_QUOTED_BYTES = 3 * (2_048 // 10)
+
+
+def text_of(message):
+    return (message["content"] or "") + "".join(call["function"]["arguments"] for call in message.get("tool_calls", ()))
+
+
+@frozen
+class Server:
+    """Past its window it refuses in one of the `REFUSALS`, or cuts as Ollama does, `probed` or `unprobed`."""
+
+    kind: str
+    window: int
+    bytes_per_token: int
+    is_declared: bool
+
+    def tokens(self, messages):
+        return sum(4 + len(text_of(one)) // self.bytes_per_token for one in messages)
+
+    def fits(self, messages):
+        return self.tokens(messages) <= self.window
+
+    def answers(self, messages):
+        return self.kind not in REFUSALS or self.fits(messages)
+
+    def kept(self, messages):
+        """The oldest messages go first, but neither system text nor the newest one."""
+        head, said = messages[: messages[0] == SYSTEM], messages[messages[0] == SYSTEM :]
+        while len(said) > 1 and not self.fits(head + said):
+            said = said[1:]
+        return head + said
+
+    def reply(self, sent):
+        messages = sent.request["messages"]
+        if not self.answers(messages):
+            return REFUSALS[self.kind](self.tokens(messages), self.window)
+        kept = self.kept(messages)
+        if isinstance(sent, Probe):
+            rendered = {"_debug_info": {"rendered_template": "".join(map(text_of, kept))}}
+            running = {"models": [{"name": sent.route.model, "context_length": self.window}]}
+            return Probed(rendered, running if sent.wants_window else None)
+        return completion("ok" if isinstance(sent, Send) else SUMMARY, min(self.tokens(kept), self.window))
+
+
+servers = st.builds(
+    Server,
+    st.sampled_from(["probed", "unprobed", *REFUSALS]),
+    st.sampled_from([2_048, 3_000, 4_096, 8_192]),
+    st.sampled_from([2, 3, 4]),
+    st.booleans(),
+)
+sizes = st.sampled_from([40, 400, 1_500, 3_000, 5_000, 9_000, 20_000]) | st.integers(20, 6_000)
+changes = st.none() | st.tuples(st.sampled_from(["edit", "trim", "undo"]), st.integers(0, 9), sizes)
+outages = st.just(frozenset()) | st.frozensets(st.integers(0, 2), max_size=2)
+tool_rounds = st.lists(st.tuples(st.integers(1, 2), sizes), max_size=2)
+turns = st.lists(st.tuples(changes, sizes, tool_rounds, outages, st.sampled_from([1, 3_600])), min_size=3, max_size=8)
+
+
+def steps_of(turns):
+    """The host's list at each step, the places in the chain that are down, and the time."""
+    exchanges, numbers, now = [], count(), 0
+
+    def text(size_bytes):
+        return (f"#{next(numbers)}# " + "word " * size_bytes)[:size_bytes]
+
+    for change, size, rounds, down, seconds in turns:
+        if change and exchanges:
+            kind, at, new_size = change[0], change[1] % len(exchanges), change[2]
+            exchanges = {
+                "edit": [*exchanges[:at], [user(text(new_size)), *exchanges[at][1:]], *exchanges[at + 1 :]],
+                "trim": exchanges[at + 1 :],
+                "undo": exchanges[:at],
+            }[kind]
+        earlier, current = [SYSTEM, *(one for exchange in exchanges for one in exchange)], [user(text(size))]
+        yield earlier + current, down, (now := now + seconds)
+        for calls, result_size in rounds:
+            current += chat_round([f"id{next(numbers)}" for _ in range(calls)], text(40), text(result_size))
+            yield earlier + current, down, now
+        exchanges.append([*current, assistant(text(40))])
+
+
+def play_step(turn, chain, up, stored):
+    """Return the last state, and the messages behind each response, from nothing but what was stored as JSON."""
+    sent_for = []
+
+    def answer(sent):
+        if sent.route not in up:
+            return Probed(None, None) if isinstance(sent, Probe) else http_error(503)
+        sent_for.append((reply := chain[sent.route].reply(sent), sent))
+        assert len(sent_for) < 199, "the step does not end"
+        return reply
+
+    known = {route: Capacity(server.window) for route, server in chain.items() if server.is_declared}
+    state = begin(turn, Ledger.from_json(stored[0]).unwrap(), Summaries.from_json(stored[1]).unwrap())
+    return run_on(state, answer, known)[0], sent_for
+
+
+def check_view(view, history):
+    newest = next(one for one in reversed(history) if one["role"] == "user")
+    # Once tools have been called for it, a long task may be left to the summary (ADR 0023).
+    if newest is history[-1] or len(newest["content"]) <= ALWAYS_QUOTED_BYTES:
+        assert any(newest["content"] in text_of(one) for one in view), "the user's newest message was lost"
+    calls = [call["id"] for one in view for call in one.get("tool_calls", ())]
+    assert calls == [one["tool_call_id"] for one in view if one["role"] == "tool"], "a call was parted from its result"
+
+
+@given(st.lists(servers, min_size=1, max_size=3), turns, st.sampled_from([None, POLICY]))
+def test_routefit_is_never_worse_than_a_plain_fallback(servers, turns, compaction):
+    chain = {Route("hosted" if one.kind in REFUSALS else "ollama", f"m{at}"): one for at, one in enumerate(servers)}
+    probed = frozenset(route for route, server in chain.items() if server.kind == "probed")
+    stored = Ledger().to_json(), Summaries().to_json()
+    for history, down, now in steps_of(turns):
+        up = [route for at, route in enumerate(chain) if at not in down]
+        plain = next((chain[route] for route in up if chain[route].answers(history)), None)
+
+        request = {"messages": copy.deepcopy(history)}
+        turn = Turn(tuple(chain), request, now, compaction=compaction, can_probe=probed)
+        state, sent_for = play_step(turn, chain, up, stored)
+        served, stored = state.served, (state.ledger.to_json(), state.summaries.to_json())
+
+        assert served or not plain, "a turn was lost"
+        if not served:
+            continue
+        (view,) = [sent.request["messages"] for reply, sent in sent_for if reply is served.response]
+        was_cut = not chain[served.route].fits(view)
+        assert served.history == request["messages"] == history
+        assert compaction or view == history
+        if was_cut and served.route in probed:
+            assert served.truncated, "a cut was not flagged"
+        if plain and plain.fits(history):
+            assert not was_cut, "a whole answer was traded for a cut one"
+            assert not served.truncated, "a whole answer was flagged, or traded for one that lost things"
+        check_view(view, history)
