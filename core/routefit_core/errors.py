@@ -131,8 +131,3 @@ def expect(name: str, value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
         raise BadInput(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
     return value
-
-
-def expect_count(name: str, value: object) -> None:
-    if not is_count(value):
-        raise BadInput(f"{name} must be a positive whole number, not {quoted(value)}")

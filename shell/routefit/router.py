@@ -5,6 +5,7 @@ from __future__ import annotations  # Or each call would evaluate those of its i
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from attrs import define, evolve, field, frozen
@@ -28,7 +29,7 @@ from routefit_core import (
     Served,
     Summaries,
 )
-from routefit_core.hosting import as_cited, read_request, value_of
+from routefit_core.hosting import as_cited, has_cited, read_request, value_of
 from routefit_core.routing import Answered, Done, Mentions, Replied, Send, State, Summarise, Turn, begin
 
 ResponseT = TypeVar("ResponseT", covariant=True)
@@ -101,6 +102,7 @@ class Conversation(Generic[ResponseT]):
     summaries: Summaries
     _sessions: SessionSource | None
     _session_id: str | None
+    _given_ids: set[str] = field(factory=set, init=False)
     _lock: threading.Lock = field(factory=threading.Lock, init=False)
 
     def send(
@@ -143,13 +145,16 @@ class Conversation(Generic[ResponseT]):
 
     def _search(self, request: Request, arguments: object) -> Program[str]:
         history = value_of(read_request(request))
-        return run_session_tool(self._sessions, history, arguments, self._session_id or "")
+        may_read = partial(has_cited, history, vouched=self._given_ids, trusts_roles=True)
+        return run_session_tool(self._sessions, history, arguments, may_read, self._session_id or "")
 
     def _turn(self, request: Request, cite: Iterable[str], pin: Route | None, summary_tokens: int | None) -> Turn:
+        cited = as_cited(cite)
+        self._given_ids.update(one.session_id for one in cited)
         return self._router._setup.turn(
             tuple(self._router._senders),
             request,
-            cited=as_cited(cite),
+            cited=cited,
             own_id=self._session_id,
             pin=pin,
             summary_tokens=summary_tokens,
@@ -192,6 +197,6 @@ class Conversation(Generic[ResponseT]):
         if isinstance(outcome, Done) and isinstance(outcome.result, Failure):
             return outcome.result
         # An answer of last resort comes from an earlier call than the last.
-        served = driver.served
+        served = driver.state.served
         answering = [(sent, source) for sent, source in sources if served is None or source.last is served.response]
         return Success(Stream(driver, *answering[-1]))

@@ -24,14 +24,14 @@ class Stream(Iterator[Any], AsyncIterator[Any], AbstractAsyncContextManager["Str
     def __init__(self, driver: Driver, sent: Send, source: "SenderStream") -> None:
         self.route = sent.route
         self.request: Request = sent.request
-        self.history = list(sent.shaped.history.messages)
+        self.history = sent.shaped.history.as_list
         self._driver = driver
         self._source = source
 
     @property
     def served(self) -> Served[Any] | None:
         """The outcome, with the last event as its `response`. `None` unless the stream has ended well."""
-        return self._driver.served
+        return self._driver.state.served
 
     def _next(self) -> Program[Any]:
         if self._source.unread:

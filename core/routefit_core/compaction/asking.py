@@ -85,7 +85,7 @@ def summary_request(view: Prompt, instruction: str) -> Prompt:
     last_answer, end = (view.head_length + length for length in summary_lengths(view))
     if any(entry.calls or entry.server_calls for entry in said[last_answer:end]):
         end = last_answer
-    while end > 1 and said[end - 1].speaker is Speaker.SYSTEM:
+    while end > 1 and (said[end - 1].speaker is Speaker.SYSTEM or (end > last_answer and said[end - 1].opens_turn)):
         end -= 1
     shown = lines[:end]
     origin, asking = None, user_message(instruction, view.messages, view.key)

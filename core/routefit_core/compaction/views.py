@@ -179,7 +179,7 @@ def summary_lengths(history: Prompt) -> tuple[int, int]:
     before_answer, before_newest, open_calls, before = 0, 0, 0, messages.Speaker.SYSTEM
     for at, entry in enumerate(said):
         if entry.opens_turn:
-            open_calls, before = 0, messages.Speaker.USER
+            before_newest, open_calls, before = at, 0, messages.Speaker.USER
         elif entry.speaker is not messages.Speaker.SYSTEM:
             if (
                 entry.speaker is messages.Speaker.ASSISTANT

@@ -106,8 +106,6 @@ def judge_count(
 
 def is_empty_from_a_full_window(answer: Answer, asked_tokens: int | None, is_nearly_full: bool, limit: int = 0) -> bool:
     """A reasoning model that spent the output it was given also ends with no text, and is not meant."""
-    if not answer.is_empty:
-        return False
     if answer.stop is Stop.WINDOW_FULL or (limit and (answer.prompt_tokens or 0) > limit * 11 // 10):
         return True
     written = answer.output_tokens

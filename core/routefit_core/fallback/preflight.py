@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from attrs import frozen
 from returns.result import Failure, Result, Success
 
-from routefit_core.errors import BadInput, expect, expect_count
+from routefit_core.errors import BadInput, expect, is_count, quoted
 from routefit_core.fallback.outcomes import NoRoute
 from routefit_core.fallback.verdicts import DEFAULT_ROUTING, RoutingPolicy, Verdict, judge
 from routefit_core.routes import Capacity, Lookup, Reading, Route, checked, expect_lookup
@@ -57,7 +57,8 @@ def plan_summary(
 ) -> Result[Plan, NoRoute]:
     """Pin a cached-prefix summary to the route that measured the prefix, if it has room. An exact fit is a fit."""
     lookup = _own_lookup(prefix, capacities, policy)
-    expect_count("summary_tokens", summary_tokens)
+    if not is_count(summary_tokens):
+        raise BadInput(f"summary_tokens must be a positive whole number, not {quoted(summary_tokens)}")
     return _plan([judge(prefix.route, lookup, prefix, policy, summary_tokens=summary_tokens)])
 
 

@@ -130,18 +130,19 @@ def entering_positions(prompt: Prompt) -> list[int]:
     return positions
 
 
-def newest_position(prompt: Prompt, *, is_from_the_user: bool) -> list[int]:
+def newest_position(prompt: Prompt, *, is_vouched: bool) -> list[int]:
     """The last entering message alone. After a tool call it may be the tool's, unless the host knows better."""
     entering = entering_positions(prompt)[:1]
-    return entering if is_from_the_user else [at for at in entering if at not in set(after_a_tool_call(prompt))]
+    return entering if is_vouched else [at for at in entering if at not in set(after_a_tool_call(prompt))]
 
 
-def find_citations(prompt: Prompt, new: Collection[int]) -> list[Citation]:
+def find_citations(prompt: Prompt, new: Collection[int], *, trusts_roles: bool = False) -> list[Citation]:
     """Each session is cited by the latest message that mentions it, unless that or a later one settles it.
 
-    A message settles a session if it has its block, or a mention of it that was withdrawn.
+    A message settles a session if it has its block, or a mention of it that was withdrawn. A framework's tools can
+    write in the user's role, so an earlier message after a tool call cites only for a host that `trusts_roles`.
     """
-    unvouched = set(after_a_tool_call(prompt)).difference(new)
+    unvouched = () if trusts_roles else set(after_a_tool_call(prompt)).difference(new)
     settled: set[str] = set()
     citations = []
     for at, texts in _typed_newest_first(prompt):
@@ -154,7 +155,7 @@ def find_citations(prompt: Prompt, new: Collection[int]) -> list[Citation]:
 
 
 def with_ids(citations: list[Citation], new: Sequence[int], cited: Iterable[Mention | str]) -> list[Citation]:
-    """Add the host's own citations to the last entering message that cites, or else to the last."""
+    """Add the host's own citations to the newest message."""
     mentions = as_cited(cited)
     if citations and citations[-1].is_new:
         return [*citations[:-1], Citation(citations[-1].position, citations[-1].mentions + mentions, True)]
@@ -176,12 +177,9 @@ def checked_citations(
     return Success(tuple(citation for citation in merged if citation.mentions))
 
 
-def has_cited(prompt: Prompt, session_id: str, vouched: Collection[str] | None) -> bool:
-    """Say whether the user has cited this session in this conversation, and it has not been withdrawn since.
-
-    `vouched` is for frameworks, whose tools can write in the user's role: the ids that the user surely cited.
-    """
-    unvouched = set(after_a_tool_call(prompt)) if vouched is not None else ()
+def has_cited(prompt: Prompt, session_id: str, vouched: Collection[str], *, trusts_roles: bool = False) -> bool:
+    """Say whether this session is cited in the messages, or `vouched` for by the host, and has not been withdrawn."""
+    unvouched = () if trusts_roles else set(after_a_tool_call(prompt))
     for at, texts in _typed_newest_first(prompt):
         if any(session_id in _withdrawn_ids(text) for text in texts):
             return False
@@ -190,7 +188,7 @@ def has_cited(prompt: Prompt, session_id: str, vouched: Collection[str] | None) 
             session_id in mentioned or any(session_id in ids_in_blocks(text) for text in texts)
         ):
             return True
-    return session_id in (vouched or ())
+    return session_id in vouched
 
 
 def after_a_tool_call(prompt: Prompt) -> Iterator[int]:

@@ -15,7 +15,7 @@ from returns.result import Result
 
 from routefit_core.errors import BadInput
 from routefit_core.references import citing
-from routefit_core.references.block import Placed, excerpts_of, render_citations
+from routefit_core.references.block import Placed, excerpts_of, mentions_of, render_citations
 from routefit_core.references.budget import BudgetPolicy
 from routefit_core.references.fitting import Excerpt, Snapshot
 from routefit_core.routes import Capacity
@@ -32,22 +32,26 @@ _ROLES: dict[str, Literal["user", "assistant"]] = {"user": "user", "assistant": 
 
 @frozen
 class Unstaged:
-    """A prompt without its staged text, and that text as the guards left it."""
+    """A prompt without its staged text, that text as the guards left it, and the position of its message."""
 
     prompt: Prompt
     excerpts: dict[str, Excerpt]
+    position: int = 0
 
     def citations(self) -> list[citing.Citation]:
-        """Only staged sessions can be rendered, and who may cite was settled before they were staged."""
-        return citing.find_citations(self.prompt, citing.entering_positions(self.prompt)) if self.excerpts else []
+        """Who may cite was settled before staging, so a session whose mention a guard has rewritten is still cited."""
+        found = citing.find_citations(self.prompt, citing.entering_positions(self.prompt)) if self.excerpts else []
+        mentioned = {one.session_id for one in mentions_of(found)}
+        others = tuple(citing.Mention(name) for name in self.excerpts if name not in mentioned)
+        return [*found, citing.Citation(self.position, others, False)] if others else found
 
 
 def citations_to_stage(
-    prompt: Prompt, policy: BudgetPolicy, own_id: str | None, *, is_typed: bool
+    prompt: Prompt, policy: BudgetPolicy, own_id: str | None, *, is_vouched: bool
 ) -> Result[tuple[citing.Citation, ...], BadInput]:
-    """What a run's history cites. `is_typed` vouches that the user wrote its last message."""
+    """What a run's history cites. `is_vouched` vouches that the user wrote its last message."""
     return citing.checked_citations(
-        citing.find_citations(prompt, citing.newest_position(prompt, is_from_the_user=is_typed)), policy, own_id
+        citing.find_citations(prompt, citing.newest_position(prompt, is_vouched=is_vouched)), policy, own_id
     )
 
 
@@ -75,19 +79,20 @@ def staged(prompt: Prompt, placed: Sequence[Placed]) -> Prompt:
 
 def unstaged(prompt: Prompt) -> Unstaged:
     excerpts: dict[str, Excerpt] = {}
-    messages = list(prompt.messages)
+    messages, position = list(prompt.messages), 0
     for at, entry in enumerate(prompt.entries):
         if entry.speaker is Speaker.USER and (stages := [stage for text in entry.texts for stage in stages_in(text)]):
             excerpts.update((one.session.id, one) for stage in stages for one in _excerpts(stage))
-            messages[at] = with_changed_speech(messages[at], partial(without_blocks, only_staged=True))
-    return Unstaged(prompt if messages == list(prompt.messages) else evolve(prompt, messages=tuple(messages)), excerpts)
+            messages[at], position = with_changed_speech(messages[at], partial(without_blocks, only_staged=True)), at
+    is_same = messages == list(prompt.messages)
+    return Unstaged(prompt if is_same else evolve(prompt, messages=tuple(messages)), excerpts, position)
 
 
 def with_served_blocks(history: Prompt, served: Iterable[Placed]) -> Prompt:
     """A stored history, with the blocks that were served in the place of its staged text."""
-    prompt = unstaged(history).prompt
-    blocks = {one.excerpts[0].session.id: one.references.block for one in served}
-    for citation in citing.find_citations(prompt, citing.entering_positions(prompt)) if blocks else ():
+    left, blocks = unstaged(history), {one.excerpts[0].session.id: one.references.block for one in served}
+    prompt = left.prompt
+    for citation in left.citations():
         if block := next((blocks[one.session_id] for one in citation.mentions if one.session_id in blocks), None):
             prompt = prompt.with_prefix(citation.position, block)
     return prompt

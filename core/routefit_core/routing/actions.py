@@ -133,7 +133,7 @@ class State:
         return self.progress.attempts
 
     @property
-    def served(self) -> Served[object] | None:
+    def served(self) -> Served[Any] | None:
         """The answer, if the turn ended with one."""
         return self.action.result.value_or(None) if isinstance(self.action, Done) else None
 

@@ -45,7 +45,7 @@ def as_received(progress: Progress, call: Call, event: Replied) -> Call:
     received = prepare_call(progress, call.route, read_request(event.received).unwrap(), may_probe=False)
     still_fits = call.fit is Fit.FITS and size_of(received.prompt).text_bytes <= size_of(call.prompt).text_bytes
     is_trimmed = text_bytes(received.prompt.entries) < text_bytes(call.prompt.entries)
-    return evolve(received, fit=Fit.FITS if still_fits else Fit.UNKNOWN, offered=None if is_trimmed else call.draft)
+    return evolve(received, fit=Fit.FITS if still_fits else Fit.CANNOT_ASK, offered=None if is_trimmed else call.draft)
 
 
 def finding_of_count(progress: Progress, call: Call, answer: Answer, tokens: int) -> Counted | Cut:
@@ -55,7 +55,7 @@ def finding_of_count(progress: Progress, call: Call, answer: Answer, tokens: int
     if call.fit is Fit.TOO_LONG:
         return finding if isinstance(finding, Cut) else Cut(tokens + 1)
     if isinstance(finding, Cut):
-        may_be_honest = call.estimate is None and call.fit is Fit.UNKNOWN  # It is not known to cut.
+        may_be_honest = call.estimate is None and call.fit is Fit.CANNOT_ASK  # It is not known to cut.
         fits = call.fit is Fit.FITS or (may_be_honest and surely_fits(progress, call, call.window.trusted_tokens or 0))
         is_rough = fits or habits.has_rough_counts or cuts.no_window_explains(tokens, call.draft, evidence)
         return Counted(tokens, is_rough=True) if is_rough else finding
@@ -136,7 +136,7 @@ def _served(progress: Progress, sent: Send, event: Replied, answer: Answer) -> S
         lowered_output_tokens=sent.prompt.output_tokens,
         summary_due=bool(reading and is_due(reading, answer.output_tokens or 0, capacity, policy, progress.compaction)),
         compaction=report if progress.turn.compaction and report != Compaction() else None,
-        history=list(sent.shaped.history.messages),
+        history=sent.shaped.history.as_list,
     )
 
 
@@ -192,10 +192,9 @@ def _scale(call: Call, finding: Finding) -> int | None:
         return None
     if call.estimate is None:
         return cuts.FIRST_SCALE if isinstance(finding, Cut) else None
-    is_exact = isinstance(finding, Counted) and not finding.is_doubtful
-    return (
-        call.estimate.scale_after(finding.tokens) if isinstance(finding, Counted) and is_exact else call.estimate.scale
-    )
+    if isinstance(finding, Counted) and not finding.is_doubtful:
+        return call.estimate.scale_after(finding.tokens)
+    return call.estimate.scale
 
 
 def _without_bars(progress: Progress, routes: list[Route]) -> Progress:

@@ -30,8 +30,8 @@ _BARS = {
 
 
 def citations_to_read(progress: Progress, prompt: Prompt) -> Result[tuple[Citation, ...], BadInput]:
-    turn, new = progress.turn, entering_positions(prompt)
-    citations = find_citations(prompt, new) if turn.mentions is Mentions.READ else []
+    turn, new = progress.turn, entering_positions(prompt)[:1]
+    citations = find_citations(prompt, new, trusts_roles=True) if turn.mentions is Mentions.READ else []
     if turn.cited and not new:
         return Failure(BadInput("sessions are cited, but the request does not end in a user message"))
     if citations:  # What the first route's view leaves out, every route's does.
@@ -61,14 +61,14 @@ def prepare_call(progress: Progress, route: Route, prompt: Prompt, *, may_probe:
     """Gather what is known of a request on its route. One that is known to cut gets a probe, or else an estimate."""
     if route.model == UNNAMED:
         prompt = evolve(prompt, settings=evolve(prompt.settings, leaves_evidence=False))
-    evidence, fit, estimate = progress.ledger.get(route), Fit.UNKNOWN, None
+    evidence, fit, estimate = progress.ledger.get(route), Fit.CANNOT_ASK, None
     draft = findings.Draft(prompt, digests_of(prompt, [evidence.fingerprint.length] if evidence else ()))
     baseline = cuts.baseline_for(evidence, draft)
     if (scale := cuts.scale_of(route, evidence, progress.ledger.habits_of(route))) and draft.is_whole:
         # The count of a request that may have been cut is only a lower bound, so no estimate builds on it.
         is_exact = evidence and isinstance(evidence.finding, findings.Counted) and not evidence.finding.is_doubtful
         if may_probe and prompt.messages and _can_probe(progress, route):
-            fit = Fit.UNASKED
+            fit = Fit.NOT_YET_ASKED
         else:
             estimate = cuts.estimate_of(draft, baseline if is_exact else None, scale)
     return Call(route, progress.window(route), draft, baseline, estimate, fit, draft)
@@ -113,7 +113,7 @@ def surely_fits(progress: Progress, call: Call, limit_tokens: int) -> bool:
 
 def needs_probe(progress: Progress, call: Call) -> bool:
     """ADR 0029 has the rules."""
-    if call.fit is not Fit.UNASKED:
+    if call.fit is not Fit.NOT_YET_ASKED:
         return False
     limit_tokens = call.window.trusted_tokens or cuts.LEAST_WINDOW_TOKENS // 2
     if call.prompt.settings.window_tokens and not call.window.is_stated:
@@ -127,7 +127,7 @@ def after_probe(progress: Progress, probe: Probe, event: Probed) -> tuple[Progre
         progress = progress.with_stated_limit(route, running.limit_tokens)
     if (fits := read_probe(probe.waiting.prompt, event.rendered)) is None:
         progress = progress.with_habits(route, probe_failed_at=progress.turn.now)
-        return evolve(progress, unprobed=progress.unprobed | {route}), Fit.UNKNOWN
+        return evolve(progress, unprobed=progress.unprobed | {route}), Fit.CANNOT_ASK
     return progress, Fit.FITS if fits else Fit.TOO_LONG
 
 

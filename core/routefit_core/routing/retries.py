@@ -84,9 +84,9 @@ def may_be_size(call: Call, failed: Failed) -> bool:
 def next_view(progress: Progress, current: Try, last: Shortening) -> Try | None:
     """Halve what a view may keep for as long as anything is left, and then let its summary stand for more."""
     most_bytes = (last.most_bytes or progress.room(current.route).limit_bytes or 0) // 2
-    again = evolve(current, round=Round.SUMMARISED, output_tokens=None, room=0)
+    again = evolve(current, round=Round.SUMMARISED, output_tokens=None, priority=0)
     if most_bytes >= _LEAST_SHORTENED_BYTES:
-        return evolve(again, round=Round.SHORTENED, shortening=Shortening(last.length, most_bytes), room=most_bytes)
+        return evolve(again, round=Round.SHORTENED, shortening=Shortening(last.length, most_bytes), priority=most_bytes)
     longer = [length for length in summary_lengths(progress.history(current.route)) if length > last.length]
     return evolve(again, shortening=Shortening(longer[0])) if longer else None
 

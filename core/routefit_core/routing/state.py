@@ -111,8 +111,8 @@ class Try:
     reference_bytes: int | None = None
     adjustments: int = 0
     shortening: Shortening | None = None
-    room: int = 0
-    """Among the tries of a round that may lose things, the one with most room goes first."""
+    priority: int = 0
+    """Among the tries of a round that may lose things, the highest goes first. It grows with the room that one has."""
 
 
 @frozen
@@ -127,9 +127,8 @@ class Shaped:
 class Fit(Enum):
     """What the server itself has said about a request's size."""
 
-    UNKNOWN = auto()
-    """It can't be asked."""
-    UNASKED = auto()
+    CANNOT_ASK = auto()
+    NOT_YET_ASKED = auto()
     FITS = auto()
     TOO_LONG = auto()
 

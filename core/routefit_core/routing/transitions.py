@@ -158,7 +158,7 @@ def _judge(progress: Progress, shaped: Shaped) -> State:
         again = evolve(current, round=max(current.round, Round.ADJUSTED), output_tokens=verdict.limit_tokens)
         return _move_on(progress, verdict, again)
     if later and current.round is Round.FIRST and _another_goes_first(progress, later):
-        again = evolve(current, round=later, room=call.window.likely_tokens if later is Round.CUTTING else 0)
+        again = evolve(current, round=later, priority=call.window.likely_tokens if later is Round.CUTTING else 0)
         return _move_on(after_a_skip(progress, current.route), verdict, again)
     if verdict.skip and not later:
         return _move_on(progress, verdict)
@@ -212,11 +212,11 @@ def _probed(progress: Progress, fit: Fit, probe: Probe) -> State:
         return _replied(progress, sent, probe.reply)
     if fit is Fit.FITS:
         return State(progress, sent)
-    if fit is Fit.UNKNOWN:  # An estimate takes over.
+    if fit is Fit.CANNOT_ASK:  # An estimate takes over.
         return _consider(progress) if isinstance(sent, Send) else _write(progress, sent.writing)
     if isinstance(sent, Summarise):
         return _write(*summarising.after_summary_call(progress, sent, refused))
-    last = evolve(progress.queue[0], round=Round.CUT_ANYWAY, room=call.window.likely_tokens)
+    last = evolve(progress.queue[0], round=Round.CUT_ANYWAY, priority=call.window.likely_tokens)
     others = [one for one in progress.queue[1:] if (one.route, one.round) != (last.route, last.round)]
     return _replied(evolve(progress, queue=(progress.queue[0], *_in_order(*others, last))), sent, refused)
 
@@ -233,12 +233,12 @@ def _replied(progress: Progress, sent: Send, event: Replied) -> State:
         return _after_a_bug(progress, reply.error, event.committed)
     if isinstance(reply, Answer) and reply.is_from_ollama and not progress.ledger.habits_of(route).is_ollama:
         progress = progress.with_habits(route, is_ollama=True)
-        if sent.call.fit is Fit.UNKNOWN:  # Once an answer has been shown, a probe is too late.
+        if sent.call.fit is Fit.CANNOT_ASK:  # Once an answer has been shown, a probe is too late.
             sent = evolve(
                 sent, call=before_call.prepare_call(progress, route, sent.prompt, may_probe=not event.committed)
             )
     after, outcome = assess(progress, sent, event, reply)
-    may_probe = sent.call.fit is Fit.UNASKED and isinstance(reply, Answer) and not event.committed
+    may_probe = sent.call.fit is Fit.NOT_YET_ASKED and isinstance(reply, Answer) and not event.committed
     looks_cut = isinstance(outcome, Failed) and outcome.spoilt is Spoilt.CUT
     if may_probe and (looks_cut or before_call.needs_probe(progress, sent.call)):
         return State(progress, _probe(sent, event))
@@ -272,7 +272,7 @@ def _move_on(progress: Progress, attempt: Attempt | None, again: Try | None = No
 
 
 def _in_order(*tries: Try) -> tuple[Try, ...]:
-    return tuple(sorted(tries, key=lambda one: (one.round, -one.room)))
+    return tuple(sorted(tries, key=lambda one: (one.round, -one.priority)))
 
 
 def _end(progress: Progress) -> State:

@@ -1,1 +1,1 @@
-"""Saved conversations in, a `Session` out. `reading` reads lists of messages, and each tool's log has its own module."""
+"""Saved conversations in, a `Session` out. `reading` reads lists of messages, and each tool's log has a module."""

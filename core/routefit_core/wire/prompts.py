@@ -129,6 +129,12 @@ class Prompt:
             request[self.key] = self.messages[0] if is_bare else list(self.messages)
         return request
 
+    @property
+    def as_list(self) -> list[Any]:
+        """The messages as a list to go on from. In a list, Responses takes no bare text."""
+        is_bare = self.key == "input" and isinstance(self.given["input"], str)
+        return [{"role": "user", "content": self.messages[0]}] if is_bare else list(self.messages)
+
     def with_lines(self, lines: Iterable[Line]) -> "Prompt":
         origins, messages = zip(*lines, strict=True)
         return evolve(self, messages=messages, origins=origins)

@@ -5,6 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -112,7 +113,7 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
             history = hosting.after_a_stopped_run(
                 history, reached_a_model=dict(self._reached_a_model).get(messages[at].id)
             )
-        staged = yield from self._adapter.stage(history, thread_id, runtime, is_typed=True)
+        staged = yield from self._adapter.stage(history, thread_id, runtime, is_vouched=True)
         if (at := hosting.stage_position(staged)) is not None:
             self._reached_a_model.append((messages[at].id, False))
         return {"messages": changed} if (changed := translation.edits(staged, messages)) else None
@@ -158,7 +159,8 @@ class LangChainStep(ModelStep):
 
     def route(self, fallbacks: Sequence[Any], *, is_async: bool) -> Program[Response]:
         request, forms, requests = self._request, translation.forms_of(self._request.messages), {}
-        for model in (request.model, *fallbacks):
+        for given in (request.model, *fallbacks):
+            model = copy(given) if any(given is one for one in self.models.values()) else given  # Listed twice: a retry
             profile = getattr(model, "profile", None)
             route = self.enrol(model, translation.route_of(model), partial(hosting.dig, profile, "max_input_tokens"))
             requests[route] = translation.plain_request(request, model, forms)
@@ -167,9 +169,9 @@ class LangChainStep(ModelStep):
         # With no fallback of its own, it may be listed after the framework's.
         driver = self.begin(requests, Owner.ROUTEFIT, is_open=not (fallbacks or self.adapter.setup.compaction))
         yield from driver.drive(self._call)
-        if driver.served is None:
+        if driver.state.served is None:
             raise translation.error_of(driver.state)
-        return self._stored(driver.served)
+        return self._stored(driver.state.served)
 
     def _call(self, sent: Send | Summarise) -> Program[Replied]:
         request = translation.request_for(sent, self._request, self.models[sent.route], sent.prompt)

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias, cast
 
 from pydantic_ai import RunContext, Tool
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, ModelFallback
-from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError, RetryModelRequest, SkipModelRequest
+from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError, RetryModelRequest
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
@@ -92,7 +92,7 @@ class RouteFit(AbstractCapability[Any]):
         blocks: tuple[hosting.Placed, ...] = ()
         try:
             if is_first and self._adapter.cites:
-                await arun(step.stage(request_context, is_typed=self._has_prompt))
+                await arun(step.stage(request_context, is_vouched=self._has_prompt))
             response = await step.answer(request_context, handler)
             blocks = step.served_blocks
             return response
@@ -122,8 +122,8 @@ class RouteFit(AbstractCapability[Any]):
         step.driver.move_to(out_of_routes(step.driver.state))
         if step.wanted:
             raise RetryModelRequest(step.offered[step.wanted].attempt_model)
-        if step.driver.served:
-            return step.deliver(step.driver.served)
+        if step.driver.state.served:
+            return step.deliver(step.driver.state.served)
         # The first error has every model of the chain in it. A lone model's own error is the latest.
         raise step.first_error if isinstance(step.first_error, FallbackExceptionGroup) else error
 
@@ -152,9 +152,9 @@ class AgentStep(ModelStep):
         is_last = list(self.models).index(route) + 1 >= self._chain_length
         return self.has_lost_results and not is_last and not (self.driver and self.driver.state.progress.all_offered)
 
-    def stage(self, context: ModelRequestContext, *, is_typed: bool) -> Program[None]:
+    def stage(self, context: ModelRequestContext, *, is_vouched: bool) -> Program[None]:
         history, before = self.ctx.messages, translation.history_prompt(self.ctx.messages)
-        prompt = yield from self.adapter.stage(before, self.ctx.conversation_id, self.ctx, is_typed=is_typed)
+        prompt = yield from self.adapter.stage(before, self.ctx.conversation_id, self.ctx, is_vouched=is_vouched)
         self.is_staged = prompt is not before
         changed = {id(old): new for old, new in zip(history, translation.messages_of(prompt, history), strict=True)}
         context.messages = [changed.get(id(message), message) for message in context.messages]
@@ -164,13 +164,10 @@ class AgentStep(ModelStep):
         history = self.ctx.messages
         try:
             return await handler(context)
-        except SkipModelRequest:
-            if self.is_staged and not self.offered:  # A guard has answered in the model's place.
-                history[:] = translation.messages_of(
-                    hosting.after_a_stopped_run(translation.history_prompt(history), reached_a_model=False), history
-                )
-            raise
         except BaseException as error:
+            if self.is_staged and not self.offered and isinstance(error, Exception):  # A guard has answered, or raised.
+                stopped = hosting.after_a_stopped_run(translation.history_prompt(history), reached_a_model=False)
+                history[:] = translation.messages_of(stopped, history)
             # A fallback that rejects its last model's answer gives up without a word to `on_model_request_error`.
             is_rejection = isinstance(error, FallbackExceptionGroup) and not context.streaming
             if is_rejection and (response := await self._ask_the_rest(context)):
@@ -188,7 +185,7 @@ class AgentStep(ModelStep):
         judge = partial(self.ctx.root_capability.after_model_request, self.ctx, request_context=context)
         while True:
             self.driver.move_to(out_of_routes(self.driver.state))
-            wanted, cut = self.wanted, self.driver.served
+            wanted, cut = self.wanted, self.driver.state.served
             with suppress(ModelAPIError, FallbackExceptionGroup, RetryModelRequest):
                 if wanted:
                     return await judge(response=await self.offered[wanted].request(*self.offered[wanted].given))
@@ -278,9 +275,9 @@ class Candidate(WrapperModel):
             return Replied(translation.read_answer(response), response)
 
         driver = await self._offer((messages, model_settings, model_request_parameters), send)
-        if driver.served is None:
+        if driver.state.served is None:
             raise self._failure(driver)
-        return self._step.deliver(driver.served)
+        return self._step.deliver(driver.state.served)
 
     @asynccontextmanager
     async def request_stream(
@@ -317,7 +314,7 @@ class Candidate(WrapperModel):
         is_sum = bool(counts) and hosting.is_repeated_count(response.usage.input_tokens, counts[0])
         answer = translation.read_answer(response, is_sum)
         driver.feed(Replied(answer, response, committed=not answer.is_empty))
-        self._step.stamp(stream, driver.served)
+        self._step.stamp(stream, driver.state.served)
 
     async def _offer(self, given: translation.Arguments, send: Callable[[translation.Arguments], Any]) -> Driver:
         def call(sent: Send | Summarise) -> Program[Replied | Suspended]:

@@ -45,11 +45,13 @@ class Adapter:
         self._source: Callable[[Any], SessionSource | None] = sessions_for or (lambda _: sessions)
 
     def stage(
-        self, history: hosting.Prompt, own_id: str | None, context: object, *, is_typed: bool
+        self, history: hosting.Prompt, own_id: str | None, context: object, *, is_vouched: bool
     ) -> Program[hosting.Prompt]:
-        """Put what a history cites where the agent's guards will see it. `is_typed` vouches for its last message."""
+        """Put what a history cites where the agent's guards will see it. `is_vouched` vouches for its last message."""
         prompt, budget = hosting.unstaged(history).prompt, self.setup.budget
-        if not (citations := hosting.value_of(hosting.citations_to_stage(prompt, budget, own_id, is_typed=is_typed))):
+        if not (
+            citations := hosting.value_of(hosting.citations_to_stage(prompt, budget, own_id, is_vouched=is_vouched))
+        ):
             return prompt
         read = yield from read_and_log(self._source(context), hosting.mentions_of(citations))
         return hosting.value_of(hosting.with_sessions_staged(prompt, citations, read, budget))
@@ -57,7 +59,8 @@ class Adapter:
     def search(self, history: hosting.Prompt, stored: Stored, context: object, arguments: object) -> Program[str]:
         """Answer the session tool."""
         cited = [session_id for one in stored for session_id in one.get(CITED_KEY, ())]
-        return run_session_tool(self._source(context), history, arguments, vouched=cited)
+        may_read = partial(hosting.has_cited, history, vouched=cited)
+        return run_session_tool(self._source(context), history, arguments, may_read)
 
 
 class ModelStep:

@@ -43,10 +43,6 @@ class Driver:
     _probers: Mapping[Route, Prober]
     _logged_attempts: int = field(default=0, init=False)
 
-    @property
-    def served(self) -> Served[Any] | None:
-        return self.state.served
-
     def drive(self, call: Caller) -> Program[Done | Paused | Suspended]:
         """Run to the end, to a framework's move, or until `call` says that the answer is still to come."""
         while not isinstance(action := self.state.action, (Done, Paused)):

@@ -22,6 +22,7 @@ from routefit_core.hosting import SessionFile
 
 T = TypeVar("T")
 SessionSource: TypeAlias = Mapping[str, Any] | str | PathLike[str] | Callable[[str], Any]
+MayRead: TypeAlias = Callable[[str], bool]
 
 MAX_FILE_BYTES = 256 << 20
 _TOO_LARGE = f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB"
@@ -76,11 +77,7 @@ def _read_one(source: SessionSource, mention: Mention) -> Program[Result[Session
 
 
 def run_session_tool(
-    source: SessionSource | None,
-    history: hosting.Prompt,
-    arguments: object,
-    own_id: str = "",
-    vouched: list[str] | None = None,
+    source: SessionSource | None, history: hosting.Prompt, arguments: object, may_read: MayRead, own_id: str = ""
 ) -> Program[str]:
     """Whatever goes wrong is told to the model, which can try again."""
     asked = hosting.read_arguments(arguments)
@@ -90,7 +87,7 @@ def run_session_tool(
     found: Result[str, BadInput]
     if query.session_id in ("", own_id):
         found = yield Blocking(partial(hosting.search_history, history), query)
-    elif not hosting.has_cited(history, query.session_id, vouched):
+    elif not may_read(query.session_id):
         return (
             f"Error: the user has not cited session {hosting.quoted(query.session_id)}. Omit session_id for this one."
         )

@@ -34,14 +34,14 @@ def blocks(messages, **options):
     ("messages", "expected"),
     [
         ([user("Q"), user("Q")], ["", "z"]),
-        ([user(A), user("Q")], ["az", ""]),
-        ([user(A), user(B), user("Q")], ["a", "bz", ""]),
+        ([user(A), user("Q")], ["a", "z"]),
+        ([user(A), user(B), user("Q")], ["a", "b", "z"]),
         ([user(A), assistant(), user("Q")], ["a", "", "z"]),
         ([user(A), assistant(), user(B)], ["a", "", "bz"]),
         ([user(A), assistant(), user(B), assistant(), user(C)], ["a", "", "b", "", "cz"]),
     ],
 )
-def test_the_host_s_ids_join_the_last_entering_message_that_cites_or_else_the_last(messages, expected):
+def test_the_host_s_ids_join_the_newest_message(messages, expected):
     assert blocks(messages, cited=(Mention("z"),)) == blocks(messages, cited=("z",)) == expected
 
 
