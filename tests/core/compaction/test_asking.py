@@ -87,9 +87,10 @@ def test_a_summary_is_asked_for_again_in_full_only_if_its_refusal_states_a_new_w
 
 def test_a_piece_s_summary_is_measured_against_the_piece_and_not_its_instruction():
     chat = Chat(
-        {S: 4_000}, script=[completion("So it went. " * 600)], compaction=evolve(POLICY, instruction="y" * 3_000)
+        {S: 4_000}, script=[completion("So it went. " * 800)], compaction=evolve(POLICY, instruction="y" * 3_000)
     )
     chat.send(talk(61))
+    assert len(chat.asked[0].piece.text) < 9_600 - 512 < len(chat.asked[0].prompt.entry(0).text)
     assert chat.state.served.compaction.failures[0].spoilt is Spoilt.NO_SUMMARY
 
 

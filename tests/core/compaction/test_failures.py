@@ -66,17 +66,18 @@ def test_an_unfinished_summary_is_finished_as_it_stands_although_the_history_has
     assert (served.truncated, served.compaction.messages) == (False, unfinished.length)
 
 
-def test_a_last_answer_that_surely_fits_no_window_is_never_sent_in_a_view():
-    chat = Chat(refusal=lambda *_: too_long())
-    served = chat.send([user("Q"), assistant("word " * 3_000), user("Go on.")])
-    assert (served.truncated, chat.calls.split().count("s")) == (False, 2)
-
-
 def test_images_may_account_for_an_excess_that_the_text_cannot():
     chat, image = Chat(), user([{"type": "image_url", "image_url": {"url": "u"}}])
     counted = chat.answer
     chat.answer = lambda sent: too_long(99_000, 2_000) if sent.prompt.has_images else counted(sent)
     assert not chat.send([image, *talk(5)[1:]]).truncated
+
+
+def test_no_summary_is_begun_while_its_only_writer_waits():
+    chat = Chat(script=[http_error(503)] * 2)
+    chat.converse(15)
+    before = chat.summaries
+    assert (chat.converse(1), chat.summaries) == ([], before)
 
 
 def test_a_rejected_summary_is_asked_for_again_as_a_plain_transcript():

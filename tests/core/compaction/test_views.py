@@ -131,6 +131,12 @@ def test_a_system_message_that_text_cannot_measure_stays_with_no_room(texts):
     assert standing_messages(prompt_of({"messages": [user("Q"), shown, assistant(), user("Q")]}), 3, 0) == (1,)
 
 
+def test_views_of_different_histories_differ_although_their_summaries_read_the_same():
+    said = history("u a u")
+    one, other = (view_of(said, Summary("r", 1, 2, digest, ("So.",)), None, None) for digest in "ab")
+    assert (one.prompt.request == other.prompt.request, one.digest == other.digest) == (True, False)
+
+
 def test_a_view_is_the_system_text_one_message_and_the_tail():
     rule = {"role": "developer", "content": "Use metric."}
     messages = [SYSTEM, user("One."), rule, *chat_round(["1"], "", "r"), user("Two."), assistant(), user("Now.")]

@@ -110,6 +110,14 @@ def test_an_observed_limit_is_rounded_up_for_an_hour_and_a_catalog_s_is_not_used
     assert [cuts_at(one, None, 0) for one in given] == [1_900, None]
 
 
+def test_a_refusal_is_named_before_a_bound_or_an_estimate():
+    turn, known = Turn((OLLAMA, LARGE), {"messages": [user("9" * 900)]}, 0), {OLLAMA: Capacity(1_000)}
+    ledger = play(turn, lambda sent: too_long() if sent.route == OLLAMA else {}, known)[0].ledger
+    longer = {"messages": [user("9" * 900), assistant(), user("a " * 3_000)]}
+    state, _ = play(Turn(turn.chain, longer, 0, is_stream=True), lambda _: {}, known, ledger)
+    assert [one.reason for one in state.attempts] == [Reason.REFUSED_BEFORE]
+
+
 def test_a_stated_limit_is_not_rounded_up():
     stated = LearnedLimit(OLLAMA.key, 1_900, 0, is_stated=True)
     assert cutting_limit(window_of(Missing.CAPACITY, stated, 0, RoutingPolicy())) == 1_900

@@ -3,7 +3,7 @@
 import pytest
 from attrs import evolve
 
-from routefit_core import Capacity, Message, Reason, Refusal, RefusalKind, Remedy, Route, Session
+from routefit_core import Capacity, CompactionPolicy, Message, Reason, Refusal, RefusalKind, Remedy, Route, Session
 from routefit_core.routing import Replied, Turn
 from tests.support.provider import user
 from tests.support.simulation import counted, http_error, play, sends, too_long
@@ -117,6 +117,25 @@ def test_references_are_refitted_only_after_the_routes_that_were_put_off_have_be
         (S, Reason.NO_READING),
         (L, Reason.LAST_RESORT),
     ]
+
+
+def test_references_are_refitted_before_anything_is_summarised():
+    turn = Turn((S,), {"messages": [user("x")]}, 0, cited=("a",))
+    sessions = [Session("a", [Message("user", "x" * 99_999)])]
+
+    def requests(compaction):
+        actions = play(evolve(turn, compaction=compaction), lambda _: too_long(), sessions=sessions)[1]
+        return [sent.request for sent in sends(actions)]
+
+    plain = requests(None)
+    assert (len(plain) > 1, requests(CompactionPolicy())[: len(plain)]) == (True, plain)
+
+
+def test_an_output_cap_does_not_bring_back_a_route_that_is_skipped_for_size():
+    turn = Turn((S, L), {"messages": [user("Q")], "max_tokens": 9_000}, 0)
+    ledger = play(turn, lambda sent: too_long(9_999, 8_000) if sent.route == S else {})[0].ledger
+    state, _ = play(turn, lambda _: {}, ledger=ledger.with_habits(S, 0, output_cap=(4_096, 0)))
+    assert [one.reason for one in state.attempts] == [Reason.REFUSED_BEFORE]
 
 
 def test_a_stated_output_cap_is_remembered_for_an_hour():

@@ -10,7 +10,7 @@ from routefit_core.routing.state import Owner
 from routefit_core.wire.digests import settings_text
 from tests.core.compaction.chats import POLICY, SUMMARY, Chat, completion
 from tests.support.provider import assistant, user
-from tests.support.simulation import http_error, play, prompt_of
+from tests.support.simulation import http_error, play, prompt_of, too_long
 
 SMALL, BIG, HOSTED = Route("ollama", "small"), Route("ollama", "big"), Route("hosted", "m")
 UNNAMED = Route("local", "m")
@@ -125,6 +125,14 @@ def test_after_a_yes_a_summary_is_whole_whatever_its_count():
     chat.answer = server
     served = chat.send([(user, assistant)[at % 2]("a " * 600) for at in range(5)])
     assert (served.truncated, served.compaction.failures) == (False, ())
+
+
+def test_a_route_that_said_no_and_then_refuses_is_not_asked_again():
+    def server(sent):
+        return ollama(sent) if isinstance(sent, Probe) else too_long(1_900, 2_000)
+
+    state, calls = run(TOO_LONG, server, chain=(SMALL,), max_tokens=500)
+    assert (calls.split().count("ollama"), state.served) == (1, None)
 
 
 def test_after_a_no_an_answer_is_cut_although_it_has_no_count():

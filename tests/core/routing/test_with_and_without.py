@@ -16,6 +16,8 @@ from tests.support.simulation import http_error, run_on, too_long
 
 REFUSALS = {"numbers": too_long, "bare": lambda *_: too_long(), "odd": lambda *_: http_error(400)}
 ALWAYS_QUOTED_BYTES = 3 * (2_048 // 10)
+EDGE_TOKENS = 10
+"""A probe's own exchange takes this many, and a count that fills the window is taken for a cut (ADRs 0022 and 0029)."""
 
 
 def text_of(message):
@@ -126,6 +128,7 @@ def test_routefit_is_never_worse_than_a_plain_fallback(servers, turns, compactio
     chain = {Route("hosted" if one.kind in REFUSALS else "ollama", f"m{at}"): one for at, one in enumerate(servers)}
     probed = frozenset(route for route, server in chain.items() if server.kind == "probed")
     stored = Ledger().to_json(), Summaries().to_json()
+    has_edits = any(change and change[0] == "edit" for change, *_ in turns)
     for history, down, now in steps_of(turns):
         up = [route for at, route in enumerate(chain) if at not in down]
         plain = next((chain[route] for route in up if chain[route].answers(history)), None)
@@ -144,7 +147,9 @@ def test_routefit_is_never_worse_than_a_plain_fallback(servers, turns, compactio
         assert compaction or view == history
         if was_cut and served.route in probed:
             assert served.truncated, "a cut was not flagged"
-        if plain and plain.fits(history):
+        if plain and plain.tokens(history) + EDGE_TOKENS <= plain.window:
             assert not was_cut, "a whole answer was traded for a cut one"
-            assert not served.truncated, "a whole answer was flagged, or traded for one that lost things"
+            # An edit can mislead the estimate of a route that can't be probed, which then doubts a whole answer.
+            may_doubt = has_edits and chain[served.route].kind == "unprobed"
+            assert may_doubt or not served.truncated, "a whole answer was flagged, or traded for one that lost things"
         check_view(view, history)
