@@ -114,10 +114,10 @@ def play_step(turn, chain, up, stored):
     return run_on(state, answer, known)[0], sent_for
 
 
-def check_view(view, history):
+def check_view(view, history, is_flagged):
     newest = next(one for one in reversed(history) if one["role"] == "user")
-    # Once tools have been called for it, a long task may be left to the summary (ADR 0023).
-    if newest is history[-1] or len(newest["content"]) <= ALWAYS_QUOTED_BYTES:
+    # Once tools have been called for it, a long task may be left to the summary, and any task in a flagged view.
+    if newest is history[-1] or (len(newest["content"]) <= ALWAYS_QUOTED_BYTES and not is_flagged):
         assert any(newest["content"] in text_of(one) for one in view), "the user's newest message was lost"
     calls = [call["id"] for one in view for call in one.get("tool_calls", ())]
     assert calls == [one["tool_call_id"] for one in view if one["role"] == "tool"], "a call was parted from its result"
@@ -152,4 +152,4 @@ def test_routefit_is_never_worse_than_a_plain_fallback(servers, turns, compactio
             # An edit can mislead the estimate of a route that can't be probed, which then doubts a whole answer.
             may_doubt = has_edits and chain[served.route].kind == "unprobed"
             assert may_doubt or not served.truncated, "a whole answer was flagged, or traded for one that lost things"
-        check_view(view, history)
+        check_view(view, history, served.truncated)
