@@ -5,6 +5,7 @@ A view is the system text, one message with the summary and the user's own earli
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from math import inf
 from typing import Annotated, TypeAlias
 
 import msgspec
@@ -261,12 +262,13 @@ def _quotes(entry: messages.Entry) -> list[Quote]:
 def _record(history: Prompt, summary: Summary, most_bytes: int | None) -> str:
     """The text of the view's one new message."""
     text = shortened(summary.text, most_bytes) if most_bytes else summary.text
-    quotes, left_bytes = {}, most_bytes
+    quotes, left_bytes = {}, most_bytes or inf
     for at, index in summary.quoted:
         position = history.head_length + at
         entry = history.entry(position)
         for quote in _quotes(entry)[index : index + 1]:
-            if left_bytes is None or (left_bytes := left_bytes - utf8_bytes(quote.text)) >= 0:
+            if utf8_bytes(quote.text) <= left_bytes:
+                left_bytes -= utf8_bytes(quote.text)
                 is_after_tool = quote.is_after_tool or _follows_a_result(history, position)
                 quotes[at, index] = Quote(quote.text, is_after_tool)
     can_search = SESSION_TOOL["name"] in settings_text(history.settings)

@@ -59,6 +59,8 @@ def baseline_for(evidence: Evidence | None, draft: Draft) -> Baseline | None:
         return Baseline(tokens, prompt.entries_from(earlier.length))
     if draft.nearly_extends(earlier):
         removed_bytes = earlier.last_bytes - utf8_bytes(prompt.entry(earlier.length - 1).text)
+        if -removed_bytes > earlier.last_bytes:  # Most of that message is new, so all of it counts as added.
+            return Baseline(max(0, tokens - earlier.last_bytes), prompt.entries_from(earlier.length - 1))
         return Baseline(max(0, tokens - max(0, removed_bytes)), prompt.entries_from(earlier.length))
     return Baseline(tokens, ()) if isinstance(finding, Cut) and is_about(evidence, draft) else None
 

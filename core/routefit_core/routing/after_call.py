@@ -99,7 +99,7 @@ def _answered(progress: Progress, sent: Send, call: Call, event: Replied, answer
         return _accepted(progress, sent, evolve(served, truncated=True))
     failed = Failed(route, evolve(SILENT_OVERFLOW, prompt_tokens=tokens), event.response, remedy, spoilt)
     cut = CutAnswer(evolve(served, truncated=True), failed)
-    return progress if progress.cut and progress.cut.wholeness > cut.wholeness else evolve(progress, cut=cut), failed
+    return progress if progress.cut and progress.cut.wholeness >= cut.wholeness else evolve(progress, cut=cut), failed
 
 
 def _accepted(progress: Progress, sent: Send, served: Served[object]) -> Assessed:

@@ -162,8 +162,8 @@ class CutAnswer:
 
     @property
     def wholeness(self) -> tuple[bool, int]:
-        """One that is only doubted beats a proven cut, and then the one that read more does."""
-        return self.failed.spoilt is Spoilt.DOUBTFUL, self.failed.refusal.prompt_tokens or 0
+        """One that is only doubted beats a proven cut, and of proven cuts the one that read more does."""
+        return (True, 0) if self.failed.spoilt is Spoilt.DOUBTFUL else (False, self.failed.refusal.prompt_tokens or 0)
 
 
 class Output(Enum):

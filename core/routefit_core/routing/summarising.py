@@ -48,11 +48,12 @@ def route_to_summarise_for(progress: Progress, call: Call, *, is_full: bool) -> 
     skipped = [one.route for one in progress.attempts if isinstance(one, Verdict) and one.needs_compaction]
     lost = [one for one in skipped if turn.chain.index(one) < turn.chain.index(route)]
     for target in [*(lost if is_due_here or not compaction.use_every_window else ()), *[route] * is_due_here]:
-        if not _is_worth_it(progress, target, wins_back=target != route):
+        may_wait = not (target == route and is_forced)
+        if not _is_worth_it(progress, target, wins_back=target != route, may_wait=may_wait):
             continue
         # A model that loses the results that it is working on may only fetch them again, and again.
         length = max((one.length for one in progress.summaries_of(target) if one.is_complete), default=0)
-        if views.holds_current_results(progress.history(target), length) and not (target == route and is_forced):
+        if views.holds_current_results(progress.history(target), length) and may_wait:
             later = turn.chain[turn.chain.index(target) + 1 :] if turn.pin is None else ()
             if unknown := [one for one in later if one not in progress.lookups]:
                 return LookUp(unknown[0])
@@ -161,13 +162,17 @@ def _after_failure(progress: Progress, sent: Summarise, failed: Failed) -> tuple
     return evolve(progress, failed_writers=progress.failed_writers | {route}), others
 
 
-def _is_worth_it(progress: Progress, route: Route, *, wins_back: bool) -> bool:
+def _is_worth_it(progress: Progress, route: Route, *, wins_back: bool, may_wait: bool) -> bool:
     """A summary that nothing forces must save a quarter of the view, and leave room on the route that it wins back."""
     shaped, room, history = shape(progress, Try(route)).value_or(None), progress.room(route), progress.history(route)
     length = views.summary_lengths(history)[0]
     if shaped is None or length <= (shaped.view.summary.length if shaped.view.summary else 0):
         return False
-    size = size_of(views.view_of(shaped.history, _summary(progress, route, length, ("",)), None, None).prompt)
+    summary, said = _summary(progress, route, length, ("",)), history.entries[history.head_length :]
+    task = max((at for at, one in enumerate(said) if one.opens_turn and one.is_typed and one.text), default=length)
+    if may_wait and task < length and task not in dict(summary.quoted):  # The model is still working on those words.
+        return False
+    size = size_of(views.view_of(shaped.history, summary, None, None).prompt)
     after_bytes = size.weight_bytes + room.in_bytes(_reserve_tokens(progress, route)) // 2
     fits = not wins_back or 4 * size.text_bytes <= 3 * (room.limit_bytes or size_of(history).text_bytes)
     return fits and 4 * after_bytes <= 3 * size_of(shaped.view.prompt).weight_bytes
@@ -222,10 +227,8 @@ def _summary(progress: Progress, route: Route, length: int, parts: tuple[str | G
     tail = history.entries[history.head_length + length :]
     digest_length = length + len(list(takewhile(lambda entry: entry.speaker is Speaker.ASSISTANT, tail)))
     digest = history_digests(history, [digest_length])[digest_length]
-    quoted, standing = (
-        views.kept_words(history, length, room_bytes),
-        views.standing_messages(history, length, room_bytes),
-    )
+    quoted = views.kept_words(history, length, room_bytes)
+    standing = views.standing_messages(history, length, room_bytes)
     return Summary(route.key, length, digest_length, digest, parts, quoted, standing)
 
 

@@ -32,7 +32,8 @@ from routefit_core.routing.state import Fit, Mentions, Owner, Progress, Round, S
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.ollama import probe_of
 from routefit_core.wire.prompts import Prompt, Request, read_request
-from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, read_exception, read_response, read_whole_stream
+from routefit_core.wire.refusals import read_error
+from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, read_response, read_whole_stream
 
 _NO_SUMMARIES = Summaries()
 _LATER_ROUNDS = {
@@ -224,7 +225,7 @@ def _probed(progress: Progress, fit: Fit, probe: Probe) -> State:
 def _as_replied(event: Answered | Raised | Replied) -> Replied:
     if isinstance(event, Answered):
         return Replied(read_response(event.response), event.response, event.committed)
-    return Replied(read_exception(event.error), event.error) if isinstance(event, Raised) else event
+    return Replied(read_error(event.error) or Bug(event.error), event.error) if isinstance(event, Raised) else event
 
 
 def _replied(progress: Progress, sent: Send, event: Replied) -> State:

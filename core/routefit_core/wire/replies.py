@@ -81,10 +81,6 @@ def read_response(response: object) -> Answer | Refusal:
     return Answer(usage.prompt_tokens, usage.output_tokens, stop_in(record), said, shows_ollama(record))
 
 
-def read_exception(error: Exception) -> Refusal | Bug:
-    return read_error(error) or Bug(error)
-
-
 def read_failure(error: Exception) -> Refusal:
     """Read an exception that a framework will get back, and will itself tell from a bug."""
     return read_error(error) or UNEXPLAINED

@@ -85,9 +85,9 @@ def test_a_cut_is_evidence_and_its_answer_is_returned_only_when_no_route_takes_t
     assert not send(counted(3_000), slid, ledger, large=too_long())[0].truncated
 
 
-def test_of_two_cut_answers_the_one_that_read_more_is_returned_and_of_equals_the_later():
+def test_of_two_cut_answers_the_one_that_read_more_is_returned_and_of_equals_the_earlier():
     served = [send(counted(tokens), large=counted(600))[0] for tokens in (599, 600, 601)]
-    assert [(one.route, one.truncated) for one in served] == [(L, True), (L, True), (S, True)]
+    assert [(one.route, one.truncated) for one in served] == [(L, True), (S, True), (S, True)]
     assert send(counted(500), SECOND, send(counted(500))[1], large=counted(600))[0].route == L
 
 

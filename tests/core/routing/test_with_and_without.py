@@ -7,12 +7,12 @@ from attrs import frozen
 from hypothesis import given
 from hypothesis import strategies as st
 
-from routefit_core import Capacity, Ledger, Route
-from routefit_core.compaction.views import Summaries
+from routefit_core import Capacity, Ledger, Route, Spoilt
+from routefit_core.compaction.views import Summaries, Summary, view_of
 from routefit_core.routing import Probe, Probed, Send, Turn, begin
 from tests.core.compaction.chats import POLICY, SUMMARY, SYSTEM, chat_round, completion
 from tests.support.provider import assistant, user
-from tests.support.simulation import http_error, run_on, too_long
+from tests.support.simulation import counted, http_error, play, prompt_of, run_on, too_long
 
 REFUSALS = {"numbers": too_long, "bare": lambda *_: too_long(), "odd": lambda *_: http_error(400)}
 ALWAYS_QUOTED_BYTES = 3 * (2_048 // 10)
@@ -128,7 +128,6 @@ def test_routefit_is_never_worse_than_a_plain_fallback(servers, turns, compactio
     chain = {Route("hosted" if one.kind in REFUSALS else "ollama", f"m{at}"): one for at, one in enumerate(servers)}
     probed = frozenset(route for route, server in chain.items() if server.kind == "probed")
     stored = Ledger().to_json(), Summaries().to_json()
-    has_edits = any(change and change[0] == "edit" for change, *_ in turns)
     for history, down, now in steps_of(turns):
         up = [route for at, route in enumerate(chain) if at not in down]
         plain = next((chain[route] for route in up if chain[route].answers(history)), None)
@@ -149,7 +148,38 @@ def test_routefit_is_never_worse_than_a_plain_fallback(servers, turns, compactio
             assert served.truncated, "a cut was not flagged"
         if plain and plain.tokens(history) + EDGE_TOKENS <= plain.window:
             assert not was_cut, "a whole answer was traded for a cut one"
-            # An edit can mislead the estimate of a route that can't be probed, which then doubts a whole answer.
-            may_doubt = has_edits and chain[served.route].kind == "unprobed"
-            assert may_doubt or not served.truncated, "a whole answer was flagged, or traded for one that lost things"
+            assert not served.truncated, "a whole answer was flagged, or traded for one that lost things"
         check_view(view, history, served.truncated)
+
+
+def test_a_quote_that_is_too_long_for_a_shortened_view_costs_no_other():
+    messages = [user("x" * 5_000), assistant(), user("Now delete tmp/ only."), *chat_round(["a"], "", "r")]
+    summary = Summary("", 3, 3, "", (SUMMARY,), quoted=((0, 0), (2, 0)))
+    view = view_of(prompt_of({"messages": messages}), summary, None, 3_000)
+    assert "Now delete tmp/ only." in view.prompt.messages[0]["content"]
+
+
+def test_a_long_task_is_not_summarised_away_while_the_whole_request_fits():
+    route, ledger, task = Route("hosted", "m"), Ledger(), [SYSTEM, user("word " * 1_120)]
+    for messages, tokens in ((task, 1_420), ([*task, *chat_round(["a"], "", "r")], 1_450)):
+        turn = Turn((route,), {"messages": messages}, 0, compaction=POLICY)
+        state, _ = play(turn, lambda _, tokens=tokens: completion(SUMMARY, tokens), {route: Capacity(2_048)}, ledger)
+        ledger = state.ledger
+    assert (state.served.summary_due, state.served.request["messages"]) == (True, messages)
+
+
+def test_an_edit_that_lengthens_the_last_message_does_not_mislead_later_estimates():
+    route, ledger, long = Route("ollama", "m"), Ledger(), [SYSTEM, user("word " * 4_000), assistant(), user("Go on.")]
+    steps = [([SYSTEM, user("hi")], 12), (long, 4_022), ([*long, assistant(), user("word " * 2_000)], 6_031)]
+    for messages, tokens in steps:
+        turn = Turn((route,), {"messages": messages}, 0)
+        state, _ = play(turn, lambda _, tokens=tokens: counted(tokens), {route: Capacity(8_192)}, ledger)
+        ledger = state.ledger
+        assert not state.served.truncated
+
+
+def test_of_two_doubtful_answers_the_first_is_kept_since_their_counts_do_not_compare():
+    counts = {Route("ollama", "a"): 5_290, Route("ollama", "b"): 8_020}
+    turn = Turn(tuple(counts), {"messages": [user("9" * 10_500)]}, 0)
+    served = play(turn, lambda sent: counted(counts[sent.route]), dict.fromkeys(counts, Capacity(8_192)))[0].served
+    assert (served.route.model, served.truncated, served.attempts[-1].spoilt) == ("a", True, Spoilt.DOUBTFUL)
