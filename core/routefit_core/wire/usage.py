@@ -127,7 +127,8 @@ def _bodies(event: Record) -> list[Record]:
     bodies += map(fields, entries(event.get("choices"))[:1])
     if event.get("type") == "message-end":  # Cohere. Other APIs' deltas are many, and hold no usage.
         bodies.append(fields(event.get("delta")))
-    return [body for body in bodies if not _TELLING_NAMES.isdisjoint(body)]
+    # An SDK's events all have the field, so only a value tells.
+    return [body for body in bodies if any(body[name] is not None for name in _TELLING_NAMES.intersection(body))]
 
 
 def _holders(body: Record) -> list[Record]:
