@@ -3,7 +3,7 @@
 A view is the system text, one message with the summary and the user's own earlier words, and the history's tail.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from math import inf
 from typing import Annotated, TypeAlias
@@ -21,6 +21,7 @@ from routefit_core.wire import messages
 from routefit_core.wire.digests import history_digests, settings_text, size_of
 from routefit_core.wire.frames import Quote, framed_summary, unframed_summary, without_blocks
 from routefit_core.wire.prompts import Line, Prompt, text_bytes, utf8_bytes
+from routefit_core.wire.summary_rules import lines_without_thinking
 
 VERSION = 1
 MAX_SUMMARIES_BYTES = 1 << 24
@@ -163,7 +164,8 @@ def view_of(history: Prompt, summary: Summary | None, last: tuple[str, int] | No
     marks = f"{record}{summary and summary.digest}{result_bytes}".encode(errors="replace")
     digest = xxhash.xxh3_64_hexdigest(marks) if summary or result_bytes else WHOLE
     began_at = last[1] if last and last[0] == digest else len(history.messages)
-    tail = [*_without_thinking(tail[: max(0, began_at - start)]), *tail[max(0, began_at - start) :]]
+    older = max(0, began_at - start)  # Thinking that was written under another view is not valid under this one.
+    tail = [*lines_without_thinking(tail[:older]), *tail[older:]]
     lines = [*enumerate(history.messages[:head]), *(_opened(history, summary, record, tail) if summary else tail)]
     prompt = history.with_lines(lines) if lines else history
     return View(prompt, summary, digest, is_lossy or result_bytes is not None, result_bytes)
@@ -296,11 +298,6 @@ def _opened(history: Prompt, summary: Summary, record: str, tail: list[Line]) ->
     if asking:
         opening = [(tail[0][0], messages.with_text(tail[0][1], record, history.key)), *tail[1:asking]]
     return [*compactions, *opening, *system, *tail[asking:]]
-
-
-def _without_thinking(lines: Sequence[Line]) -> Iterator[Line]:
-    """Thinking that was written under another view is not valid under this one."""
-    return ((at, kept) for at, message in lines if (kept := messages.without_bound_thinking(message)) is not None)
 
 
 def _fair_share(said: Sequence[messages.Entry], most_bytes: int) -> int | None:

@@ -9,7 +9,7 @@ from routefit_core.fallback import cuts
 from routefit_core.fallback import evidence as findings
 from routefit_core.fallback.verdicts import Reason, Verdict, is_blind, judge
 from routefit_core.references.block import Placed, render_citations, with_blocks
-from routefit_core.references.citing import Citation, checked_citations, entering_positions, find_citations, with_ids
+from routefit_core.references.citing import Citation, checked_citations, find_citations, newest_position, with_ids
 from routefit_core.routes import UNNAMED, Capacity, Reading, Route
 from routefit_core.routing.actions import Probe
 from routefit_core.routing.events import Probed
@@ -30,7 +30,7 @@ _BARS = {
 
 
 def citations_to_read(progress: Progress, prompt: Prompt) -> Result[tuple[Citation, ...], BadInput]:
-    turn, new = progress.turn, entering_positions(prompt)[:1]
+    turn, new = progress.turn, newest_position(prompt, is_vouched=True)
     citations = find_citations(prompt, new, trusts_roles=True) if turn.mentions is Mentions.READ else []
     if turn.cited and not new:
         return Failure(BadInput("sessions are cited, but the request does not end in a user message"))

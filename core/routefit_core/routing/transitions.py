@@ -331,7 +331,8 @@ def may_cut(routes: Iterable[Route], ledger: Ledger) -> bool:
 def staged_for(prompt: Prompt, windows: Iterable[Window], budget: BudgetPolicy) -> tuple[Prompt, tuple[Placed, ...]]:
     """Shrink staged text to the most that any of these routes gets, so that a framework measures a true size."""
     guarded, largest = unstaged(prompt), tuple[Placed, ...]()
+    citations = guarded.citations()
     for window in windows:
-        placed = render_citations(guarded.citations(), guarded.excerpts, window.current, budget).value_or(())
+        placed = render_citations(citations, guarded.excerpts, window.current, budget).value_or(())
         largest = max(largest, placed, key=lambda blocks: sum(len(one.references.block) for one in blocks))
     return (staged(guarded.prompt, largest) if largest else prompt), largest

@@ -7,7 +7,7 @@ from attrs import evolve, frozen
 
 from routefit_core.routes import Route
 from routefit_core.wire.messages import has_bare_blocks, without_bound_thinking
-from routefit_core.wire.prompts import OUTPUT_HOLDERS, Prompt, read_settings
+from routefit_core.wire.prompts import OUTPUT_HOLDERS, Line, Prompt, read_settings
 from routefit_core.wire.shapes import Record, dig, entries, fields, sent_fields, text_of
 
 
@@ -88,7 +88,11 @@ def plain_settings(request: Record, *, is_piece: bool, can_ban: bool = True) -> 
 
 def without_thinking(prompt: Prompt) -> Prompt:
     """Claude refuses its earlier thinking in a request whose tools or instructions have changed."""
-    return prompt.with_lines((at, kept) for at, one in prompt.lines if (kept := without_bound_thinking(one)))
+    return prompt.with_lines(lines_without_thinking(prompt.lines))
+
+
+def lines_without_thinking(lines: Sequence[Line]) -> list[Line]:
+    return [(at, kept) for at, message in lines if (kept := without_bound_thinking(message)) is not None]
 
 
 def runs_by_itself(tool: object) -> bool:

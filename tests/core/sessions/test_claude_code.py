@@ -1,20 +1,7 @@
 import pytest
 
 from routefit_core import read_session
-
-
-def said(rows):
-    messages = read_session("s", rows).unwrap().messages
-    return [f"{'summary' if one.checkpoint else one.role}: {one.text}" for one in messages]
-
-
-def blocks(*texts, kind="text"):
-    return [{"type": kind, "text": text} for text in texts]
-
-
-def row(kind, uuid, parent, content=None, reply=None, **more):
-    message = {"message": {"role": kind, "content": content, "id": reply}} if content is not None else {}
-    return {"type": kind, "uuid": uuid, "parentUuid": parent, "isSidechain": False, "cwd": "/shop", **message, **more}
+from tests.core.sessions.test_logs import blocks, row, said
 
 
 def queue(operation, content=None):
