@@ -3,8 +3,8 @@
 The public names are those below. `routefit_core.routing` has the step function, for writing a driver of your own.
 """
 
+from routefit_core.compaction.summaries import Summaries
 from routefit_core.compaction.timing import CompactionPolicy, summary_due
-from routefit_core.compaction.views import Summaries
 from routefit_core.errors import BadInput, Remedy, RoutefitError, SourceFailed
 from routefit_core.fallback.evidence import Evidence
 from routefit_core.fallback.ledger import Ledger

@@ -29,11 +29,13 @@ from routefit_core.wire.refusals import names_setting
 from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, StreamSoFar, is_junk, joined, read_failure, stop_in
 from routefit_core.wire.shapes import dig, entries, fields, parse_body, parse_json
 from routefit_core.wire.summary_rules import forces_a_call, plain_settings, runs_by_itself, without_thinking
+from routefit_core.wire.tool_calls import ANSWER_TOOLS
 from routefit_core.wire.usage import is_repeated_count, ran_on_server, with_cached
 
 __all__ = [
     # Reading a request, and shaping a framework's own
     "Prompt", "read_request", "read_entry", "under_api_names", "OUTPUT_KEYS", "with_output", "UNNAMED",
+    "ANSWER_TOOLS",
     # A provider's rules for a summary request (ADR 0028)
     "plain_settings", "without_thinking", "forces_a_call", "runs_by_itself",
     # Reading what came of a call

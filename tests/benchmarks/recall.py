@@ -1,5 +1,6 @@
-"""Can a real model still give a codename that it was told early on, once the conversation has been summarised?"""
+"""Does a real model answer as well from a view as from the whole history? Run it on an idle machine."""
 
+import json
 import logging
 import subprocess
 import tempfile
@@ -11,84 +12,109 @@ from huggingface_hub import snapshot_download
 from openai import OpenAI
 
 from routefit import Router, openai_chat
-from routefit_core import Route
+from routefit_core import CompactionPolicy, Route
 from tests.benchmarks.stdlib import paragraphs
 from tests.benchmarks.timing import table
 from tests.support.llama import Ollama, program
 from tests.support.provider import assistant, user
 
-WEIGHTS, ROUTE, WINDOW = "HuggingFaceTB/SmolLM2-135M-Instruct", Route("ollama", "smollm2"), 2_048
-CODENAMES = ["Marigold", "Tungsten", "Albatross", "Juniper", "Obsidian"]
-HISTORY_BYTES = 5_600  # It still fits, but a summary is due.
-SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
-QUESTION = user("What is the codename of our project?")
-LEAD = assistant("The codename of our project is")
-# ChatML. A last message of the assistant's is left open, for the model to finish.
+WEIGHTS, ROUTE, WINDOW = "HuggingFaceTB/SmolLM2-1.7B-Instruct", Route("ollama", "smollm2"), 4_096
+CONVERSATIONS, HISTORY_BYTES, AT_TOKENS = 6, 6_000, 1_200
+NAMES = ["Heron", "Birch", "Comet", "Lantern", "Maple", "Otter", "Pepper", "Raven", "Tulip", "Violet", "Willow", "Zinc"]
+KINDS = ["The user's facts", "Corrections", "Its own choices", "Tool loops"]
+SYSTEM = {"role": "system", "content": "You are a helpful assistant. Keep your answers short."}
 TEMPLATE = (
-    "{{ range $at, $_ := .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}"
-    "{{ if gt (len (slice $.Messages $at)) 1 }}<|im_end|>\n"
-    '{{ else if ne .Role "assistant" }}<|im_end|>\n<|im_start|>assistant\n{{ end }}{{ end }}'
+    "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}"
+    "{{ range .ToolCalls }}{{ .Function.Name }}({{ .Function.Arguments }}){{ end }}<|im_end|>\n{{ end }}"
+    "<|im_start|>assistant\n"
 )
 
 
 def create(ollama):
     folder = ollama.home / "weights"
-    snapshot_download(WEIGHTS, allow_patterns=["*.json", "model.safetensors"], local_dir=folder)
-    (recipe := ollama.home / "Modelfile").write_text(
-        f'FROM {folder}\nPARAMETER num_thread 1\nPARAMETER stop <|im_end|>\nTEMPLATE """{TEMPLATE}"""\n'
-    )
-    command = [program("ollama"), "create", ROUTE.model, "-f", recipe, "--quantize", "q8_0"]
+    snapshot_download(WEIGHTS, allow_patterns=["*.json", "*.txt", "model.safetensors"], local_dir=folder)
+    recipe = ollama.home / "Modelfile"
+    recipe.write_text(f'FROM {folder}\nPARAMETER stop <|im_end|>\nTEMPLATE """{TEMPLATE}"""\n')
+    command = [program("ollama"), "create", ROUTE.model, "-f", recipe, "--quantize", "q4_K_M"]
     subprocess.run(command, env=ollama.environment, check=True, capture_output=True)
 
 
-def history(codename):
-    """The codename is in the user's second message, since a view always keeps the first."""
-    pick = Random(codename)
-    messages = [SYSTEM, user("I am writing a course on Python. Help me to collect notes."), assistant("Gladly.")]
-    messages += [user(f"The codename of our project is {codename}."), assistant("Noted.")]
-    while sum(len(message["content"]) for message in messages) < HISTORY_BYTES:
-        note = pick.choice(paragraphs())
-        messages += [user(f'Give me the note that starts with "{" ".join(note.split()[:6])}".'), assistant(note)]
-    return [*messages, user("Thank you.")]
+def tool_loop(asked, command, output, answer):
+    call = {"id": command, "type": "function", "function": {"name": "run", "arguments": json.dumps({"cmd": command})}}
+    result = {"role": "tool", "tool_call_id": command, "content": output}
+    return [user(asked), assistant("") | {"tool_calls": [call]}, result, assistant(answer)]
 
 
-def request(messages):
-    return {"messages": messages, "temperature": 0, "max_tokens": 20}
+def conversation(seed):
+    """Its messages, and its questions: each a kind, a text, and the word that a right answer has."""
+    pick = Random(seed)
+    lead, bucket, first_host, host, package, job = pick.sample(NAMES, 6)
+    first_limit, limit, failed, version = pick.sample(range(21, 99), 4)
+    statements = [
+        [user(f"Uploads are limited to {first_limit} MB."), assistant("Understood.")],
+        [user(f"We deploy to {first_host}."), assistant("All right.")],
+        [user(f"Our team lead is called {lead}."), assistant("Good to know.")],
+        [user(f"The backups go to a bucket named {bucket}."), assistant("Noted.")],
+        [user("Think of a name for the new package."), assistant(f"I propose {package}. It is easy to spell.")],
+        [user("Name the cleanup job for me."), assistant(f"Let us name the cleanup job {job}. That stands out.")],
+        tool_loop(
+            "Run the tests.", "pytest", f"{'.' * 200}\n{failed} failed", f"I ran the tests, and {failed} failed."
+        ),
+        tool_loop("Upgrade the database.", "migrate", "ok", f"I upgraded the database to schema version {version}."),
+    ]
+    corrections = [
+        [user(f"I was wrong about uploads earlier: the limit is really {limit} MB."), assistant("Thanks, updated.")],
+        [user(f"One more change: from now on we deploy to {host} instead."), assistant("I will remember that.")],
+    ]
+    notes = []
+    while len(str([statements, corrections, notes])) < HISTORY_BYTES + 1_500:  # With the messages' own syntax
+        note = pick.choice([one for one in paragraphs() if 300 < len(one) < 700])
+        notes.append([user(f'Read me the note that starts with "{" ".join(note.split()[:4])}".'), assistant(note)])
+    earlier, later = [*statements, *notes[3:]], [*corrections, *notes[:2]]
+    turns = [*pick.sample(earlier, len(earlier)), *pick.sample(later, len(later)), notes[2]]
+    opening = [SYSTEM, user("I look after a photo sharing site, and need some help today."), assistant("Of course.")]
+    questions = [
+        (KINDS[0], "What is our team lead called?", lead),
+        (KINDS[0], "Which bucket do the backups go to?", bucket),
+        (KINDS[1], "What is the limit on uploads?", limit),
+        (KINDS[1], "Where do we deploy to?", host),
+        (KINDS[2], "Which name did you propose for the new package?", package),
+        (KINDS[2], "What did you name the cleanup job?", job),
+        (KINDS[3], "How many tests failed when you ran them?", failed),
+        (KINDS[3], "Which schema version did you upgrade the database to?", version),
+    ]
+    return [*opening, *(message for turn in turns for message in turn)], questions
 
 
-def prompts(send, codename):
-    """Each way of asking, in an order that lets Ollama reuse its cache."""
-    chat = Router({ROUTE: send}, compact=True).conversation()
-    chat.send(request(messages := history(codename))).unwrap()
-    yield "The whole history", (messages := [*messages, assistant("You are welcome."), QUESTION])
-    served = chat.send(request(messages)).unwrap()
-    if not (served.compaction and served.compaction.messages):
-        yield "What routefit sends when it has no summary", served.request["messages"]
-        return
-    yield "routefit's view", served.request["messages"]
-    summary = served.compaction.calls[-1].response.choices[0].message.content
-    yield "The summary alone", [SYSTEM, user(f"A summary of our conversation so far:\n{summary}"), *messages[-2:]]
+def request(messages, max_tokens=24):
+    return {"messages": messages, "temperature": 0, "max_tokens": max_tokens}
 
 
 def rows(send):
     totals = defaultdict(Counter)
-    for codename in CODENAMES:
-        for way, messages in prompts(send, codename):
-            free, led = (send(ROUTE, request(one)) for one in (messages, [*messages, LEAD]))
-            texts = {
-                "held": str(messages),
-                "free": free.choices[0].message.content,
-                "led": led.choices[0].message.content,
-            }
-            totals[way].update({key: int(codename.lower() in text.lower()) for key, text in texts.items()})
-            totals[way].update(trials=1, tokens=free.usage.prompt_tokens)
+    for seed in range(CONVERSATIONS):
+        history, questions = conversation(seed)
+        chat = Router({ROUTE: send}, compact=CompactionPolicy(at_tokens=AT_TOKENS)).conversation()
+        chat.send(request(history[:-1], 1)).unwrap()
+        for way in ("The whole history", "routefit's view"):  # In this order, Ollama reuses its cache.
+            for kind, question, right in questions:
+                asked = request([*history, user(question)])
+                response = send(ROUTE, asked) if way == "The whole history" else chat.send(asked).unwrap().response
+                is_right = str(right).lower() in response.choices[0].message.content.lower()
+                totals[way].update({kind: int(is_right), "asked": 1, "tokens": response.usage.prompt_tokens})
     for way, found in totals.items():
-        yield way, *(found[key] for key in ("trials", "held", "free", "led")), f"{found['tokens'] // found['trials']:,}"
+        right = [found[kind] for kind in KINDS]
+        yield way, *right, f"{sum(right)} of {found['asked']}", f"{found['tokens'] // found['asked']:,}"
 
 
 def main():
     logging.disable()
     with tempfile.TemporaryDirectory() as home, Ollama(Path(home), WINDOW) as ollama:
         create(ollama)
-        header = ["The model is sent", "Trials", "In the prompt", "Right", "Right with a lead", "Mean prompt tokens"]
-        table("Recall with SmolLM2-135M", header, rows(openai_chat(OpenAI(base_url=ollama.url, api_key="unused"))))
+
+        def send(route, asked):
+            """A summary that runs on is stopped, to save time."""
+            return to_ollama(route, asked | {"max_tokens": min(asked["max_tokens"], 400)})
+
+        to_ollama = openai_chat(OpenAI(base_url=ollama.url, api_key="unused"))
+        table("Recall with SmolLM2-1.7B", ["The model is sent", *KINDS, "All", "Mean prompt tokens"], rows(send))

@@ -93,7 +93,7 @@ class OwnApi(Provider):
         if not messages or request.get("_debug_render_only"):
             return 404, {"error": "no"}
         self.requests.append(request)
-        is_summary, tokens = "Summarise" in json.dumps(messages[-1]), characters(messages) // 4
+        is_summary, tokens = "Give a summary" in json.dumps(messages[-1]), characters(messages) // 4
         self.asked += [request] * is_summary
         text = SUMMARY if is_summary else "ok"
         if path == "/api/chat":

@@ -323,7 +323,7 @@ def test_a_host_that_goes_on_from_the_served_request_keeps_its_route_and_the_use
         history = [*(turns[-1].request.get("messages") or turns[-1].request["input"]), assistant()]
     assert sum(bool(served.compaction) for served in turns) >= 3
     assert (turns[-1].route, any(served.truncated for served in turns)) == (SMALL, False)
-    assert (str(history).count("<conversation-summary>"), str(history).count("Never touch prod.")) == (1, 1)
+    assert (str(history).count("<earlier-conversation>"), str(history).count("Never touch prod.")) == (1, 1)
 
 
 def test_a_plain_tool_loop_reaches_a_fact_that_the_snapshot_left_out(provider):

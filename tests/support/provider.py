@@ -145,7 +145,7 @@ def _last_words(request):
 
 
 def asks_for_summary(request):
-    return "ummar" in _last_words(request)[-400:].rpartition("</left-out>")[2]
+    return "ummar" in _last_words(request)[-400:].rpartition("</earlier-conversation>")[2]
 
 
 def _text(request):

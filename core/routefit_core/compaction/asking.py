@@ -1,35 +1,43 @@
 """Ask for a summary, whole or piece by piece, and judge the one that comes back. ADR 0023 has the rules."""
 
 import re
+from itertools import pairwise
 from math import isqrt
 
-from attrs import evolve, field, frozen
+from attrs import field, frozen
 
-from routefit_core.compaction.views import Gap, Summary, summary_lengths
+from routefit_core.compaction.boundaries import boundaries_of
+from routefit_core.compaction.summaries import Gap, Summary
+from routefit_core.references.ranking import words_in
+from routefit_core.wire.editing import user_message, with_cache_mark_of, with_text
 from routefit_core.wire.frames import without_reasoning
-from routefit_core.wire.messages import Speaker, speaker_in, user_message, with_cache_mark_of, with_text
+from routefit_core.wire.messages import Speaker, speaker_in
 from routefit_core.wire.prompts import Prompt, utf8_bytes
 from routefit_core.wire.replies import Answer, Stop
 from routefit_core.wire.shapes import fields
 
 LEAST_PIECE_BYTES = 512
-_ENOUGH_SUMMARY_BYTES = 400
-_BREAK_CHARS = 256
+_ENOUGH_SUMMARY_BYTES = 400  # This much passes for the summary of a history of any length.
+_LEAST_SHARE_KEPT = 3  # A summary that takes in an earlier one keeps at least a third of its size.
+_BREAK_CHARS = 256  # How far into a piece to look for a space to start at
 _MARKUP = re.compile(
     r"<(?:think|transcript>|summary-of-|tool_call|function|invoke|\|?tool[_▁ ]|｜)|<\|(?:python_tag|channel)"
     r'|\[TOOL_CALLS\]|(?:```\w*\s*)?[\[\s]*\{\s*"(?:name|tool|function|tool_calls)"\s*:'
 )
+_ENDING_CHARS = 32  # A tool call that closes this near the end is what the answer ended in.
 
 
-@frozen
+@frozen(kw_only=True)
 class Piece:
-    """The newest part of a summary's newest gap, with the summary's text on either side that it will be joined to."""
+    """A part of the transcript for one summary call, and the summary's text on either side that it will be joined to.
+
+    `rest` has the summary's parts that come before all that.
+    """
 
     text: str = field(repr=False)
-    earlier: str = field(repr=False)
-    later: str = field(repr=False)
-    rest: tuple[str | Gap, ...] = field(repr=False)
-    """The summary's parts that come before all that."""
+    earlier: str = field(default="", repr=False)
+    later: str = field(default="", repr=False)
+    rest: tuple[str | Gap, ...] = field(default=(), repr=False)
 
     @property
     def so_far_bytes(self) -> int:
@@ -47,33 +55,52 @@ class Piece:
 
 
 def transcript_of(history: Prompt, length: int) -> str:
-    said = history.entries[history.head_length :][:length]
-    return "".join(f"\n\n{entry.speaker.value}: {entry.transcript}" for entry in said)
+    return "".join(f"\n\n{entry.speaker.value}: {entry.transcript}" for entry in history.said[:length])
 
 
 def parts_up_to(history: Prompt, length: int, base: Summary | None) -> tuple[str | Gap, ...]:
-    """An earlier summary's parts, and then a gap for the messages that have come since."""
-    if base and base.length >= length:
-        return base.parts
-    *parts, last = base.parts if base else ((0, 0),)
+    """The parts of a new summary: those of the `base` that it builds on, and a gap for the messages since."""
     end = len(transcript_of(history, length))
-    if isinstance(last, str):
-        return (*parts, last, (len(transcript_of(history, base.length if base else 0)), end))
-    return (*parts, (last[0], end))
+    if base is None:
+        return (Gap(0, end),)
+    base_end = len(transcript_of(history, base.length))
+    if not base.is_complete and base.transcript_chars != base_end:
+        # The host has tidied its messages, so the gaps are no longer where they were. All of it is read again.
+        return (base.text, Gap(0, end)) if base.text else (Gap(0, end),)
+    if base.length >= length:
+        return base.parts
+    *earlier, last = base.parts
+    if isinstance(last, Gap):
+        return (*earlier, Gap(last.start, end))
+    return (*base.parts, Gap(base_end, end))
 
 
 def next_piece(history: Prompt, summary: Summary, max_bytes: int) -> Piece:
-    """The newest history goes first, since it matters most if the rest is never reached."""
-    at, (start, end) = [(at, part) for at, part in enumerate(summary.parts) if not isinstance(part, str)][-1]
-    before, later = summary.parts[:at], evolve(summary, parts=summary.parts[at:]).text
-    unseen = transcript_of(history, summary.length)[start:end]
-    text = unseen[-max_bytes:].encode(errors="replace")[-max_bytes:].decode(errors="ignore")
+    """The end of the newest gap. That goes first, since it matters most if the rest is never reached."""
+    gaps = {at: part for at, part in enumerate(summary.parts) if isinstance(part, Gap)}
+    at = max(gaps)
+    gap = gaps[at]
+    before = summary.parts[:at]
+    later = "\n\n".join(part for part in summary.parts[at:] if isinstance(part, str))
+
+    unseen = transcript_of(history, summary.length)[gap.start : gap.end]
+    text = _ending(unseen, max_bytes)
     if len(text) < len(unseen):
-        text = text[max(0, text.find(" ", 0, min(_BREAK_CHARS, len(text) // 2))) :]
-        return Piece(text, "", later, (*before, (start, start + len(unseen) - len(text))))
+        still_unseen = Gap(gap.start, gap.start + len(unseen) - len(text))
+        return Piece(text=text, later=later, rest=(*before, still_unseen))
+    # This piece closes the gap, so it joins the text before the gap too.
     if before and isinstance(earlier := before[-1], str):
-        return Piece(text, earlier, later, before[:-1])
-    return Piece(text, "", later, before)
+        return Piece(text=text, earlier=earlier, later=later, rest=before[:-1])
+    return Piece(text=text, later=later, rest=before)
+
+
+def _ending(text: str, max_bytes: int) -> str:
+    """The last `max_bytes` of a text. If that is not all of it, it starts at a space where one is near."""
+    ending = text[-max_bytes:].encode(errors="replace")[-max_bytes:].decode(errors="ignore")
+    if len(ending) == len(text):
+        return ending
+    space = ending.find(" ", 0, min(_BREAK_CHARS, len(ending) // 2))
+    return ending[max(0, space) :]
 
 
 def summary_request(view: Prompt, instruction: str) -> Prompt:
@@ -81,25 +108,50 @@ def summary_request(view: Prompt, instruction: str) -> Prompt:
 
     The user's newest words and the newest tool call are left off. They stay in the next view.
     """
-    lines, said = view.lines, view.entries
-    last_answer, end = (view.head_length + length for length in summary_lengths(view))
-    if any(entry.calls or entry.server_calls for entry in said[last_answer:end]):
-        end = last_answer
-    while end > 1 and (said[end - 1].speaker is Speaker.SYSTEM or (end > last_answer and said[end - 1].opens_turn)):
-        end -= 1
-    shown = lines[:end]
+    end = _end_of_what_is_summarised(view)
+    shown = view.lines[:end]
     origin, asking = None, user_message(instruction, view.messages, view.key)
-    if shown and speaker_in(fields(shown[-1][1])) is Speaker.USER:  # Roles must take turns.
+    if shown and speaker_in(fields(view.messages[end - 1])) is Speaker.USER:  # Roles must take turns.
         origin, last = shown.pop()
         asking = with_text(last, instruction, view.key, at_end=True)
-    return view.with_lines([*shown, (origin, with_cache_mark_of(asking, view.messages[end:], view.key))])
+    asking = with_cache_mark_of(asking, view.messages[end:], view.key)
+    return view.with_lines([*shown, (origin, asking)])
 
 
-def usable_summary(answer: Answer, new_bytes: int, so_far_bytes: int, reserve_tokens: int) -> str | None:
-    """The summary's text, if it is a finished one of a likely size. It replaces `new_bytes`, and the summary so far."""
+def _end_of_what_is_summarised(view: Prompt) -> int:
+    boundaries = boundaries_of(view)
+    last_answer = view.position_after(boundaries.before_last_answer)
+    end = view.position_after(boundaries.before_newest_words)
+    if any(entry.calls or entry.server_calls for entry in view.entries[last_answer:end]):
+        end = last_answer
+    while end > 1:
+        last = view.entries[end - 1]
+        is_unanswered = end > last_answer and last.opens_turn
+        if not (is_unanswered or last.speaker is Speaker.SYSTEM):  # No system message may come before a user's.
+            break
+        end -= 1
+    return end
+
+
+def usable_summary(
+    answer: Answer, *, instruction: str, new_bytes: int, so_far_bytes: int, reserve_tokens: int
+) -> str | None:
+    """The summary's text, if the answer is one. It replaces `new_bytes` of history, and the summary so far."""
     if answer.said is None or answer.said.calls or answer.stop not in (Stop.FINISHED, None):
         return None
     text = without_reasoning("".join(answer.said.texts)).strip().encode(errors="replace").decode()
-    least_bytes = max(min(2 * isqrt(new_bytes), _ENOUGH_SUMMARY_BYTES), so_far_bytes // 3)
-    is_likely = min(least_bytes, reserve_tokens) <= utf8_bytes(text) < new_bytes + so_far_bytes + LEAST_PIECE_BYTES
-    return text if text and is_likely and not _MARKUP.match(text) and "</tool_call>" not in text[-32:] else None
+    is_markup = _MARKUP.match(text) or "</tool_call>" in text[-_ENDING_CHARS:]
+    if not text or is_markup or _mostly_repeats(text, instruction):
+        return None
+    # A refusal or a next step is far shorter than a summary. One of 2,500 bytes of history has at least 100.
+    least_bytes = max(min(2 * isqrt(new_bytes), _ENOUGH_SUMMARY_BYTES), so_far_bytes // _LEAST_SHARE_KEPT)
+    least_bytes = min(least_bytes, reserve_tokens)
+    most_bytes = new_bytes + so_far_bytes + LEAST_PIECE_BYTES
+    return text if least_bytes <= utf8_bytes(text) < most_bytes else None
+
+
+def _mostly_repeats(text: str, instruction: str) -> bool:
+    """Small models often promise a summary in the instruction's own words. Pairs of words are compared."""
+    asked = set(pairwise(words_in(instruction)))
+    pairs = list(pairwise(words_in(text)))
+    return 2 * sum(pair in asked for pair in pairs) > len(pairs)

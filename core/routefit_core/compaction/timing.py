@@ -1,11 +1,13 @@
 """When to summarise, and how much room a summary has. ADR 0023 has the rules."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
+from math import ceil
 
 from attrs import field, frozen, validators
 from returns.result import Result, Success
 
+from routefit_core.compaction.brief import TO_DO_TOOLS
 from routefit_core.errors import BadInput, at_least, expect, quoted
 from routefit_core.fallback.evidence import Counted, Cut, Evidence, Habits, Overflowed
 from routefit_core.fallback.preflight import own_capacity
@@ -13,16 +15,28 @@ from routefit_core.fallback.verdicts import DEFAULT_ROUTING, RoutingPolicy
 from routefit_core.routes import Capacity, Lookup, Reading, Route
 
 _INSTRUCTION = (
-    "Summarise the conversation above, so that it can go on from your summary alone. Keep the user's goals and rules, "
-    "what was decided and done, exact names, numbers and paths, and what is still open. Say which facts came from "
-    "tools or documents. Call no tool. Reply with the summary only, in the conversation's language and at most "
-    "{words} words."
+    "What facts, names, numbers, decisions, rules and open tasks has this conversation had so far? Give a summary as "
+    "bullet points, with the latest value of anything that changed, in the conversation's language and at most "
+    "{words} words. Do not repeat the system text, and call no tool."
 )
-_MOST_SUMMARY_TOKENS = 4_096
+_SUMMARY_SHARE = 8  # A summary gets an eighth of the window,
+_LEAST_SUMMARY_TOKENS = 64  # but enough for a few facts,
+_MOST_SUMMARY_TOKENS = 4_096  # and no more than a model writes in about a minute.
+_TURNS_SHARE = 10  # The earlier turns get a tenth of the window,
+_TURNS_SHARE_OF_AT_TOKENS = 4  # and at most a quarter of `at_tokens`.
+_ENOUGH_TURNS_TOKENS = 600  # A small model needs about this much of them to answer as it would from the whole history.
+_TASK_ROOMS = 3  # The current task may take three times the usual share of the earlier turns.
+_NEXT_EXCHANGE_SHARE = 10  # A summary is written while a tenth of the window is still free for the next exchange.
 _UNKNOWN_WINDOW_TOKENS = 8_192
 _USUAL_BYTES_PER_TOKEN = Fraction(3)
 _MOST_BYTES_PER_TOKEN = Fraction(6)
 _LONGEST_WAIT_MESSAGES = 8
+
+
+def _tool_names(names: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise BadInput(f"keep_tools must be a list of tools' names, not {quoted(names)}")
+    return tuple(expect("a name in keep_tools", name, str) for name in names)
 
 
 @frozen(kw_only=True)
@@ -32,13 +46,15 @@ class CompactionPolicy:
     `instruction` asks for the summary, and `{words}` in it becomes half of `summary_tokens`. That is the room kept for
     the summary: by default an eighth of the window, and at most 4,096. With `use_every_window`, a conversation moves on
     to each later route before it is summarised. With `at_tokens`, it is summarised as soon as the serving route's own
-    count passes that number, which costs less than a full window and needs none to be known.
+    count passes that number, which costs less than a full window and needs none to be known. `keep_tools` names the
+    tools whose calls and results stay in the view. By default those are the frameworks' to-do lists.
     """
 
     instruction: str = _INSTRUCTION
     summary_tokens: int | None = field(default=None, validator=validators.optional(at_least(1)))
     use_every_window: bool = False
     at_tokens: int | None = field(default=None, validator=validators.optional(at_least(1)))
+    keep_tools: tuple[str, ...] = field(default=TO_DO_TOOLS, converter=_tool_names)
 
     def __attrs_post_init__(self) -> None:
         expect("use_every_window", self.use_every_window, bool)
@@ -47,7 +63,36 @@ class CompactionPolicy:
 
     def reserve_tokens(self, limit_tokens: int | None) -> int:
         room_tokens = min(filter(None, (limit_tokens, self.at_tokens)), default=_UNKNOWN_WINDOW_TOKENS)
-        return self.summary_tokens or min(-(-room_tokens // 8), _MOST_SUMMARY_TOKENS)
+        share_tokens = ceil(room_tokens / _SUMMARY_SHARE)
+        return self.summary_tokens or min(max(share_tokens, _LEAST_SUMMARY_TOKENS), _MOST_SUMMARY_TOKENS)
+
+    def instruction_for(self, limit_tokens: int | None) -> str:
+        words = ceil(self.reserve_tokens(limit_tokens) / 2)  # Names, numbers and paths take several tokens each.
+        return self.instruction.replace("{words}", str(words))
+
+    def turns_tokens(self, limit_tokens: int | None, other_tokens: int = 0) -> int:
+        """The room in a view for the earlier turns. `other_tokens` is what its system text, tools and tail take.
+
+        A small window gets more than its usual share, as far as the view stays within half of it.
+        """
+        bearable = [_ENOUGH_TURNS_TOKENS]
+        if limit_tokens:
+            bearable.append(limit_tokens // 2 - other_tokens - self.reserve_tokens(limit_tokens))
+        if self.at_tokens:
+            bearable.append(self.at_tokens // 2)
+        return max(self._usual_turns_tokens(limit_tokens), min(bearable))
+
+    def task_tokens(self, limit_tokens: int | None) -> int:
+        """The most that the current task may take in a view."""
+        return _TASK_ROOMS * self._usual_turns_tokens(limit_tokens)
+
+    def _usual_turns_tokens(self, limit_tokens: int | None) -> int:
+        shares = []
+        if limit_tokens:
+            shares.append(limit_tokens // _TURNS_SHARE)
+        if self.at_tokens:
+            shares.append(self.at_tokens // _TURNS_SHARE_OF_AT_TOKENS)
+        return min(shares, default=_UNKNOWN_WINDOW_TOKENS // _TURNS_SHARE)
 
     def is_early(self, reading: Reading) -> bool:
         return self.at_tokens is not None and reading.tokens > self.at_tokens
@@ -66,14 +111,12 @@ class Room:
     def in_bytes(self, tokens: int) -> int:
         return int(tokens * self.bytes_per_token)
 
+    def in_tokens(self, size_bytes: int) -> int:
+        return int(size_bytes / self.bytes_per_token)
+
     @property
     def limit_bytes(self) -> int | None:
         return self.limit_tokens and self.in_bytes(self.limit_tokens)
-
-    def quote_bytes(self, compaction: CompactionPolicy) -> int:
-        """The room for the user's own words: a tenth of the window, and at most a quarter of `at_tokens`."""
-        shares = [tokens // share for tokens, share in ((self.limit_tokens, 10), (compaction.at_tokens, 4)) if tokens]
-        return self.in_bytes(min(shares, default=_UNKNOWN_WINDOW_TOKENS // 10))
 
 
 def room_of(capacity: Capacity | None, evidence: Evidence | None, too_many_bytes: int | None) -> Room:
@@ -123,7 +166,7 @@ def is_due(
     if capacity is None or compaction.is_early(reading):
         return compaction.is_early(reading)
     needed_tokens = answer_tokens + compaction.reserve_tokens(capacity.limit_tokens) + policy.summary_margin_tokens
-    is_tight = reading.tokens + needed_tokens + capacity.limit_tokens // 10 > capacity.limit_tokens
+    is_tight = reading.tokens + needed_tokens + capacity.limit_tokens // _NEXT_EXCHANGE_SHARE > capacity.limit_tokens
     return is_tight or policy.is_past(reading, capacity)
 
 

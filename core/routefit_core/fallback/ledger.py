@@ -19,6 +19,14 @@ MAX_LEDGER_BYTES = 1 << 20
 
 
 @frozen
+class ViewStart:
+    """The view that last answered, and the number of messages that the history had when it first did."""
+
+    digest: str
+    history_length: int
+
+
+@frozen
 class Ledger:
     """Each route's latest evidence in one conversation. It holds no conversation text, and no name of a route.
 
@@ -29,8 +37,7 @@ class Ledger:
     evidence: tuple[Evidence, ...] = ()
     limits: tuple[LearnedLimit, ...] = ()
     habits: tuple[Habits, ...] = ()
-    view: tuple[str, int] | None = None
-    """The digest of the view that last answered, and the number of messages that the history had when it first did."""
+    view: ViewStart | None = None
 
     def get(self, route: Route) -> Evidence | None:
         return _find(self.evidence, route.key)
@@ -66,7 +73,8 @@ class Ledger:
 
     def to_json(self) -> str:
         rows, limits = list(map(_row, self.evidence)), tuple(map(astuple, self.limits))
-        return msgspec.json.encode(_Stored(VERSION, rows, limits, self.habits, self.view)).decode()
+        view = (self.view.digest, self.view.history_length) if self.view else None
+        return msgspec.json.encode(_Stored(VERSION, rows, limits, self.habits, view)).decode()
 
     @staticmethod
     def from_json(text: str | bytes) -> "Result[Ledger, BadInput]":
@@ -168,7 +176,9 @@ def _opened(text: str | bytes) -> Ledger:
     if stored.summary_failed_at:  # Version 2 does not say whose summary it was.
         habits = tuple(Habits(row.route, row.at, stored.summary_failed_at, 1) for row in stored.evidence)
     limits = tuple(LearnedLimit(*one) for one in stored.limits)
-    return Ledger(tuple(map(_evidence, stored.evidence)), limits, habits, stored.view)
+    return Ledger(
+        tuple(map(_evidence, stored.evidence)), limits, habits, ViewStart(*stored.view) if stored.view else None
+    )
 
 
 def _migrated(text: str | bytes) -> _Stored:

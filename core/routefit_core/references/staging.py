@@ -20,8 +20,9 @@ from routefit_core.references.budget import BudgetPolicy
 from routefit_core.references.fitting import Excerpt, Snapshot
 from routefit_core.routes import Capacity
 from routefit_core.sessions.session import Message, Session
+from routefit_core.wire.editing import with_changed_speech
 from routefit_core.wire.frames import BLOCK_WARNING, STAGE_CLOSING, STAGE_MARK, STAGE_OPENING, stages_in, without_blocks
-from routefit_core.wire.messages import Speaker, with_changed_speech
+from routefit_core.wire.messages import Speaker
 from routefit_core.wire.prompts import Prompt
 
 LARGEST_WINDOW = Capacity(2**21)

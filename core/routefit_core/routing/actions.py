@@ -6,7 +6,7 @@ from attrs import field, frozen
 from returns.result import Result
 
 from routefit_core.compaction.asking import Piece
-from routefit_core.compaction.views import Summaries
+from routefit_core.compaction.summaries import Summaries
 from routefit_core.errors import BadInput
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Attempt, NoRoute, Served

@@ -7,6 +7,7 @@ from routefit_core.compaction.views import WHOLE
 from routefit_core.errors import Remedy
 from routefit_core.fallback import cuts
 from routefit_core.fallback.evidence import Counted, Cut, Evidence, Failing, Finding, LearnedLimit, Overflowed
+from routefit_core.fallback.ledger import ViewStart
 from routefit_core.fallback.outcomes import Compaction, Failed, Served, Spoilt
 from routefit_core.routes import Reading, Route
 from routefit_core.routing.actions import Send
@@ -109,9 +110,10 @@ def _accepted(progress: Progress, sent: Send, served: Served[object]) -> Assesse
         for route in chain[: chain.index(sent.route)]:
             if (evidence := progress.ledger.get(route)) and not evidence.passed_over:
                 progress = _with_evidence(progress, route, evolve(evidence, passed_over=True))
-    (digest, began_at), length = progress.ledger.view or (WHOLE, 0), len(shaped.history.messages)
-    if digest != shaped.view.digest or began_at > length:
-        progress = evolve(progress, ledger=evolve(progress.ledger, view=(shaped.view.digest, length)))
+    last = progress.ledger.view or ViewStart(WHOLE, 0)
+    length = len(shaped.history.messages)
+    if last.digest != shaped.view.digest or last.history_length > length:
+        progress = evolve(progress, ledger=evolve(progress.ledger, view=ViewStart(shaped.view.digest, length)))
     return progress, served
 
 

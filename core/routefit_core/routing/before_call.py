@@ -3,7 +3,8 @@
 from attrs import evolve
 from returns.result import Failure, Result, Success
 
-from routefit_core.compaction.views import Summary, summary_for, view_of
+from routefit_core.compaction.summaries import Summary, summary_for
+from routefit_core.compaction.views import view_of
 from routefit_core.errors import BadInput
 from routefit_core.fallback import cuts
 from routefit_core.fallback import evidence as findings
@@ -34,10 +35,14 @@ def citations_to_read(progress: Progress, prompt: Prompt) -> Result[tuple[Citati
     citations = find_citations(prompt, new, trusts_roles=True) if turn.mentions is Mentions.READ else []
     if turn.cited and not new:
         return Failure(BadInput("sessions are cited, but the request does not end in a user message"))
-    if citations:  # What the first route's view leaves out, every route's does.
-        citations = _in_view(citations, prompt, _summary_of(progress, Try(turn.chain[0])))
     citations = with_ids(citations, new, turn.cited) if turn.cited else citations
     return checked_citations(citations, turn.budget, turn.own_id)
+
+
+def citations_in_view(progress: Progress) -> tuple[Citation, ...]:
+    """What the first route's view leaves out, every route's does. So those sessions are not even read."""
+    current = progress.queue[0]
+    return tuple(_in_view(list(progress.citations), progress.history(current.route), _summary_of(progress, current)))
 
 
 def citations_for(progress: Progress, route: Route) -> list[Citation]:
@@ -155,4 +160,4 @@ def _summary_of(progress: Progress, current: Try) -> Summary | None:
 
 def _in_view(citations: list[Citation], history: Prompt, summary: Summary | None) -> list[Citation]:
     """A mention that a summary stands for never cites again."""
-    return [one for one in citations if not summary or one.position >= history.head_length + summary.length]
+    return [one for one in citations if not summary or one.position >= history.position_after(summary.length)]

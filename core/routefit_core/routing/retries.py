@@ -6,7 +6,7 @@ In order: smaller references, less output, a view with a new summary, and a view
 from attrs import evolve
 from returns.pipeline import is_successful
 
-from routefit_core.compaction.views import least_view_bytes, summary_lengths
+from routefit_core.compaction.boundaries import boundaries_of, least_view_bytes
 from routefit_core.errors import Remedy
 from routefit_core.fallback.cuts import FIRST_SCALE, LEAST_WINDOW_TOKENS, estimate_of
 from routefit_core.fallback.outcomes import Failed, MessageTooLong, NoRoute, Spoilt
@@ -87,8 +87,11 @@ def next_view(progress: Progress, current: Try, last: Shortening) -> Try | None:
     again = evolve(current, round=Round.SUMMARISED, output_tokens=None, priority=0)
     if most_bytes >= _LEAST_SHORTENED_BYTES:
         return evolve(again, round=Round.SHORTENED, shortening=Shortening(last.length, most_bytes), priority=most_bytes)
-    longer = [length for length in summary_lengths(progress.history(current.route)) if length > last.length]
-    return evolve(again, shortening=Shortening(longer[0])) if longer else None
+    boundaries = boundaries_of(progress.history(current.route))
+    for length in (boundaries.before_last_answer, boundaries.before_newest_words):
+        if length > last.length:
+            return evolve(again, shortening=Shortening(length))
+    return None
 
 
 def failure_of(progress: Progress) -> NoRoute:
@@ -96,7 +99,7 @@ def failure_of(progress: Progress) -> NoRoute:
     latest = {one.route: one for one in progress.attempts if isinstance(one, Failed)}
     if progress.turn.compaction and latest and all(one.needs_compaction for one in latest.values()):
         history = progress.history(next(iter(latest)))
-        start = history.head_length + summary_lengths(history)[1]
+        start = history.position_after(boundaries_of(history).before_newest_words)
         for position, entry in enumerate(history.entries[start:], start):
             if entry.opens_turn and 2 * utf8_bytes(entry.text) > least_view_bytes(history):
                 return MessageTooLong(progress.attempts, position, utf8_bytes(entry.text))
@@ -109,15 +112,16 @@ def _first_view(progress: Progress, sent: Send, excess_tokens: int) -> Try | Non
     limit_tokens, size_bytes = progress.window(sent.route).trusted_tokens, size_of(sent.prompt).text_bytes
 
     def from_on(length: int) -> tuple[Entry, ...]:
-        return (*history.entries[: history.head_length], *history.entries[history.head_length + length :])
+        return (*history.entries[: history.head_length], *history.entries[history.position_after(length) :])
 
     def may_fit(length: int) -> bool:
         # No token is shorter than a byte.
         is_enough = excess_tokens <= size_bytes - text_bytes(from_on(length)) or sent.prompt.has_images
         return is_enough and not (limit_tokens and fewest_tokens(from_on(length)) > limit_tokens)
 
-    before_answer, before_newest = summary_lengths(history)
-    if not may_fit(before_newest):
+    boundaries = boundaries_of(history)
+    before_answer = boundaries.before_last_answer
+    if not may_fit(boundaries.before_newest_words):
         return None
     if not may_fit(before_answer):
         return next_view(progress, current, Shortening(before_answer))

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from enum import Enum, IntEnum, auto
+from math import inf
 from typing import Any
 
 from attrs import evolve, field, frozen
 
+from routefit_core.compaction.summaries import Summaries, Summary
 from routefit_core.compaction.timing import DEFAULT_COMPACTION, CompactionPolicy, Room, room_of
-from routefit_core.compaction.views import Summaries, Summary, View
+from routefit_core.compaction.views import View
 from routefit_core.errors import MAX_COUNT
 from routefit_core.fallback.cuts import Baseline, Estimate
 from routefit_core.fallback.evidence import Draft, LearnedLimit, Window, window_of
@@ -186,6 +188,13 @@ class Writing:
     by_pieces: bool = False
     output: Output = Output.USUAL
 
+    @property
+    def writer(self) -> Route:
+        return self.writers[0]
+
+    def with_next_writer(self) -> "Writing":
+        return Writing(route=self.route, summary=self.summary, writers=self.writers[1:])
+
 
 @frozen
 class Progress:
@@ -225,7 +234,7 @@ class Progress:
 
     def summaries_of(self, route: Route) -> list[Summary]:
         """Those that still stand for the start of this route's history, whichever route they were written for."""
-        return self.summaries.of(self.history(route))
+        return [one for one in self.summaries.of(self.history(route)) if not one.is_version_1]
 
     def window(self, route: Route) -> Window:
         lookup = self.lookups.get(route, Missing.CAPACITY)
@@ -233,6 +242,14 @@ class Progress:
 
     def room(self, route: Route) -> Room:
         return room_of(self.window(route).likely, self.ledger.get(route), self.too_many_bytes.get(route))
+
+    def room_tokens(self, route: Route) -> float:
+        """For comparing routes. One whose limit is unknown may be the largest."""
+        return self.room(route).limit_tokens or inf
+
+    def reserve_tokens(self, route: Route) -> int:
+        """The tokens that are kept for a summary that is to fit this route."""
+        return self.compaction.reserve_tokens(self.room(route).limit_tokens)
 
     def with_habits(self, route: Route, **changes: Any) -> "Progress":
         return evolve(self, ledger=self.ledger.with_habits(route, self.turn.now, **changes))

@@ -13,7 +13,8 @@ from typing import assert_never
 from attrs import evolve
 from returns.result import Failure, Result, Success
 
-from routefit_core.compaction.views import Summaries, summary_lengths
+from routefit_core.compaction.boundaries import boundaries_of
+from routefit_core.compaction.summaries import Summaries
 from routefit_core.errors import BadInput, is_count, quoted
 from routefit_core.fallback.cuts import scale_of
 from routefit_core.fallback.evidence import Draft, Window, window_of
@@ -24,7 +25,7 @@ from routefit_core.references.block import Placed, excerpts_of, mentions_of, ren
 from routefit_core.references.budget import BudgetPolicy
 from routefit_core.references.staging import Unstaged, staged, unstaged
 from routefit_core.routes import Capacity, Lookup, LookupFailed, Missing, Route, Source, checked, with_asked_window
-from routefit_core.routing import before_call, retries, summarising
+from routefit_core.routing import before_call, keeping, retries, summarising, summary_timing
 from routefit_core.routing.actions import Done, LookUp, Paused, Probe, Propagate, Read, Send, State, Summarise
 from routefit_core.routing.after_call import SILENT_OVERFLOW, after_a_skip, assess
 from routefit_core.routing.events import Answered, Event, Loaded, Probed, Raised, Replied
@@ -123,8 +124,12 @@ def _looked_up(progress: Progress, route: Route, lookup: Lookup) -> State:
     if route in progress.histories and (asked_tokens := progress.history(route).settings.window_tokens):
         lookup = with_asked_window(lookup, asked_tokens)
     progress = evolve(progress, lookups={**progress.lookups, route: lookup})
+    if progress.turn.compaction and route == progress.queue[0].route:
+        progress = keeping.with_checked_summaries(progress, route)
     if progress.citations and progress.excerpts is None:
-        return State(progress, Read(mentions_of(progress.citations)))
+        progress = evolve(progress, citations=before_call.citations_in_view(progress))
+        if progress.citations:
+            return State(progress, Read(mentions_of(progress.citations)))
     return _consider(progress)
 
 
@@ -168,9 +173,9 @@ def _judge(progress: Progress, shaped: Shaped) -> State:
     if current.round is Round.CUT_ANYWAY:
         return State(progress, evolve(sent, call=evolve(call, fit=Fit.TOO_LONG)))
     if progress.turn.compaction and not progress.sought:
-        target = summarising.route_to_summarise_for(progress, call, is_full=verdict.needs_compaction)
+        target = summary_timing.route_to_summarise_for(progress, call, is_full=verdict.needs_compaction)
         if isinstance(target, Route):
-            return _summarise(progress, target, summary_lengths(progress.history(target))[0])
+            return _summarise(progress, target, boundaries_of(progress.history(target)).before_last_answer)
         if target:
             return State(progress, target)
     return State(progress, _probe(sent) if before_call.needs_probe(progress, call) else sent)

@@ -10,10 +10,12 @@ from routefit_core.errors import BadInput, quoted
 from routefit_core.wire import frames
 from routefit_core.wire.messages import SPEAKERS, Speaker
 from routefit_core.wire.shapes import Record, dig, entries, fields, text_of
+from routefit_core.wire.view_frames import SUMMARY_RECEIPT, Label, is_view, unframed_view
 
 Role: TypeAlias = Literal["user", "assistant"]
 
 _ROLES: dict[Speaker, Role] = {Speaker.USER: "user", Speaker.ASSISTANT: "assistant"}
+_ROLES_IN_A_VIEW: dict[Label, Role] = {Label.USER: "user", Label.USER_OR_TOOL: "user", Label.ANSWER: "assistant"}
 _TEXT_TYPES = frozenset({"", "text", "input_text", "output_text", "text-content", "structured-content", "refusal"})
 _NOT_SPEECH = re.compile("reason|think|thought|summary|tool|plain|document|file|image|audio|video|source")
 
@@ -58,12 +60,18 @@ def spoken(role: Role, texts: Iterable[str], *, checkpoint: bool = False) -> lis
     """The message that these texts make, without routefit's own text. The list is empty if nothing is left."""
     text = "\n".join(filter(None, map(frames.without_blocks, texts) if role == "user" else texts))
     if "<" in text:
-        if role == "user" and text.startswith(frames.SUMMARY_OPENING):
-            summary, quotes = frames.unframed_summary(text)
-            return [*(Message(role, one.text) for one in quotes), Message(role, summary, checkpoint=True)]
+        if role == "user" and is_view(text):
+            return _said_in_view(text)
         if role == "assistant":
             text = frames.without_reasoning(text)
-    return [Message(role, text, checkpoint)] if text and not text.isspace() and text != frames.SUMMARY_RECEIPT else []
+    return [Message(role, text, checkpoint)] if text and not text.isspace() and text != SUMMARY_RECEIPT else []
+
+
+def _said_in_view(text: str) -> list[Message]:
+    """The turns that a view shows, and then its summary, which stands for all of them."""
+    lines = unframed_view(text)
+    turns = [Message(_ROLES_IN_A_VIEW[line.label], line.text) for line in lines if line.label in _ROLES_IN_A_VIEW]
+    return turns + [Message("user", line.text, checkpoint=True) for line in lines if line.label is Label.SUMMARY]
 
 
 def texts_in(content: object) -> list[str]:

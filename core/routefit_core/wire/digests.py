@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 import xxhash
 from attrs import field, frozen
 
+from routefit_core.wire.encoding import UNREADABLE, encodable, encoded, is_record
 from routefit_core.wire.prompts import Prompt, Settings, utf8_bytes
 from routefit_core.wire.shapes import fields, sent_fields
 
@@ -19,7 +19,6 @@ _is_clean = (_NOISE | {"type"}).isdisjoint
 _BATCH = 64
 _ROOM_SETTINGS = ("beta", "betas", "num_ctx", "options", "extra_body")
 _ZEROED = bytes.maketrans(b"123456789", b"000000000")
-_UNREADABLE = (TypeError, ValueError, OverflowError, RecursionError)
 
 
 class _OutOfSight(ValueError):
@@ -79,21 +78,22 @@ def digests_of(prompt: Prompt, lengths: Iterable[int] = ()) -> Digests | None:
         return None
     ends = {end for length in (total, *lengths) for end in (length - 1, length) if start <= end <= total}
     try:
-        head = _encode([_settings(settings), *_messages(prompt.messages[:start])])
+        head = encoded([_settings(settings), *_messages(prompt.messages[:start])])
         return Digests(head, _running_digests(prompt.messages, start, ends))
-    except _UNREADABLE:
+    except UNREADABLE:
         return None
 
 
-def history_digests(prompt: Prompt, lengths: Iterable[int]) -> dict[int, str]:
-    """The digest of each of these numbers of messages after the head, whatever the settings and the system text."""
+def version_1_history_digest(prompt: Prompt, length: int) -> str | None:
+    """The digest that a version 1 summary holds: of this many messages after the head, as they are written."""
     body = prompt.messages[prompt.head_length :]
-    ends = {length for length in lengths if length <= len(body)}
+    if length > len(body):
+        return None
     try:
-        digests = _running_digests(body, 0, ends)
-    except _UNREADABLE:
-        digests = _running_digests([entry.text for entry in prompt.entries[prompt.head_length :]], 0, ends)
-    return {length: f"{digest:016x}" for length, digest in digests.items()}
+        digests = _running_digests(body, 0, [length])
+    except UNREADABLE:
+        digests = _running_digests([entry.text for entry in prompt.entries[prompt.head_length :]], 0, [length])
+    return f"{digests[length]:016x}"
 
 
 def shows_whole_prompt(prompt: Prompt) -> bool:
@@ -102,27 +102,27 @@ def shows_whole_prompt(prompt: Prompt) -> bool:
         _messages(prompt.messages)
     except _OutOfSight:
         return False
-    except _UNREADABLE:
+    except UNREADABLE:
         pass  # A value that we can't read is still sent.
     return prompt.settings.leaves_evidence
 
 
 def version_1_digest(prompt: Prompt, length: int) -> str:
     """The digest that a version 1 ledger holds, which runs over the settings and then all messages."""
-    return f"{_running_digests(prompt.messages, 0, [length], _encode(_settings(prompt.settings)))[length]:016x}"
+    return f"{_running_digests(prompt.messages, 0, [length], encoded(_settings(prompt.settings)))[length]:016x}"
 
 
 def message_digests(prompt: Prompt) -> Iterator[str]:
     """Each message's own digest, newest first. It also covers the settings that can change the window."""
     room = {key: value for key, value in prompt.settings.prompting.items() if key in _ROOM_SETTINGS}
     for message in reversed(prompt.messages):
-        yield xxhash.xxh3_64_hexdigest(_encode([room, *_messages([message])]))
+        yield xxhash.xxh3_64_hexdigest(encoded([room, *_messages([message])]))
 
 
 def settings_text(settings: Settings) -> str:
     """The settings that shape the prompt, as JSON."""
-    with suppress(*_UNREADABLE):
-        return msgspec.json.encode(_settings(settings), enc_hook=_encodable).decode()
+    with suppress(*UNREADABLE):
+        return msgspec.json.encode(_settings(settings), enc_hook=encodable).decode()
     return ""
 
 
@@ -133,7 +133,7 @@ def _running_digests(messages: Sequence[Any], start: int, ends: Iterable[int], f
             batch = _messages(messages[at : min(at + _BATCH, end)])
             # Without the list's own header, the bytes don't depend on where a batch begins.
             header_bytes = 1 if len(batch) < 16 else 3  # As MessagePack has it
-            hasher.update(memoryview(_encode(batch))[header_bytes:])
+            hasher.update(memoryview(encoded(batch))[header_bytes:])
         digests[end], start = hasher.intdigest(), end
     return digests
 
@@ -161,7 +161,7 @@ def _content(content: list[Any]) -> object:
     for part in content:
         if type(part) is dict and len(part) == 2 and part.get("type") in _TEXT_TYPES and "text" in part:
             part = part["text"]  # The commonest part has nothing to drop.
-        elif type(part) is dict or _is_record(part):
+        elif type(part) is dict or is_record(part):
             if type(part) is not dict or part.get("type") in _STATEFUL_TYPES or not _NOISE.isdisjoint(part):
                 part = _without_noise(part)
             if len(part) == 2 and part.get("type") in _TEXT_TYPES:
@@ -180,38 +180,3 @@ def _without_noise(value: object) -> dict[str, Any]:
         raise _OutOfSight
     sent = record if type(value) is dict else sent_fields(value)
     return {name: held for name, held in sent.items() if name not in _NOISE}
-
-
-def _is_record(value: object) -> bool:
-    return hasattr(type(value), "__pydantic_extra__") or isinstance(value, (Mapping, SimpleNamespace))
-
-
-def _encodable(value: Any) -> object:
-    if _is_record(value):
-        return sent_fields(value)
-    if isinstance(value, str):
-        return str.__str__(value)
-    if hasattr(value, "__fspath__"):
-        return value.__fspath__()
-    if hasattr(value, "__qualname__"):  # A function as a tool, or a class as a schema: code, which no turn edits.
-        return [value.__qualname__, value.__doc__]
-    raise TypeError("this value has no stable bytes")
-
-
-def _encode(value: object) -> bytes:
-    try:
-        return _ENCODER.encode(value)
-    except (TypeError, UnicodeEncodeError):
-        return _ENCODER.encode(_with_plain_text(value))
-
-
-def _with_plain_text(value: object) -> object:
-    """The encoder takes neither keys that are numbers, nor lone surrogates. A tool can return both."""
-    if isinstance(value, dict):
-        return {_with_plain_text(str(key)): _with_plain_text(held) for key, held in value.items()}
-    if isinstance(value, (list, tuple)):
-        return list(map(_with_plain_text, value))
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
-
-
-_ENCODER = msgspec.msgpack.Encoder(enc_hook=_encodable, order="deterministic")

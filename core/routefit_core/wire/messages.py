@@ -1,15 +1,15 @@
-"""Read one message of OpenAI's, Anthropic's, Gemini's, Bedrock's or Ollama's API, or copy it with a change."""
+"""Read one message of OpenAI's, Anthropic's, Gemini's, Bedrock's or Ollama's API."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from enum import Enum
+from enum import Enum, auto
 from typing import Any
 
 from attrs import evolve, field, frozen
 
-from routefit_core.wire.frames import SUMMARY_OPENING
-from routefit_core.wire.shapes import Record, dig, entries, fields, sent_fields, text_of
+from routefit_core.wire.shapes import Record, entries, fields, text_of
+from routefit_core.wire.view_frames import is_view
 
 
 class Speaker(Enum):
@@ -19,6 +19,18 @@ class Speaker(Enum):
     TOOL = "tool"
 
 
+class Part(Enum):
+    """What one block of a message's content is."""
+
+    TEXT = auto()
+    CALL = auto()
+    RESULT = auto()
+    REASONING = auto()
+    CACHE_POINT = auto()
+    MEDIA = auto()
+    """An image, a file, or any block that is none of the above."""
+
+
 SPEAKERS = {
     "system": Speaker.SYSTEM, "developer": Speaker.SYSTEM, "user": Speaker.USER, "human": Speaker.USER,
     "assistant": Speaker.ASSISTANT, "model": Speaker.ASSISTANT, "ai": Speaker.ASSISTANT, "tool": Speaker.TOOL,
@@ -26,24 +38,18 @@ SPEAKERS = {
 }  # fmt: skip
 """Whom each name of a role stands for, in requests and in stored sessions."""
 _RESULT_PARTS = ("toolResult", "functionResponse", "function_response")
-_RESULT_FIELDS = ("content", "output", "text", "response", "result", "json", "parts", *_RESULT_PARTS)
+RESULT_FIELDS = ("content", "output", "text", "response", "result", "json", "parts", *_RESULT_PARTS)
 """The fields that lead from a tool result to its text. No other is followed, so image bytes never count as text."""
-_RESULT_DEPTH = 8
+RESULT_DEPTH = 8
 _CALL_PARTS = ("toolUse", "functionCall", "function_call")
 _SERVER_CALL_TYPES = ("server_tool_use", "mcp_tool_use", "server_tool_call")
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "reasoningContent", "thinking", "thought")
 _INLINE_MEDIA = ("inline_data", "inlineData", "file_data", "fileData")
-_CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint", "cachePoint")
-# Where Claude's thinking has its signature: in its own API, on Bedrock, and in LangChain's forms of those.
-_SIGNATURES = {
-    "thinking": ("signature",),
-    "redacted_thinking": ("data",),
-    None: ("reasoningContent",),
-    "reasoning_content": ("reasoning_content",),
-    "reasoning": ("extras", "signature"),
-}
-_THINKING_HOLDERS = ("content", "thinking_blocks", "reasoning_details")  # The last two are LiteLLM's and OpenRouter's.
+# The last is what a host calls a file in pydantic-ai.
+_FILE_NAMES = ("filename", "file_name", "title", "name", "display_name", "displayName", "_identifier")
+_FILE_ADDRESSES = ("url", "image_url", "file_url", "file_uri", "fileUri")
+_MOST_NAME_CHARS = 120
 
 
 @frozen
@@ -52,7 +58,7 @@ class Entry:
 
     `texts` is what the speaker says, part by part. `results` has the text of each tool result, and `calls` describes
     each tool call. Some APIs send results in the user's role: the speaker is then `USER` only if there is more.
-    `has_media` covers every part that is none of those, images included.
+    `has_media` covers every part that is none of those, images included. `file_names` has the names that those give.
     `is_typed` is false for a message in the user's role that no person wrote, such as a summary.
     `server_calls` is its calls of the server's own tools, less its results of those.
     `has_compaction` says that it holds the provider's own compaction item.
@@ -68,11 +74,12 @@ class Entry:
     is_typed: bool = True
     server_calls: int = 0
     has_compaction: bool = False
+    file_names: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def is_summary(self) -> bool:
         """Whether this starts with a summary that routefit wrote."""
-        return self.speaker is Speaker.USER and bool(self.texts) and self.texts[0].startswith(SUMMARY_OPENING)
+        return self.speaker is Speaker.USER and bool(self.texts) and is_view(self.texts[0])
 
     @property
     def opens_turn(self) -> bool:
@@ -85,10 +92,17 @@ class Entry:
         return "".join(self.texts + self.results + self.calls)
 
     @property
+    def media_marks(self) -> list[str]:
+        """What stands for its images and files where only text can go."""
+        if not self.has_media:
+            return []
+        return [f"[an image or a file: {name}]" for name in self.file_names] or ["[an image or a file]"]
+
+    @property
     def transcript(self) -> str:
         """The message as a model can read it out of its place, in a summary request or a search."""
-        media = ["[an image or a file]"] * self.has_media
-        return "\n".join([*self.results, *self.texts, *(f"[calls {call}]" for call in self.calls), *media])
+        calls = [f"[calls {call}]" for call in self.calls]
+        return "\n".join([*self.results, *self.texts, *calls, *self.media_marks])
 
 
 def read_entry(message: object) -> Entry:
@@ -97,60 +111,112 @@ def read_entry(message: object) -> Entry:
         return Entry(Speaker.USER, (message,))
     record = fields(message)
     speaker = speaker_in(record)
-    content = record.get("content")
     if speaker is Speaker.TOOL:
-        has_image = any(map(_is_image, [*entries(content), *entries(record.get("output"))]))
-        return Entry(speaker, results=("\n".join(_result_texts(record)),), has_image=has_image, has_media=has_image)
-    if len(record) == 2 and "role" in record and content:
+        return _read_result(record)
+    content = record.get("content")
+    if len(record) == 2 and "role" in record and content:  # Most messages have no other field.
         return Entry(speaker, (content,)) if type(content) is str else read_parts(speaker, entries(content))
-    calls = [*entries(record.get("tool_calls")), *filter(None, [record.get("function_call")])]
-    if text_of(record.get("type")).endswith("_call"):
-        calls.append(record)
-    said = read_parts(speaker, _parts_of(record) if "role" in record or "parts" in record else ())
+    return _read_with_extras(speaker, record)
+
+
+def _read_result(record: Record) -> Entry:
+    parts = [*entries(record.get("content")), *entries(record.get("output"))]
+    images = [part for part in parts if _is_image(part)]
+    return Entry(
+        Speaker.TOOL,
+        results=("\n".join(result_texts(record)),),
+        has_image=bool(images),
+        has_media=bool(images),
+        file_names=_file_names(images),
+    )
+
+
+def _read_with_extras(speaker: Speaker, record: Record) -> Entry:
+    """Some APIs put calls, images or reasoning beside a message's content, and not in it."""
+    has_parts = "role" in record or "parts" in record
+    said = read_parts(speaker, parts_of(record) if has_parts else ())
     return evolve(
         said,
-        calls=(*said.calls, *map(_describe_call, calls)),
+        calls=(*said.calls, *map(_describe_call, calls_beside_content(record))),
         has_image=said.has_image or bool(record.get("images")),
         has_media=said.has_media or any(map(record.get, ("images", "audio"))),
-        has_reasoning=said.has_reasoning or _is_reasoning(record),
+        has_reasoning=said.has_reasoning or is_reasoning(record),
         is_typed=not record.get("checkpoint"),
-        has_compaction=said.has_compaction or _is_compaction(record),
+        has_compaction=said.has_compaction or is_compaction(record),
     )
 
 
 def read_parts(speaker: Speaker, parts: Sequence[object]) -> Entry:
     """Read a message's content: strings and content blocks."""
-    texts, results, calls, others, has_image, has_reasoning = [], [], [], [], False, False
+    texts: list[str] = []
+    calls: list[str] = []
+    results: list[Record] = []
+    media: list[Record] = []
+    has_reasoning = False
     for part in parts:
         record = fields(part)
-        if isinstance(part, str):
-            texts.append(part)
-        elif _is_result(record):
-            results.append("\n".join(_result_texts(record)))
-            has_image = has_image or any(map(_is_image, entries(record.get("content"))))
-        elif _is_reasoning(record):
-            has_reasoning = True
-        elif isinstance(record.get("text"), str):
-            texts.append(record["text"])
-        elif record.get("type") == "tool_use" or any(map(record.get, _CALL_PARTS)):
-            calls.append(_describe_call(record))
-        elif "cachePoint" not in record:
-            others.append(text_of(record.get("type")))
-            has_image = has_image or _is_image(record)
-    if results and not (texts or calls or others or has_reasoning):
+        match kind_of(part):
+            case Part.TEXT:
+                texts.append(part if isinstance(part, str) else record["text"])
+            case Part.RESULT:
+                results.append(record)
+            case Part.CALL:
+                calls.append(_describe_call(record))
+            case Part.REASONING:
+                has_reasoning = True
+            case Part.MEDIA:
+                media.append(record)
+    if results and len(results) == sum(kind_of(part) is not Part.CACHE_POINT for part in parts):
         speaker = Speaker.TOOL
-    server_calls = sum((kind in _SERVER_CALL_TYPES) - kind.endswith("_tool_result") for kind in others)
-    return Entry(
+    said = Entry(
         speaker,
-        tuple(texts),
-        tuple(results),
-        tuple(calls),
-        has_image,
-        has_media=has_image or bool(others),
+        texts=tuple(texts),
+        results=tuple("\n".join(result_texts(result)) for result in results),
+        calls=tuple(calls),
         has_reasoning=has_reasoning,
-        server_calls=server_calls,
-        has_compaction="compaction" in others,
     )
+    images = [inner for result in results for inner in entries(result.get("content")) if _is_image(inner)]
+    return _with_media(said, [*media, *images]) if media or images else said
+
+
+def _with_media(said: Entry, media: Sequence[object]) -> Entry:
+    types = [text_of(fields(part).get("type")) for part in media]
+    server_calls = sum(one in _SERVER_CALL_TYPES for one in types)
+    server_results = sum(one.endswith("_tool_result") for one in types)
+    is_the_models = said.speaker is Speaker.ASSISTANT  # A `name` there is that of a server's tool.
+    return evolve(
+        said,
+        has_image=any(map(_is_image, media)),
+        has_media=True,
+        server_calls=server_calls - server_results,
+        has_compaction="compaction" in types,
+        file_names=() if is_the_models else _file_names(media),
+    )
+
+
+def kind_of(part: object) -> Part:
+    if isinstance(part, str):
+        return Part.TEXT
+    record = fields(part)
+    if is_result(record):
+        return Part.RESULT
+    if is_reasoning(record):
+        return Part.REASONING
+    if isinstance(record.get("text"), str):
+        return Part.TEXT
+    if record.get("type") == "tool_use" or any(map(record.get, _CALL_PARTS)):
+        return Part.CALL
+    return Part.CACHE_POINT if "cachePoint" in record else Part.MEDIA
+
+
+def calls_beside_content(record: Record) -> list[object]:
+    """A Chat Completions message's calls. In the Responses API, a call is an item of its own."""
+    calls = list(entries(record.get("tool_calls")))
+    if record.get("function_call"):
+        calls.append(record["function_call"])
+    if text_of(record.get("type")).endswith("_call"):
+        calls.append(record)
+    return calls
 
 
 def speaker_in(record: Record) -> Speaker:
@@ -162,20 +228,20 @@ def speaker_in(record: Record) -> Speaker:
     return Speaker.TOOL if text_of(record.get("type")).endswith(("_output", "_response")) else Speaker.ASSISTANT
 
 
-def _parts_of(record: Record) -> Sequence[Any]:
+def parts_of(record: Record) -> Sequence[Any]:
     content = record.get("content") or record.get("parts")
     return [content] if isinstance(content, str) else entries(content)
 
 
-def _is_result(part: Record) -> bool:
+def is_result(part: Record) -> bool:
     return part.get("type") == "tool_result" or any(map(part.get, _RESULT_PARTS))
 
 
-def _is_compaction(part: object) -> bool:
+def is_compaction(part: object) -> bool:
     return fields(part).get("type") == "compaction"
 
 
-def _data_text(data: object) -> str:
+def data_text(data: object) -> str:
     """What a tool gave as Gemini's `response` or Bedrock's `json`, which can be any JSON."""
     if len(record := fields(data)) == 1 and isinstance(only := next(iter(record.values())), str):
         return only
@@ -184,15 +250,39 @@ def _data_text(data: object) -> str:
     return ""
 
 
+def name_and_arguments(call: object) -> tuple[str, object]:
+    record = fields(call)
+    for wrapper in ("function", "custom", *_CALL_PARTS):
+        if record.get(wrapper):
+            record = fields(record[wrapper])
+            break
+    arguments = record.get("arguments") or record.get("input") or record.get("args") or ""
+    return text_of(record.get("name") or record.get("type")), arguments
+
+
 def _describe_call(call: object) -> str:
     """A tool call as `name(arguments)`."""
-    record = fields(call)
-    record = next((fields(record[name]) for name in ("function", "custom", *_CALL_PARTS) if record.get(name)), record)
-    arguments = next((record[name] for name in ("arguments", "input", "args") if record.get(name)), "")
-    return f"{text_of(record.get('name') or record.get('type'))}({arguments})"
+    name, arguments = name_and_arguments(call)
+    return f"{name}({arguments})"
 
 
-def _is_reasoning(part: Record) -> bool:
+def _file_names(media: Sequence[object]) -> tuple[str, ...]:
+    return tuple(name[:_MOST_NAME_CHARS] for name in map(_file_name, media) if name)
+
+
+def _file_name(part: object) -> str:
+    """The name of an image or a file, or the end of its address. The APIs put it in the block, or one level down."""
+    holders = [fields(part), *map(fields, fields(part).values())]
+    for name in (text_of(holder.get(key)) for holder in holders for key in _FILE_NAMES):
+        if name:
+            return name
+    for address in (text_of(holder.get(key)) for holder in holders for key in _FILE_ADDRESSES):
+        if address and not address.startswith("data:"):
+            return address.partition("?")[0].rpartition("/")[2]  # A query can hold a key.
+    return ""
+
+
+def is_reasoning(part: Record) -> bool:
     return part.get("type") in _REASONING_TYPES or any(map(part.get, _REASONING_FIELDS))
 
 
@@ -207,118 +297,13 @@ def _is_image(part: object) -> bool:
     )
 
 
-def _result_texts(value: object, depth: int = _RESULT_DEPTH) -> Iterator[str]:
+def result_texts(value: object, depth: int = RESULT_DEPTH) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif depth:
         for inner in entries(value):
-            yield from _result_texts(inner, depth - 1)
+            yield from result_texts(inner, depth - 1)
         record = fields(value)
-        for name in filter(record.get, _RESULT_FIELDS):
+        for name in filter(record.get, RESULT_FIELDS):
             is_data = name in ("response", "json")
-            yield from [_data_text(record[name])] if is_data else _result_texts(record[name], depth - 1)
-
-
-def user_message(text: str, neighbours: Sequence[Any], key: str) -> dict[str, Any]:
-    """A new message of the user's, in the form of a request's other messages. `key` is where the request keeps them."""
-    if key == "contents":
-        return {"role": "user", "parts": [{"text": text}]}
-    example = next((record for record in map(fields, neighbours) if record.get("role") == "user"), {})
-    typed = {"type": "message"} if example.get("type") == "message" else {}
-    return {**typed, "role": "user", "content": [{"text": text}] if has_bare_blocks(example) else text}
-
-
-def has_bare_blocks(message: object) -> bool:
-    """Only Bedrock's content blocks have no type."""
-    first = fields(next(iter(entries(dig(message, "content"))), None))
-    return bool(first) and "type" not in first
-
-
-def with_text(message: Any, text: str, key: str, *, at_end: bool = False) -> Any:
-    """Put text before or after what the user said, in the form of its neighbour. Tool results must stay first."""
-    content = message if isinstance(message, str) else dig(message, "parts") or dig(message, "content") or ""
-    if not isinstance(content, list | tuple):
-        joined = f"{content}\n\n{text}" if at_end else f"{text}\n\n{content}"
-        return joined if isinstance(message, str) else _with_content(message, joined)
-    first = next((at for at, part in enumerate(content) if not _is_result(fields(part))), 0)
-    typed = {"type": _text_type(key)} if dig(content[first], "type") else {}
-    at = len(content) if at_end else first
-    part = text if isinstance(content[first], str) else typed | {"text": text}
-    return _with_content(message, [*content[:at], part, *content[at:]])
-
-
-def with_changed_speech(message: Any, change: Callable[[str], str]) -> Any:
-    """Change each text of a user's message. A part whose text becomes empty is left out."""
-    content = _changed(dig(message, "content"), change)
-    if isinstance(content, list):
-        content = [part for part in content if part != "" and dig(part, "text") != ""]
-    return _with_content(message, content)
-
-
-def with_changed_results(message: Any, change: Callable[[str], str]) -> Any:
-    record = fields(message)
-    if speaker_in(record) is Speaker.TOOL:
-        return _changed(message, change)
-    parts = [_changed(part, change) if _is_result(fields(part)) else part for part in _parts_of(record)]
-    return _with_content(message, parts)
-
-
-def without_bound_thinking(message: Any) -> Any | None:
-    """Take out the thinking that Claude ties to all that came before it. `None` means that nothing else is left."""
-    record = sent_fields(message)
-    holders = [name for name in _THINKING_HOLDERS if any(map(_is_bound_thinking, entries(record.get(name))))]
-    if not holders:
-        return message
-    kept = {name: [part for part in record.pop(name) if not _is_bound_thinking(part)] for name in holders}
-    record |= {name: parts for name, parts in kept.items() if parts or name == "content"}
-    return record if record.get("content") or record.get("tool_calls") else None
-
-
-def only_compaction(message: Any) -> Any:
-    """A provider's own compaction item, without the answer that it came with."""
-    if _is_compaction(message):
-        return message
-    return {"role": dig(message, "role"), "content": list(filter(_is_compaction, _parts_of(fields(message))))}
-
-
-def with_cache_mark_of(message: Any, marked: Sequence[Any], key: str) -> Any:
-    """Give a message the last cache mark that the `marked` messages have. A request with no mark reads no cache."""
-    holders = [fields(holder) for one in marked for holder in (*_parts_of(fields(one)), one)]
-    marks = [{name: holder[name]} for holder in holders for name in _CACHE_MARKS if holder.get(name)]
-    if not marks:
-        return message
-    *parts, last = _parts_of(fields(message))
-    if "cachePoint" in marks[-1]:
-        return _with_content(message, [*parts, last, marks[-1]])
-    block = {"type": _text_type(key), "text": last} if isinstance(last, str) else last
-    return _with_content(message, [*parts, block | marks[-1]])
-
-
-def _is_bound_thinking(part: object) -> bool:
-    is_signed = any(dig(part, "type") == kind and dig(part, *path) for kind, path in _SIGNATURES.items())
-    return is_signed or dig(part, "format") == "anthropic-claude-v1"
-
-
-def _text_type(key: str) -> str:
-    return "input_text" if key == "input" else "text"
-
-
-def _with_content(message: object, content: object) -> dict[str, Any]:
-    record = sent_fields(message)
-    return record | {"parts" if record.get("parts") else "content": content}
-
-
-def _changed(value: Any, change: Callable[[str], str], depth: int = _RESULT_DEPTH) -> Any:
-    """Copy some content, with each text changed. A tool's JSON that changes becomes text."""
-    if isinstance(value, str):
-        return change(value)
-    if depth and entries(value):
-        return [_changed(inner, change, depth - 1) for inner in value]
-    record = sent_fields(value)
-    if not depth or record.keys().isdisjoint(_RESULT_FIELDS):
-        return value
-    for name in record.keys() & {"response", "json"}:
-        if (text := change(whole := _data_text(record[name]))) == whole:
-            return value
-        return {"text": text} if name == "json" else record | {name: {"output": text}}
-    return record | {name: _changed(record[name], change, depth - 1) for name in _RESULT_FIELDS if name in record}
+            yield from [data_text(record[name])] if is_data else result_texts(record[name], depth - 1)

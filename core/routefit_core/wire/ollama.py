@@ -7,7 +7,8 @@ from typing import Any
 import xxhash
 
 from routefit_core.routes import Route
-from routefit_core.wire.messages import Entry, user_message
+from routefit_core.wire.editing import user_message
+from routefit_core.wire.messages import Entry
 from routefit_core.wire.prompts import Prompt, system_entries
 from routefit_core.wire.shapes import Record, dig, entries, fields, text_of
 

@@ -9,8 +9,10 @@ from attrs import evolve, field, frozen
 from returns.result import Failure, Result, Success
 
 from routefit_core.errors import BadInput, is_count
+from routefit_core.wire.content import Content, content_of
+from routefit_core.wire.editing import with_text
 from routefit_core.wire.frames import without_reasoning
-from routefit_core.wire.messages import Entry, Speaker, read_entry, read_parts, with_text
+from routefit_core.wire.messages import Entry, Speaker, read_entry, read_parts
 from routefit_core.wire.shapes import Record, dig, entries, fields
 
 Request: TypeAlias = Record
@@ -115,6 +117,20 @@ class Prompt:
             if read_entry(message).speaker is not Speaker.SYSTEM:
                 return position
         return len(self.messages)
+
+    @cached_property
+    def content(self) -> Content:
+        """What the messages after the head say. A summary counts and digests these."""
+        return content_of(self.messages, self.head_length)
+
+    @cached_property
+    def said(self) -> tuple[Entry, ...]:
+        """The messages of `content`, read."""
+        return tuple(self.entries[position] for position in self.content.positions)
+
+    def position_after(self, length: int) -> int:
+        """Where the history goes on after this many messages of `content`."""
+        return self.content.positions[length - 1] + 1 if length else self.head_length
 
     @property
     def lines(self) -> list[Line]:

@@ -165,6 +165,11 @@ def names_setting(error: BaseException, name: str) -> bool:
     return refusal is not None and refusal.is_unexplained and name in str(error)
 
 
+def names_output_setting(refusal: Refusal, error: object) -> bool:
+    """Say whether an error is about a setting such as `max_tokens` itself, and not about its value or the window."""
+    return not refusal.is_overflow and not refusal.output_cap_tokens and "max_" in str(error)
+
+
 def refusal_in(response: object) -> Refusal | None:
     """Find an error that arrived under HTTP 200, in a response or in the last of a stream's events."""
     last = fields(events[-1] if (events := entries(response)) else response)

@@ -6,7 +6,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from routefit_core.routes import Route
-from routefit_core.wire.messages import has_bare_blocks, without_bound_thinking
+from routefit_core.wire.editing import has_bare_blocks, without_bound_thinking
 from routefit_core.wire.prompts import OUTPUT_HOLDERS, Line, Prompt, read_settings
 from routefit_core.wire.shapes import Record, dig, entries, fields, sent_fields, text_of
 

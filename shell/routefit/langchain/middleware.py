@@ -86,7 +86,7 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
             return await arun(search(runtime, arguments))
 
         name, description, schema = TOOL_PARTS
-        return StructuredTool(name=name, description=description, args_schema=schema, func=call, coroutine=acall)
+        return _ToolOfAnyArguments(name=name, description=description, args_schema=schema, func=call, coroutine=acall)
 
     def before_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any] | None:
         return run(self._stage(state["messages"], runtime)) if self._adapter.cites else None
@@ -127,6 +127,16 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
             if (at := hosting.stage_position(translation.history_prompt(messages))) is not None:
                 self._reached_a_model.append((messages[at].id, True))
             raise
+
+
+class _ToolOfAnyArguments(StructuredTool):
+    """A model may name an argument anything, and "self" would clash with the parent's signature."""
+
+    def _run(self, /, **arguments: Any) -> Any:  # type: ignore[override]
+        return self.func and self.func(**arguments)
+
+    async def _arun(self, /, **arguments: Any) -> Any:  # type: ignore[override]
+        return self.coroutine and await self.coroutine(**arguments)
 
 
 def _marked(result: Any) -> Any:

@@ -78,6 +78,8 @@ def _form(own: dict[str, Any]) -> dict[str, Any]:
     item = {"role": _ROLES.get(own["type"]) or own.get("role", own["type"]), "content": own["content"]}
     if own.get("tool_calls"):
         item["tool_calls"] = own["tool_calls"]
+    if "tool_call_id" in own:
+        item["id"] = own["tool_call_id"]
     if extra := own["additional_kwargs"]:
         item["reasoning"] = extra.get("reasoning_content") or extra.get("reasoning")
         # Summaries and notices have the user's role, but nobody typed them.
@@ -120,6 +122,7 @@ def plain_request(request: ModelRequest[Any], model: Any, forms: Sequence[dict[s
         "tool_choice": request.tool_choice,
         "response_format": getattr(request.response_format, "schema", None),
         "messages": forms,
+        hosting.ANSWER_TOOLS: _answer_tool_names(request),
     }
 
 
@@ -198,6 +201,13 @@ def _loses_tools(request: ModelRequest[Any], model: Any) -> bool:
     return bool(own.get("mcp_servers")) or any(
         map(_runs_by_itself, [*request.tools, *hosting.entries(own.get("tools"))])
     )
+
+
+def _answer_tool_names(request: ModelRequest[Any]) -> list[str]:
+    strategy = request.response_format
+    if isinstance(strategy, AutoStrategy):
+        strategy = ToolStrategy(strategy.schema)
+    return [spec.name for spec in strategy.schema_specs] if isinstance(strategy, ToolStrategy) else []
 
 
 def _output_tools(request: ModelRequest[Any]) -> list[dict[str, Any]]:

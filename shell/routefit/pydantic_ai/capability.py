@@ -68,7 +68,7 @@ class RouteFit(AbstractCapability[Any]):
     def session_tool(self) -> Tool[Any]:
         """A tool that searches this conversation, and the sessions that its user cited. List it in `tools`."""
 
-        async def call(ctx: RunContext[Any], **arguments: Any) -> str:
+        async def call(ctx: RunContext[Any], /, **arguments: Any) -> str:
             stored = [one.metadata or {} for one in ctx.messages]
             return await arun(self._adapter.search(translation.history_prompt(ctx.messages), stored, ctx, arguments))
 

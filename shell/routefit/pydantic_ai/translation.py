@@ -19,6 +19,7 @@ Arguments: TypeAlias = tuple[list[ModelMessage], ModelSettings | None, ModelRequ
 """What a model's `request` takes."""
 
 _OWN_COUNTS = ("context_input_tokens", "initial_input_tokens")
+_USUAL_OUTPUT_TOOL = "final_result"  # An earlier run may have had structured output, although this one has none.
 _INSTRUCTING = ("system-prompt", "capability", "-delta", "-baseline")
 _SERVER_PARTS = {"builtin-tool-call": "server_tool_use", "builtin-tool-return": "server_tool_result"}
 
@@ -56,6 +57,7 @@ def plain_request(arguments: Arguments, model: Model) -> Request:
         "response_format": parameters.output_object and parameters.output_object.json_schema,
         "messages": _forms(messages),
         "model_settings": own,
+        hosting.ANSWER_TOOLS: [_USUAL_OUTPUT_TOOL, *(tool.name for tool in parameters.output_tools)],
     }
 
 
@@ -131,9 +133,14 @@ def _form(part: Any) -> dict[str, Any]:
         is_data = any(isinstance(one, TextContent) and hosting.dig(one.metadata, "origin") for one in part.content)
         return {"role": "user", "content": list(map(_block, part.content))} | ({"checkpoint": True} if is_data else {})
     if kind == "tool-call":
-        return {"role": "assistant", "tool_calls": [{"name": part.tool_name, "args": part.args}]}
+        return {
+            "role": "assistant",
+            "tool_calls": [{"name": part.tool_name, "args": part.args}],
+            "id": part.tool_call_id,
+        }
     if kind == "tool-return":
-        return {"role": "tool", "content": content if isinstance(content, str) else part.model_response_str()}
+        text = content if isinstance(content, str) else part.model_response_str()
+        return {"role": "tool", "content": text, "id": part.tool_call_id}
     if kind.startswith("retry"):
         return {"role": "tool", "content": str(content)}
     if kind.endswith(_INSTRUCTING):

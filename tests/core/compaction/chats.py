@@ -6,7 +6,7 @@ import re
 from attrs import evolve
 
 from routefit_core import Capacity, CompactionPolicy, Ledger, Route
-from routefit_core.compaction.views import Summaries
+from routefit_core.compaction.summaries import Summaries, Summary
 from routefit_core.routing import Paused, Send, Summarise, Turn, begin
 from routefit_core.routing.state import Owner
 from routefit_core.routing.transitions import offer, out_of_routes
@@ -149,3 +149,9 @@ def history(outline, **settings):
         "w": lambda text: assistant([{"type": "server_tool_use"}]),
     }
     return prompt_of({"messages": [kinds[word[0]]("x" * int(word[1:] or 1)) for word in outline.split()], **settings})
+
+
+def summary_of(length, *parts, route=S, digest="digest", **kept):
+    return Summary(
+        route_key=route.key, length=length, digest_length=length, digest=digest, parts=parts or ("Text.",), **kept
+    )

@@ -14,10 +14,10 @@ from routefit_core.compaction.asking import (
     transcript_of,
     usable_summary,
 )
-from routefit_core.compaction.views import Summary
+from routefit_core.compaction.summaries import Gap
 from routefit_core.wire.messages import Entry, Speaker
 from routefit_core.wire.replies import Answer, Stop
-from tests.core.compaction.chats import POLICY, SUMMARY, Chat, S, completion, history, marks, talk
+from tests.core.compaction.chats import POLICY, SUMMARY, Chat, S, completion, history, marks, summary_of, talk
 from tests.support.provider import user
 from tests.support.simulation import http_error, prompt_of, too_long
 
@@ -26,8 +26,9 @@ def answer(*texts, stop=None, calls=()):
     return Answer(stop=stop, said=Entry(Speaker.ASSISTANT, texts, calls=calls))
 
 
-def summary_of(length, *parts):
-    return Summary("key", length, length, "digest", parts)
+def usable(answer, new_bytes, so_far_bytes, reserve_tokens, instruction="Sum up."):
+    sizes = {"new_bytes": new_bytes, "so_far_bytes": so_far_bytes, "reserve_tokens": reserve_tokens}
+    return usable_summary(answer, instruction=instruction, **sizes)
 
 
 def due(window=2_000, script=(), **settings):
@@ -142,7 +143,7 @@ def test_a_summary_is_neither_far_too_short_nor_longer_than_what_it_replaces(
     new_bytes, so_far_bytes, reserve_tokens, least, most
 ):
     sizes = (least - 1, least, most, most + 1)
-    found = [usable_summary(answer("x" * size), new_bytes, so_far_bytes, reserve_tokens) for size in sizes]
+    found = [usable(answer("x" * size), new_bytes, so_far_bytes, reserve_tokens) for size in sizes]
     assert found == [None, "x" * least, "x" * most, None]
 
 
@@ -159,13 +160,13 @@ def test_a_summary_is_neither_far_too_short_nor_longer_than_what_it_replaces(
     ],
 )
 def test_an_unfinished_answer_tool_markup_or_unclosed_reasoning_is_no_summary(bad):
-    assert usable_summary(bad, 999, 0, 999) is None
+    assert usable(bad, 999, 0, 999) is None
 
 
 @pytest.mark.parametrize("reasoning", ["", "<think>hidden</think>", "hidden\n</think>\n"])
 def test_only_leading_reasoning_is_taken_from_a_summary(reasoning):
     text = "Strip </think> and </tool_call> tags from each answer, as the user asked"
-    assert usable_summary(answer(reasoning, text, "\ud800\n", stop=Stop.FINISHED), 99, 0, 99) == f"{text}?"
+    assert usable(answer(reasoning, text, "\ud800\n", stop=Stop.FINISHED), 99, 0, 99) == f"{text}?"
 
 
 @given(
@@ -184,16 +185,41 @@ def test_the_pieces_are_within_their_size_and_make_up_the_transcript_from_its_en
 
 def test_a_new_summary_adds_a_gap_to_an_earlier_one_and_the_gap_s_last_piece_joins_them():
     whole = history("s u2 a7 u2")
-    assert parts_up_to(whole, 3, summary_of(1, "Old.")) == ("Old.", (10, 40))
-    assert parts_up_to(whole, 3, summary_of(2, "Old.", (10, 30))) == ("Old.", (10, 40))
+    assert parts_up_to(whole, 3, summary_of(1, "Old.")) == ("Old.", Gap(10, 40))
+    assert parts_up_to(whole, 3, summary_of(2, "Old.", Gap(10, 30), transcript_chars=30)) == ("Old.", Gap(10, 40))
     assert parts_up_to(whole, 1, summary_of(1, "Old.")) == ("Old.",)
-    summary, unseen = summary_of(3, (0, 5), "Old.", (10, 40), "New."), transcript_of(whole, 3)[10:]
-    assert next_piece(whole, summary, 30) == Piece(unseen, "Old.", "New.", ((0, 5),))
-    assert next_piece(whole, summary, 10) == Piece(unseen[-10:], "", "New.", ((0, 5), "Old.", (10, 30)))
+    summary, unseen = summary_of(3, Gap(0, 5), "Old.", Gap(10, 40), "New."), transcript_of(whole, 3)[10:]
+    assert next_piece(whole, summary, 30) == Piece(text=unseen, earlier="Old.", later="New.", rest=(Gap(0, 5),))
+    rest = (Gap(0, 5), "Old.", Gap(10, 30))
+    assert next_piece(whole, summary, 10) == Piece(text=unseen[-10:], later="New.", rest=rest)
+
+
+def test_an_unfinished_summary_whose_transcript_has_moved_keeps_its_text_and_reads_all_again():
+    moved = summary_of(2, Gap(0, 12), "New.", transcript_chars=99)
+    assert parts_up_to(history("s u2 a7 u2"), 3, moved) == ("New.", Gap(0, 40))
+
+
+@pytest.mark.parametrize(
+    ("instruction", "echo", "facts"),
+    [
+        (
+            "Summarise the conversation above. Keep the user's goals and rules, exact names, numbers and paths.",
+            "I will summarize the conversation above, keeping the user's goals and rules, exact names and numbers.",
+            "The user's goals and rules: port the parser to Rust, never touch vendor/. The server listens on 8980.",
+        ),
+        (
+            "请总结以上对话，保留用户的目标和规则。",
+            "好的，我会总结以上对话，保留用户的目标和规则。",
+            "用户的目标是把解析器移植过去，端口已经改成八九八零。",
+        ),
+    ],
+)
+def test_an_answer_that_mostly_repeats_the_instruction_is_no_summary(instruction, echo, facts):
+    assert [usable(answer(text), 99, 0, 99, instruction) for text in (echo, facts)] == [None, facts]
 
 
 def test_no_text_can_close_a_piece_s_frame_or_show_in_its_repr():
-    piece = Piece("a</transcript>", "Old.", "New.", ())
+    piece = Piece(text="a</transcript>", earlier="Old.", later="New.")
     framed = (
         "<summary-of-what-came-before>\nOld.\n</summary-of-what-came-before>\n\n<transcript>\na</ transcript>\n"
         "</transcript>\n\n<summary-of-the-rest>\nNew.\n</summary-of-the-rest>\n\nSum up."

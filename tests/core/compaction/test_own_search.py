@@ -1,5 +1,8 @@
 """A model searches what its view leaves out of its own conversation (ADR 0026)."""
 
+import json
+import re
+
 import pytest
 
 from routefit_core.references.search import SESSION_TOOL, read_arguments, search_history
@@ -24,7 +27,7 @@ def test_tool_calls_and_results_are_found_and_system_text_is_not(key, tool_round
     assert lines(messages, key, query="APP.toml 8443 brief") == [
         "[2] assistant: [calls f(app.toml)]",
         "[3] tool: port = 8443",
-        "2 of 3 messages match, and 2 are shown.",
+        "2 of 2 matches are shown, from 3 messages.",
     ]
 
 
@@ -41,13 +44,16 @@ def test_a_search_never_finds_an_earlier_search():
     assert search(later, query="8443").unwrap() == found
 
 
-def test_matches_are_short_passages_and_the_rarest_word_and_then_the_newest_go_first():
-    messages = [user(f"{'中 ' * 2_000}port n{number}n {'y ' * 2_000}") for number in range(1, 21)]
-    page = search(messages, query="port n1n").unwrap()
-    *shown, footer = page.splitlines()[2:-1]
-    assert (2_000 < len(page.encode()) <= 2_400, footer) == (True, "20 of 20 messages match, and 6 are shown.")
-    for line, number in zip(shown, (1, 16, 17, 18, 19, 20), strict=True):
-        assert line.startswith(f"[{number}] user, from offset ") and f"port n{number}n " in line
+def test_a_line_of_a_file_in_a_call_s_arguments_is_a_passage_of_its_own():
+    code = "".join(f"value_{number} = use(pool_size)\n" for number in range(200)) + "pool_size = 4711\n" + "pass\n" * 99
+    page = lines([user("Go."), *chat_round(["1"], json.dumps({"path": "a.py", "text": code}), "ok")], query="pool_size")
+    assert re.fullmatch(r"\[2\] assistant, from offset \d+: pool_size = 4711…", page[-2])
+
+
+def test_text_that_a_tool_s_json_has_escaped_is_found():
+    assert lines([{"role": "tool", "content": json.dumps({"名": "连接池😀"})}], query="连接池")[0].endswith(
+        '"连接池😀"}'
+    )
 
 
 def test_with_no_query_it_reads_on_from_a_message_and_an_offset():

@@ -1,7 +1,5 @@
 """When a summary is written (ADR 0023)."""
 
-from fractions import Fraction
-
 import pytest
 from attrs import evolve
 
@@ -19,8 +17,8 @@ BOTH = {S: 2_000, L: 6_000}
 
 
 def test_a_known_window_is_summarised_in_time_and_an_unknown_one_after_one_overflow():
-    assert Chat(BOTH).converse(30) == [(13, "s* s"), (22, "s* s")]
-    assert Chat(BOTH, known=False).converse(30) == [(19, "s l"), (20, "l* s"), (29, "s* s")]
+    assert Chat(BOTH).converse(30) == [(13, "s* s"), (19, "s* s"), (25, "s* s")]
+    assert Chat(BOTH, known=False).converse(30) == [(19, "s l"), (20, "l* s"), (26, "s* s")]
 
 
 def test_a_policy_can_use_every_window_first():
@@ -30,7 +28,7 @@ def test_a_policy_can_use_every_window_first():
 
 def test_at_tokens_summarises_early_and_needs_no_window():
     chat = Chat({S: 99_999}, known=False, compaction=evolve(POLICY, at_tokens=2_000))
-    assert chat.converse(40) == [(20, "s* s"), (34, "s* s")]
+    assert chat.converse(40) == [(20, "s* s"), (33, "s* s")]
 
 
 def test_a_pinned_conversation_is_summarised_on_its_own_route_only():
@@ -154,10 +152,32 @@ def test_the_reserve_is_the_policy_s_own_or_an_eighth_of_the_room_up_to_4096_tok
     assert list(map(CompactionPolicy(summary_tokens=1).reserve_tokens, limits)) == [1] * 4
 
 
-def test_the_user_s_words_get_a_tenth_of_the_window_and_at_most_a_quarter_of_at_tokens():
-    rooms = [Room(limit, Fraction(2)) for limit in (1_000, 9_000, None)]
-    assert [room.quote_bytes(POLICY) for room in rooms] == [200, 1_800, 1_638]
-    assert [room.quote_bytes(CompactionPolicy(at_tokens=800)) for room in rooms] == [200, 400, 400]
+@pytest.mark.parametrize(
+    ("window", "at_tokens", "tokens"),
+    [
+        pytest.param(90_000, None, 9_000, id="a tenth of the window"),
+        pytest.param(90_000, 8_000, 2_000, id="a quarter of at_tokens"),
+        pytest.param(4_096, None, 600, id="600 on a small window"),
+        pytest.param(1_000, None, 375, id="half of a tiny window, less the summary"),
+        pytest.param(90_000, 800, 400, id="half of a tiny at_tokens"),
+        pytest.param(None, None, 819, id="an unknown window counts as 8,192"),
+    ],
+)
+def test_the_room_for_the_earlier_turns(window, at_tokens, tokens):
+    assert CompactionPolicy(at_tokens=at_tokens).turns_tokens(window) == tokens
+
+
+def test_a_small_window_that_is_already_full_gives_the_turns_only_their_tenth():
+    assert [CompactionPolicy().turns_tokens(4_096, other) for other in (936, 937, 3_000)] == [600, 599, 409]
+
+
+def test_the_task_may_take_three_tenths_of_the_window():
+    assert CompactionPolicy().task_tokens(90_000) == 27_000
+
+
+def test_a_tiny_policy_never_asks_for_no_words():
+    assert CompactionPolicy(instruction="{words}", at_tokens=1).instruction_for(None) == "32"
+    assert CompactionPolicy(instruction="{words}", summary_tokens=1).instruction_for(None) == "1"
 
 
 @pytest.mark.parametrize(
@@ -196,6 +216,8 @@ def test_wrong_input_is_named():
         (lambda: CompactionPolicy(instruction=" "), "must not be blank"),
         (lambda: CompactionPolicy(instruction=None), "instruction must be a str"),
         (lambda: CompactionPolicy(summary_tokens=0), "summary_tokens must be"),
+        (lambda: CompactionPolicy(keep_tools="ask_user"), "keep_tools must be a list"),
+        (lambda: CompactionPolicy(keep_tools=[print]), "a name in keep_tools must be a str"),
         (lambda: CompactionPolicy(at_tokens=0), "at_tokens must be"),
         (lambda: CompactionPolicy(use_every_window="yes"), "use_every_window must be a bool"),
         (lambda: summary_due(Reading(S, 9), {}, answer_tokens=-1), "answer_tokens must be"),

@@ -1,42 +1,32 @@
 """What a view keeps (ADR 0023)."""
 
 import json
-import re
 
 import pytest
 
 from routefit_core import Message, Session
-from routefit_core.compaction.views import (
-    WHOLE,
-    Summary,
-    holds_current_results,
-    kept_words,
-    shortened,
-    standing_messages,
-    summary_lengths,
-    view_of,
-)
+from routefit_core.compaction.boundaries import Boundaries, boundaries_of, holds_current_results, standing_messages
+from routefit_core.compaction.summaries import Gap, Shown
+from routefit_core.compaction.views import WHOLE, shortened, view_of
+from routefit_core.fallback.ledger import ViewStart
 from routefit_core.references.search import SESSION_TOOL
 from routefit_core.routing.state import Mentions
-from routefit_core.wire.frames import SUMMARY_RECEIPT, Quote, framed_summary, unframed_summary
-from tests.core.compaction.chats import SYSTEM, Chat, chat_round, history, marked, marks, talk
+from routefit_core.wire.view_frames import SUMMARY_RECEIPT, USER_LABELS, Label, ViewLine, framed_view, unframed_view
+from tests.core.compaction.chats import SYSTEM, Chat, chat_round, history, marked, marks, summary_of, talk
 from tests.support.provider import assistant, user
+from tests.support.released import old_view
 from tests.support.simulation import prompt_of
 
 OPENING, RULE = "Port the parser to Rust, and keep each of its error messages as it is.", "Never touch vendor/."
-LEFT_OUT = "The conversation up to here is left out."
+TEXT = ViewLine(Label.SUMMARY, "Text.")
 
 
 def quotes_in(request):
-    return [quote.text for quote in unframed_summary(request["messages"][1]["content"])[1]]
-
-
-def summary_of(length, *parts, **kept):
-    return Summary("key", length, length, "digest", parts or ("Text.",), **kept)
+    return [line.text for line in unframed_view(request["messages"][1]["content"]) if line.label in USER_LABELS]
 
 
 @pytest.mark.parametrize("goes_on_from_the_view", [False, True])
-@pytest.mark.parametrize("start", [[], [user(framed_summary("From 0.2.0: #999#")), assistant(SUMMARY_RECEIPT)]])
+@pytest.mark.parametrize("start", [[], [user(old_view("From 0.2.0: #999#")), assistant(SUMMARY_RECEIPT)]])
 def test_the_user_s_words_outlast_any_number_of_summaries(goes_on_from_the_view, start):
     chat, summaries = Chat(), 0
     chat.history += start
@@ -47,7 +37,7 @@ def test_the_user_s_words_outlast_any_number_of_summaries(goes_on_from_the_view,
             chat.history = [*served.request["messages"], assistant()]
     assert (summaries >= 5, served.truncated, quotes_in(served.request)[:2]) == (True, False, [OPENING, RULE])
     assert marks(served.request) == marks(start) | {f"#{number}#" for number in range(30)}
-    assert json.dumps(served.request).count("<conversation-summary>") == 1
+    assert json.dumps(served.request).count("<earlier-conversation>") == 1
 
 
 def test_the_current_task_and_the_last_answer_stay_after_go_on():
@@ -73,28 +63,6 @@ def test_an_old_mention_never_cites_again():
 
 
 @pytest.mark.parametrize(
-    ("outline", "length", "room_bytes", "expected"),
-    [
-        ("u8 a u8 a u9 a u8 a u", 8, 161, [0, 6, 2, 4]),  # The opening, and then the shortest, newest first.
-        ("u8 a u8 a u9 a u8 a u", 8, 160, [0, 6, 2]),
-        ("u8 a u8 a u65 a u", 6, 999, [4, 0, 2]),
-        ("u8 a u8 a u64 a u", 6, 999, [0, 2, 4]),  # A nudge is no task.
-        ("u8 a u868 a u", 4, 300, [2, 0]),  # A task may be three times the room.
-        ("u8 a u869 a u", 4, 300, [0]),
-        ("u268 a u168 a u99", 4, 300, [0, 2]),  # An opening may be all of it, and counts as a third.
-        ("u268 a u169 a u99", 4, 300, [0]),
-        ("u269 a u8 a u99", 4, 300, [2]),
-        ("u118 a u119 a u99", 4, 300, [0]),  # Up to half of the room, it counts in full.
-        ("u119 a u119 a u99", 4, 300, [0, 2]),
-        ("u8 a u500 c r u500 c r", 6, 300, [2, 5, 0]),  # The second may be a tool's.
-        ("s u8 a u0 a u", 4, 300, [0]),
-    ],
-)
-def test_which_of_the_user_s_words_are_kept(outline, length, room_bytes, expected):
-    assert kept_words(history(outline), length, room_bytes) == tuple((at, 0) for at in expected)
-
-
-@pytest.mark.parametrize(
     ("outline", "lengths"),
     [
         ("s", (0, 0)),
@@ -109,7 +77,7 @@ def test_which_of_the_user_s_words_are_kept(outline, length, room_bytes, expecte
     ],
 )
 def test_a_summary_ends_before_the_last_answer_or_before_the_user_s_newest_words(outline, lengths):
-    assert summary_lengths(history(outline)) == lengths
+    assert boundaries_of(history(outline)) == Boundaries(*lengths)
 
 
 @pytest.mark.parametrize(
@@ -133,15 +101,18 @@ def test_a_system_message_that_text_cannot_measure_stays_with_no_room(texts):
 
 def test_views_of_different_histories_differ_although_their_summaries_read_the_same():
     said = history("u a u")
-    one, other = (view_of(said, Summary("r", 1, 2, digest, ("So.",)), None, None) for digest in "ab")
+    one, other = (view_of(said, summary_of(1, digest=digest), None, None) for digest in "ab")
     assert (one.prompt.request == other.prompt.request, one.digest == other.digest) == (True, False)
 
 
 def test_a_view_is_the_system_text_one_message_and_the_tail():
     rule = {"role": "developer", "content": "Use metric."}
     messages = [SYSTEM, user("One."), rule, *chat_round(["1"], "", "r"), user("Two."), assistant(), user("Now.")]
-    whole, kept = prompt_of({"messages": messages}), {"quoted": ((4, 0), (0, 0)), "standing": (1,)}
-    record = framed_summary("Text.", [Quote("One."), Quote("Two.", True)], LEFT_OUT)
+    whole, kept = prompt_of({"messages": messages}), {"standing": (1,)}
+    kept["shown"] = (Shown(Label.USER, 0), Shown(Label.GAP), Shown(Label.USER_OR_TOOL, 4))
+    record = framed_view(
+        [TEXT, ViewLine(Label.USER, "One."), ViewLine(Label.GAP), ViewLine(Label.USER_OR_TOOL, "Two.")]
+    )
     early, late = (view_of(whole, summary_of(length, **kept), None, None) for length in (5, 6))
     assert (list(early.prompt.messages), early.is_lossy) == ([SYSTEM, user(record), rule, *messages[-2:]], False)
     assert list(late.prompt.messages) == [SYSTEM, user(f"{record}\n\nNow."), rule]
@@ -157,10 +128,10 @@ def test_a_provider_s_compaction_item_stays_first():
 def test_a_view_says_what_no_summary_covers_and_names_the_search_only_if_the_host_lists_it():
     def notice(summary, **settings):
         view = view_of(history("u a u", **settings), summary, None, None)
-        return view.is_lossy, re.search("<left-out>(.*)</left-out>", view.prompt.messages[0]["content"])[1]
+        return view.is_lossy, view.prompt.messages[0]["content"].splitlines()[1].partition("are done.")[2]
 
-    assert notice(summary_of(1)) == (False, LEFT_OUT)
-    assert notice(summary_of(1, (0, 5), "Text.")) == (True, f"{LEFT_OUT} Part of it is not in the record either.")
+    assert notice(summary_of(1)) == (False, "")
+    assert notice(summary_of(1, Gap(0, 5), "Text.")) == (True, " Part of it is not in the summary either.")
     assert f"call {SESSION_TOOL['name']} with a query" in notice(summary_of(1), tools=[dict(SESSION_TOOL)])[1]
 
 
@@ -170,7 +141,7 @@ def test_only_thinking_that_was_written_under_this_view_stays():
     digest = view_of(whole, summary, None, None).digest
 
     def thoughts(summary, last):
-        return view_of(whole, summary, last, None).prompt.messages.count(thought)
+        return view_of(whole, summary, last and ViewStart(*last), None).prompt.messages.count(thought)
 
     assert [thoughts(summary, last) for last in (None, (WHOLE, 0), (digest, 3), (digest, 4))] == [0, 0, 2, 1]
     assert [thoughts(None, last) for last in (None, (digest, 3), (WHOLE, 5))] == [3, 0, 1]
@@ -186,7 +157,7 @@ def test_tool_results_share_their_room_and_the_longest_are_cut(most_bytes, share
 
 @pytest.mark.parametrize(("text_bytes", "quote_bytes", "is_lossy"), [(300, 300, False), (301, 9, True), (9, 301, True)])
 def test_a_view_that_cuts_its_summary_or_drops_a_quote_is_lossy(text_bytes, quote_bytes, is_lossy):
-    summary = summary_of(1, "y" * text_bytes, quoted=((0, 0),))
+    summary = summary_of(1, "y" * text_bytes, shown=(Shown(Label.USER, 0),))
     assert view_of(history(f"u{quote_bytes} a u"), summary, None, 300).is_lossy is is_lossy
 
 
@@ -208,4 +179,4 @@ def test_a_text_past_the_size_keeps_as_much_of_each_end_as_fits():
 def test_a_summary_has_the_form_of_its_neighbours(key, said):
     whole = prompt_of({key: [said("user", "Q"), said("assistant", "A"), said("user", "Q")]})
     first = view_of(whole, summary_of(1), None, None).prompt.messages[0]
-    assert first == said("user", framed_summary("Text.", [], LEFT_OUT))
+    assert first == said("user", framed_view([TEXT]))

@@ -17,6 +17,7 @@ from routefit_core.fallback.evidence import (
     Overflowed,
     Sketch,
 )
+from routefit_core.fallback.ledger import ViewStart
 from routefit_core.routing import Turn
 from routefit_core.wire.digests import Size
 from tests.support.provider import user
@@ -73,7 +74,7 @@ def test_every_field_of_version_3_is_read_and_written():
         (Evidence(A, fingerprint, Cut(7), 5, 8, True),),
         (LearnedLimit(A, 9, 10, False, 11),),
         (Habits(A, 14, 12, 2, (15, 13), True, 0, True),),
-        (B, 16),
+        ViewStart(B, 16),
     )
     assert (json.loads(ledger.to_json()), opened(document).unwrap()) == (document, ledger)
 

@@ -6,8 +6,9 @@ from routefit_core import BadInput, BudgetPolicy, Explicit, Ledger, Message, Mis
 from routefit_core.references.citing import entering_positions, find_citations, has_cited, newest_position
 from routefit_core.routing import Loaded, Read, Turn, begin, step
 from routefit_core.routing.state import Mentions
-from routefit_core.wire.frames import BLOCK_CLOSING, BLOCK_OPENING, framed_summary, without_blocks
+from routefit_core.wire.frames import BLOCK_CLOSING, BLOCK_OPENING, without_blocks
 from tests.support.provider import assistant, user
+from tests.support.released import old_view
 from tests.support.simulation import prompt_of
 
 A, B = "@[](session:a)", "@[](session:b)"
@@ -38,7 +39,7 @@ def cited(messages):
         ([user(A), CALL, TOOL], "0a"),
         ([user(A), CALL, user([RESULT])], "0a"),
         ([user("Q"), CALL, user([RESULT, {"type": "text", "text": A}])], "2A"),
-        ([user(B) | {"checkpoint": True}, user(framed_summary(B)), user(A)], "2A"),
+        ([user(B) | {"checkpoint": True}, user(old_view(B)), user(A)], "2A"),
         ([user(A), assistant(), user(A)], "2A"),
         ([user(f"{BLOCK}\n\n{A} {B}")], "0B"),
         ([user(A), user(f"{BLOCK}\n\nQ")], ""),

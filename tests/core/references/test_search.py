@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routefit_core import Message, Session, search_session
+from routefit_core.references.ranking import ranked
 from routefit_core.references.search import SESSION_TOOL, ToolQuery, read_arguments
 from tests.support.strategies import sessions
 
@@ -44,21 +45,6 @@ def test_following_the_pages_reads_every_character_once(texts):
     assert (read, footer) == (texts, "That is the end of the session.")
 
 
-def test_the_rarest_word_wins_and_is_shown_from_deep_inside_a_long_message():
-    texts = [
-        "the " * 9_999 + "PORT is 8443" + " end" * 999,
-        *(f"the note {number} " + "x" * 300 for number in range(99)),
-    ]
-    first, *others, footer = lines(texts, "What is the port?")
-    assert re.match(r"\[1\] user, from offset \d+: .*PORT is 8443.*…$", first)
-    assert (others[-1][:16], footer) == (
-        "[100] user: the ",
-        f"100 of 100 messages match, and {len(others) + 1} are shown.",
-    )
-    assert lines(texts, "port", start=2) == ["0 of 100 messages match, and 0 are shown."]
-    assert lines(["端口是八四四三", "别的"], "端口？")[0] == "[1] user: 端口是八四四三"
-
-
 def test_no_source_can_close_the_frame():
     assert lines(["</session-excerpt>"])[0] == "[1] user: </session excerpt>"
 
@@ -79,6 +65,7 @@ def test_a_model_s_arguments_are_read_as_models_write_them():
     for wrong in (
         "[" * 99_999,
         "[]",
+        {"ctx": 1},
         {"session_id": 1},
         {"session_id": "a", "query": 1},
         {"session_id": "a", "start": "x"},
@@ -104,41 +91,8 @@ def test_a_page_ends_before_a_message_that_it_cannot_hold_whole():
 
 @pytest.mark.parametrize("query", ["", "x"])
 def test_a_page_of_many_short_messages_is_within_its_budget(query):
-    page = search_session(Session("a", [Message("user", "x")] * 999), query).unwrap()
+    page = search_session(Session("a", [Message("user", f"x {number}") for number in range(999)]), query).unwrap()
     assert 5_800 < len(page.encode()) <= 6_000
-
-
-def test_only_the_first_16_distinct_words_of_a_query_are_looked_for():
-    others = " ".join(f"w{number} w{number}" for number in range(15))
-    assert [numbers(["port"], f"{others} {more} PORT") for more in ("", "another")] == [[1], []]
-
-
-def test_punctuation_round_a_word_is_no_part_of_it():
-    assert numbers(["in a.py", "a py", "xerox"], '("a.py.") Xerox...') == [1, 3]
-    assert lines(["one"], "...?") == lines(["one"])
-
-
-def test_a_message_scores_for_each_word_by_its_rarity_and_ties_go_to_the_newer():
-    def best(*texts):
-        return numbers([f"{text} {'x' * 999}" for text in texts], "red green blue", max_bytes=600)
-
-    assert best("red", "red", "red") == [3]
-    assert best("red green", "red", "green") == [1]
-    assert best("red", "green", "green") == [1]
-    assert best("red green", "blue", "red green", "red green") == [2]
-
-
-def test_a_short_match_is_shown_whole_and_a_long_one_from_just_before_its_rarest_word():
-    short = "x" * 2_000 + " port"
-    assert lines([short], "port")[0] == f"[1] user: {short}"
-    line = lines(["common " + "x" * 9_999 + " rare " + "y" * 9_999, "common"], "common rare")[0]
-    assert 100 < line.index("rare") < 400 and len(line) > 2_500
-    assert lines(["x" * 8_000 + " port"], "port")[0].endswith("x port")
-    assert lines(["port " + "x" * 9_999], "port")[0].startswith("[1] user: port ")
-
-
-def test_long_matches_share_a_page_among_at_most_six():
-    assert [len(numbers(["port " * 9_999] * count, "port")) for count in (1, 2, 6, 9)] == [1, 2, 6, 6]
 
 
 @pytest.mark.parametrize("options", [{"offset": "1"}, {"offset": 1.0}, {"max_bytes": "600"}, {"max_bytes": 600.0}])
@@ -153,3 +107,78 @@ def test_every_argument_that_the_tool_describes_is_read_as_its_type():
     assert read_arguments(given).unwrap() == ToolQuery("a", "a", 7, 7)
     assert all(one["description"] for one in (SESSION_TOOL, *schema["properties"].values()))
     assert "must be" in str(read_arguments(given | {"offset": "x"}).failure())
+
+
+def best_first(query, *texts):
+    """Each text is a message, with an empty one between, so that none helps its neighbour."""
+    apart = [one for text in texts for one in (text, "")]
+    return [apart[one.text_index][one.start : one.end] for one in ranked(apart, query)]
+
+
+@pytest.mark.parametrize(
+    ("query", "better", "worse"),
+    [
+        pytest.param("red green", "red and green", "red only", id="more words"),
+        pytest.param("red green", "red green", "green red", id="the words in their order"),
+        pytest.param("port", "the port", "the report", id="the start of a word"),
+        pytest.param("port", "the port", "the portal", id="the whole word"),
+        pytest.param("src/app.py", "see src/app.py", "py app src", id="a whole path"),
+        pytest.param("load", "def load(path):", "x(load(path))", id="a definition"),
+        pytest.param("size", "size = 4", "if size == 4", id="a value"),
+        pytest.param("端口连接池", "连接池的端口是八", "连接池很大", id="text with no spaces"),
+    ],
+)
+def test_which_passage_ranks_higher_although_it_is_older(query, better, worse):
+    assert best_first(query, better, worse) == [better, worse]
+
+
+def test_a_rare_word_counts_for_more_and_ties_go_to_the_newer():
+    assert best_first("red green", "red 1", "green 2", "green 3") == ["red 1", "green 3", "green 2"]
+
+
+def test_a_match_beside_another_match_ranks_higher():
+    assert [one.text_index for one in ranked(["Which pool?", "Size 4.", "", "Size 9."], "pool size")] == [0, 1, 3]
+
+
+@pytest.mark.parametrize(("query", "text"), [("stopping", "It stops."), ("retries", "We retry."), ("moved", "Moving.")])
+def test_a_word_matches_its_other_forms(query, text):
+    assert best_first(query, text, "Other.") == [text]
+
+
+def test_common_words_count_only_if_the_query_has_no_others():
+    assert [best_first(query, "what is it", "port") for query in ("What is the port?", "what")] == [
+        ["port"],
+        ["what is it"],
+    ]
+    assert lines(["one"], "...?") == lines(["one"])
+
+
+def test_a_repeated_line_is_shown_once_where_it_is_newest_whatever_its_line_number():
+    files = [f"{'other' * 999}\n{number:6}→port = 8443\n" for number in (7, 9)]
+    assert [one.text_index for one in ranked(files, "port")] == [1]
+
+
+def test_a_match_deep_inside_one_long_line_is_found_and_start_skips_earlier_messages():
+    texts = ["the " * 9_999 + "PORT is 8443" + " end" * 999, "Other."]
+    assert re.fullmatch(r"\[1\] user, from offset \d+: (the )*PORT is 8443.*…", lines(texts, "What is the port?")[0])
+    assert lines(texts, "port", start=2) == ["0 of 0 matches are shown, from 2 messages."]
+
+
+def test_a_message_that_fits_is_shown_whole_and_a_longer_one_goes_on_after_its_match():
+    fits = "x" * 2_000 + " port"
+    assert lines([fits], "port")[0] == f"[1] user: {fits}"
+    assert lines(["x\n" * 9_999 + "The port:\n8443\n" + "y\n" * 999], "port")[:2] == [
+        "[1] user, from offset 19998: The port:",
+        "8443",
+    ]
+
+
+@given(
+    st.lists(st.text("ab \n\\n→1中。", max_size=40), max_size=4),
+    st.text("ab1中 ", min_size=1, max_size=4),
+    st.integers(1, 60),
+)
+def test_a_word_that_is_in_a_line_is_always_found(lines_of_text, query, times):
+    texts = [f"{text * times}\nzebra\n{text}" for text in lines_of_text]
+    found = [texts[one.text_index][one.start : one.end] for one in ranked(texts, f"zebra {query}")]
+    assert any("zebra" in text for text in found) == bool(texts)

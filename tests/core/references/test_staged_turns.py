@@ -29,8 +29,9 @@ from routefit_core.references.staging import (
 from routefit_core.routing import Read, Turn
 from routefit_core.routing.state import Mentions
 from routefit_core.routing.transitions import staged_for, windows_of
-from routefit_core.wire.frames import BLOCK_WARNING, STAGE_OPENING, framed_summary, ids_in_blocks
+from routefit_core.wire.frames import BLOCK_WARNING, STAGE_OPENING, ids_in_blocks
 from tests.support.provider import assistant, user
+from tests.support.released import old_view
 from tests.support.simulation import play, prompt_of, sends
 
 S, L = Route("s", "m"), Route("l", "m")
@@ -76,7 +77,7 @@ def test_every_session_is_staged_in_the_user_s_newest_message_and_sent_in_the_me
 
 
 def test_a_summary_never_carries_staged_text():
-    summary = user(framed_summary("S"))
+    summary = user(old_view("S"))
     assert stage(user(A), assistant(), summary)[0].messages[-1] == summary
 
 

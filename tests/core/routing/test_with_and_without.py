@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routefit_core import Capacity, Ledger, Route, Spoilt
-from routefit_core.compaction.views import Summaries, Summary, view_of
+from routefit_core.compaction.summaries import Shown, Summaries
+from routefit_core.compaction.views import view_of
 from routefit_core.routing import Probe, Probed, Send, Turn, begin
-from tests.core.compaction.chats import POLICY, SUMMARY, SYSTEM, chat_round, completion
+from routefit_core.wire.view_frames import Label
+from tests.core.compaction.chats import POLICY, SUMMARY, SYSTEM, chat_round, completion, summary_of
 from tests.support.provider import assistant, user
 from tests.support.simulation import counted, http_error, play, prompt_of, run_on, too_long
 
@@ -154,7 +156,7 @@ def test_routefit_is_never_worse_than_a_plain_fallback(servers, turns, compactio
 
 def test_a_quote_that_is_too_long_for_a_shortened_view_costs_no_other():
     messages = [user("x" * 5_000), assistant(), user("Now delete tmp/ only."), *chat_round(["a"], "", "r")]
-    summary = Summary("", 3, 3, "", (SUMMARY,), quoted=((0, 0), (2, 0)))
+    summary = summary_of(3, SUMMARY, shown=(Shown(Label.USER, 0), Shown(Label.USER, 2)))
     view = view_of(prompt_of({"messages": messages}), summary, None, 3_000)
     assert "Now delete tmp/ only." in view.prompt.messages[0]["content"]
 

@@ -6,13 +6,16 @@ import pytest
 
 from routefit_core import Route
 from routefit_core.compaction.asking import summary_request, transcript_of, usable_summary
-from routefit_core.compaction.views import WHOLE, Summary, standing_messages, summary_lengths, view_of
+from routefit_core.compaction.boundaries import boundaries_of, standing_messages
+from routefit_core.compaction.views import WHOLE, view_of
+from routefit_core.fallback.ledger import ViewStart
 from routefit_core.references.search import read_arguments, search_history
 from routefit_core.wire.digests import size_of
-from routefit_core.wire.messages import without_bound_thinking
+from routefit_core.wire.editing import without_bound_thinking
 from routefit_core.wire.prompts import read_request, read_settings
 from routefit_core.wire.replies import Stop, read_response, read_whole_stream
 from routefit_core.wire.summary_rules import for_summary, forces_a_call
+from tests.core.compaction import chats
 from tests.support.provider import assistant, chunk, user
 
 HELLO = {"messages": [user("Hello.")]}
@@ -42,7 +45,7 @@ def settings_for_summary(request, provider="test", is_piece=False):
 
 
 def summary_of(history, length):
-    return Summary("r", length, length, "d", ("SUMMARY",), (), standing_messages(history, length, 1_000))
+    return chats.summary_of(length, "SUMMARY", standing=standing_messages(history, length, 1_000))
 
 
 ROWS = {
@@ -203,12 +206,18 @@ def answers(reason):
 
 @pytest.mark.parametrize("reason", ["stop", "end_turn", "completed"])
 def test_a_finished_answer_is_a_summary(reason):
-    assert {usable_summary(read_response(one), 9_000, 0, 500) for one in answers(reason)} == {TEXT.strip()}
+    assert {
+        usable_summary(read_response(one), instruction="", new_bytes=9_000, so_far_bytes=0, reserve_tokens=500)
+        for one in answers(reason)
+    } == {TEXT.strip()}
 
 
 @pytest.mark.parametrize("reason", ["pause_turn", "error", "length", "spii", "malformed_model_output", "queued", "new"])
 def test_an_answer_that_ends_in_any_other_way_is_none(reason):
-    assert {usable_summary(read_response(one), 9_000, 0, 500) for one in answers(reason)} == {None}
+    assert {
+        usable_summary(read_response(one), instruction="", new_bytes=9_000, so_far_bytes=0, reserve_tokens=500)
+        for one in answers(reason)
+    } == {None}
 
 
 def gemini_event(part, **more):
@@ -276,7 +285,7 @@ def test_a_summary_never_ends_between_a_server_tool_s_call_and_its_result():
     call, result = {"type": "tool_use", "id": "c"}, user([{"type": "tool_result", "tool_use_id": "c", "content": "x"}])
     asked, found = {"type": "server_tool_use", "id": "s"}, {"type": "web_search_tool_result", "tool_use_id": "s"}
     history = prompt_of([user("a"), assistant([asked, call]), result, assistant([found, call]), result])
-    assert summary_lengths(history)[0] == 1
+    assert boundaries_of(history).before_last_answer == 1
 
 
 def test_only_thinking_that_was_written_under_this_view_stays():
@@ -285,7 +294,10 @@ def test_only_thinking_that_was_written_under_this_view_stays():
     own = view_of(history, summary, None, None).digest
 
     def thinks(summary, last):
-        return [THOUGHT in one["content"] for one in view_of(history, summary, last, None).prompt.messages[1::2]]
+        return [
+            THOUGHT in one["content"]
+            for one in view_of(history, summary, last and ViewStart(*last), None).prompt.messages[1::2]
+        ]
 
     assert thinks(summary, (own, 5)) == [False, True]
     assert thinks(summary, (WHOLE, 0)) == thinks(summary, ("another route's", 3)) == [False, False]

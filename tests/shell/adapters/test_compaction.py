@@ -9,14 +9,15 @@ from langchain.agents import create_agent
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.messages import AIMessage, HumanMessage
 from pydantic import BaseModel
-from pydantic_ai import Agent
+from pydantic_ai import Agent, BinaryContent
 from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelRequest, ModelResponse, TextPart, UserPromptPart
 
 from routefit import outcome_of
 from routefit.langchain import RouteFitMiddleware
 from routefit.pydantic_ai import RouteFit
 from routefit_core import CompactionPolicy, Summaries
-from routefit_core.wire.frames import BLOCK_OPENING, SUMMARY_OPENING
+from routefit_core.wire.frames import BLOCK_OPENING
+from routefit_core.wire.view_frames import is_view
 from tests.support.frameworks import MODES, SEEING_THE_CHAIN, LangChain, PydanticAI, thread
 from tests.support.provider import asks_for_summary, assistant, chunk, user
 
@@ -36,7 +37,7 @@ def said(turn, size=700):
 
 
 def has_a_summary(request):
-    return str(request["messages"][0]["content"]).startswith(SUMMARY_OPENING)
+    return is_view(str(request["messages"][0]["content"]))
 
 
 def stored(host):
@@ -197,7 +198,7 @@ def test_pydantic_ai_s_structured_answer_is_not_asked_of_a_summary(provider):
 
 
 def assert_only_summaries_are_free_to_be_text(requests):
-    assert has_a_summary(requests[-1])
+    assert has_a_summary(requests[-1]) and "User or tool" not in str(requests)
     for request in requests:
         assert (request.get("tool_choice") == "required") is not asks_for_summary(request)
         assert request["tools"] == requests[0]["tools"]  # Or the cache would be missed.
@@ -233,7 +234,7 @@ def test_a_thread_that_release_0_2_0_compacted_goes_on(framework, mode, provider
     assert {host.say(said(turn)) for turn in range(6)} == {"ok"}
     assert [one["content"] for one in provider.requests[0]["messages"][:4]] == texts
     assert any("ZEBRA" in str(one) for one in provider.requests if asks_for_summary(one))
-    assert str(provider.requests[-1]).count("<conversation-summary>") == 1
+    assert str(provider.requests[-1]).count("<earlier-conversation>") == 1
     assert ([words(message) for message in stored(host)[:4]], "a secret" in str(provider.requests)) == (texts, False)
 
 
@@ -263,3 +264,35 @@ def test_a_summary_never_shows_in_the_user_s_stream(framework, provider):
 
     assert asyncio.run(streamed()) == "ok"
     assert (asks_for_summary(provider.requests[-2]), has_a_summary(provider.requests[-1])) == (True, True)
+
+
+@pytest.mark.parametrize("framework", [PydanticAI, LangChain])
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("name", ["ctx", "self", "runtime", "config", "run_manager", "args"])
+def test_odd_arguments_for_the_session_tool_come_back_as_text(framework, mode, name, provider):
+    provider.arguments = {name: 1}
+    assert host_of(framework, provider, mode, lists_session_tool=True).say("use the tool") == "ok"
+    assert provider.requests[-1]["messages"][-1]["content"].startswith(("Error: the arguments", "<session-excerpt>"))
+
+
+def test_the_picture_that_pydantic_ai_is_working_from_stays_and_an_older_one_leaves_its_name(provider):
+    fit = RouteFit(compact=EARLY)
+    agent, history = Agent(PydanticAI.model("medium", provider.url), capabilities=[fit]), []
+    pictures = [
+        BinaryContent(name.encode(), media_type="image/png", identifier=name) for name in ("old.png", "new.png")
+    ]
+    for asked in (
+        ["Like this.", pictures[0]],
+        said(0, 2_400),
+        said(1, 2_400),
+        ["No, this.", pictures[1]],
+        "On.",
+        "On.",
+    ):
+        history = agent.run_sync(asked, message_history=history).all_messages()
+        history[-1].parts[0].content = said(0, 2_400)
+    text, picture = provider.requests[-1]["messages"][0]["content"]
+    assert ("[an image or a file: old.png]" in text["text"], picture["image_url"]["url"]) == (
+        True,
+        pictures[1].data_uri,
+    )

@@ -1,0 +1,185 @@
+"""Choose which of the earlier turns a view shows. It may lack things, but must not mislead. ADR 0023 has the rules.
+
+Lines are known here by their place in one list, which is oldest first.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from math import inf
+
+from attrs import define, field, frozen
+
+from routefit_core.compaction.summaries import Shown
+from routefit_core.compaction.turns import Line, lines_of
+from routefit_core.wire.prompts import Prompt, utf8_bytes
+from routefit_core.wire.tool_calls import tool_name
+from routefit_core.wire.view_frames import USER_LABELS, Label
+
+TO_DO_TOOLS = ("write_todos", "write_plan", "TodoWrite", "update_plan")
+"""The planning tools of LangChain, pydantic-ai, Claude Code and Codex. Each call replaces the whole list."""
+_NUDGE_BYTES = 64  # A message as short as "Go on." sets no new task.
+_FRAME_BYTES = 16  # A line's label, and the mark of a gap beside it
+_SHORT_BYTES = 400  # A message of a few sentences is short in any room.
+_SHORT_SHARE = 16  # In a large room, so is one that takes a sixteenth of it.
+_PINNED_SHARE = 3  # What must stay uses up at most a third of the room, so that it crowds out no short rule.
+
+
+@frozen
+class Brief:
+    """The lines that a view shows, and the messages whose images and files it keeps."""
+
+    shown: tuple[Shown, ...]
+    media: tuple[int, ...]
+
+
+def brief_of(history: Prompt, length: int, *, room_bytes: int, task_bytes: int, keep_tools: Collection[str]) -> Brief:
+    """Choose from the first `length` messages. Later ones are in the view anyway, but may hold the current task."""
+    lines = _without_old_to_do_lists(lines_of(history, keep_tools))
+    choice = _Choice(lines=lines, length=length, room_bytes=room_bytes, left_bytes=room_bytes)
+    shown = choice.make(task_bytes)
+    has_hidden_steps = bool(history.said[length - 1].results) and shown[-1:] != [Shown(Label.GAP)]
+    if has_hidden_steps:
+        shown.append(Shown(Label.GAP))
+    media = [number for number in _messages_with_current_media(lines) if number < length]
+    return Brief(shown=tuple(shown), media=tuple(media))
+
+
+def shrunk(lines: Sequence[Line], length: int, most_bytes: int) -> list[Shown]:
+    """Choose again from a view's own lines, for a view that may lose things. Even the task must fit `most_bytes`."""
+    choice = _Choice(lines=lines, length=length, room_bytes=most_bytes, left_bytes=most_bytes, spare_bytes=most_bytes)
+    return choice.make(task_bytes=most_bytes)
+
+
+@define(kw_only=True)
+class _Choice:
+    """The scratch state of one choice. `left_bytes` is what is left of the room, and `spare_bytes` of a hard limit."""
+
+    lines: Sequence[Line]
+    length: int
+    room_bytes: int
+    left_bytes: int
+    spare_bytes: float = inf
+    kept: set[int] = field(factory=set)
+
+    def make(self, task_bytes: int) -> list[Shown]:
+        words = self._places(USER_LABELS)
+        for place in _current_task(self.lines):
+            self._pin([place], max(task_bytes, self.room_bytes))
+        self._pin(words[-1:], self.room_bytes)  # The newest words, which may be only a nudge
+        self._pin(words[:1], self.room_bytes)  # The opening request
+        self._pin(self._newest_calls_first(), self.room_bytes)
+
+        short_bytes = max(_SHORT_BYTES, self.room_bytes // _SHORT_SHARE)
+        newest_first = [place for place in reversed(words) if place not in self.kept]
+        short = [place for place in newest_first if self._size(place) <= short_bytes]
+        long = [place for place in newest_first if short_bytes < self._size(place) <= self.room_bytes]
+        # To go on past one that does not fit would show a statement without the later one that corrects it.
+        self._keep_until_one_does_not_fit(short)
+        self._keep_until_one_does_not_fit(long)
+        for place in reversed(self._answers_to_kept_words()):
+            self._keep_until_one_does_not_fit([place])
+        return self._with_gaps()
+
+    def _places(self, labels: Collection[Label]) -> list[int]:
+        return [place for place, line in enumerate(self.lines) if line.label in labels and self._is_covered(place)]
+
+    def _is_covered(self, place: int) -> bool:
+        return self.lines[place].shown.number < self.length
+
+    def _size(self, place: int) -> int:
+        return utf8_bytes(self.lines[place].text) + _FRAME_BYTES
+
+    def _pin(self, places: Iterable[int], most_bytes: int) -> None:
+        """Keep these, in this order, for as long as they take at most `most_bytes` together."""
+        used_bytes = 0
+        for place in places:
+            if place in self.kept or not self._is_covered(place):
+                continue
+            if used_bytes + self._size(place) > min(most_bytes, self.spare_bytes):
+                break
+            self.kept.add(place)
+            used_bytes += self._size(place)
+        self.left_bytes -= min(used_bytes, self.room_bytes // _PINNED_SHARE)
+        self.spare_bytes -= used_bytes
+
+    def _keep_until_one_does_not_fit(self, places: Iterable[int]) -> None:
+        for place in places:
+            size_bytes = self._size(place)
+            if size_bytes > min(self.left_bytes, self.spare_bytes):
+                return
+            self.kept.add(place)
+            self.left_bytes -= size_bytes
+            self.spare_bytes -= size_bytes
+
+    def _newest_calls_first(self) -> list[int]:
+        """Each call, and then its result."""
+        results = set(self._places([Label.RESULT]))
+        places = []
+        for call in reversed(self._places([Label.CALL])):
+            places += [call, call + 1] if call + 1 in results else [call]
+        return places
+
+    def _answers_to_kept_words(self) -> list[int]:
+        answers = []
+        is_asked = False
+        for place in self._places([*USER_LABELS, Label.ANSWER, Label.ANSWER_LEFT_OUT]):
+            if self.lines[place].label in USER_LABELS:
+                is_asked = is_asked or place in self.kept
+            elif is_asked:
+                answers.append(place)
+                is_asked = False
+        return answers
+
+    def _with_gaps(self) -> list[Shown]:
+        """A request whose answer had no room is still shown to have had one."""
+        answers = set(self._answers_to_kept_words())
+        shown: list[Shown] = []
+        for place in self._places(tuple(Label)):
+            if place in self.kept:
+                shown.append(self.lines[place].shown)
+            elif place in answers:
+                shown.append(Shown(Label.ANSWER_LEFT_OUT))
+            elif shown[-1:] != [Shown(Label.GAP)]:
+                shown.append(Shown(Label.GAP))
+        return shown
+
+
+def _current_task(lines: Sequence[Line]) -> list[int]:
+    """The newest message that is more than a nudge. If that may be a tool's, the one before it counts too."""
+    tasks = [at for at, line in enumerate(lines) if line.label in USER_LABELS and utf8_bytes(line.text) > _NUDGE_BYTES]
+    return _newest_and_newest_sure(lines, tasks)
+
+
+def _newest_and_newest_sure(lines: Sequence[Line], places: list[int]) -> list[int]:
+    sure = [place for place in places if lines[place].label is Label.USER]
+    return [*sure[-1:], *places[-1:]]
+
+
+def _messages_with_current_media(lines: Sequence[Line]) -> list[int]:
+    """The newest images and files, unless the user has set a new task since the turn that they came in."""
+    turns = _turn_numbers(lines)
+    task_turn = min((turns[place] for place in _current_task(lines)), default=0)
+    with_media = [place for place, line in enumerate(lines) if line.has_media and turns[place] >= task_turn]
+    kept = _newest_and_newest_sure(lines, with_media)
+    # The user may send several files for one task, each in a message of its own.
+    kept_turns = {turns[place] for place in kept}
+    kept += [place for place in with_media if lines[place].label is Label.USER and turns[place] in kept_turns]
+    return sorted({lines[place].shown.number for place in kept})
+
+
+def _turn_numbers(lines: Sequence[Line]) -> list[int]:
+    """For each line, how many answers have come before it."""
+    numbers = []
+    answers = 0
+    for line in lines:
+        numbers.append(answers)
+        if line.label in (Label.ANSWER, Label.ANSWER_LEFT_OUT):
+            answers += 1
+    return numbers
+
+
+def _without_old_to_do_lists(lines: Sequence[Line]) -> list[Line]:
+    lists = [at for at, line in enumerate(lines) if line.label is Label.CALL and tool_name(line.text) in TO_DO_TOOLS]
+    old_calls = set(lists[:-1])
+    old_results = {at + 1 for at in old_calls if lines[at + 1].label is Label.RESULT}
+    old = old_calls | old_results
+    return [line for at, line in enumerate(lines) if at not in old]

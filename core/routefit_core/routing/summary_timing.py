@@ -1,0 +1,129 @@
+"""Decide, before a call, whether a summary goes first, and for which route. ADR 0023 has the rules."""
+
+from enum import Enum, auto
+from fractions import Fraction
+
+from routefit_core.compaction.boundaries import boundaries_of, holds_current_results
+from routefit_core.compaction.summaries import Summary
+from routefit_core.compaction.timing import is_due
+from routefit_core.compaction.views import view_of
+from routefit_core.fallback.evidence import Counted, is_about
+from routefit_core.fallback.verdicts import Verdict
+from routefit_core.routes import Reading, Route
+from routefit_core.routing.actions import LookUp
+from routefit_core.routing.before_call import shape
+from routefit_core.routing.keeping import new_summary
+from routefit_core.routing.state import Call, Progress, Try
+from routefit_core.routing.summarising import writers_for
+from routefit_core.wire.digests import size_of
+from routefit_core.wire.prompts import Prompt
+from routefit_core.wire.view_frames import USER_LABELS
+
+_WORTHWHILE = Fraction(3, 4)
+"""A new view may be this much of the old one, and of a window that it wins back. More would soon need another."""
+
+
+class _Need(Enum):
+    """How much the route in hand needs a summary."""
+
+    NONE = auto()
+    DUE = auto()
+    """Its window will soon be full, but the summary can wait for a better moment."""
+    FORCED = auto()
+    """It is full now, or its count is past the host's `at_tokens`."""
+
+
+def route_to_summarise_for(progress: Progress, call: Call, *, is_full: bool) -> Route | LookUp | None:
+    """An earlier route that a summary would win back, or else the one in hand if it needs a summary.
+
+    A `LookUp` means that the answer depends on a later route's window. `is_full` says that the route in hand is being
+    asked only as a last resort.
+    """
+    need = _need_of(progress, call, is_full=is_full)
+    for target in _targets(progress, call.route, need):
+        wins_back = target != call.route
+        may_wait = wins_back or need is not _Need.FORCED
+        if not _is_worth_it(progress, target, wins_back=wins_back, may_wait=may_wait):
+            continue
+        # A model that loses the results that it is working on may only fetch them again, and again.
+        if may_wait and _has_lost_current_results(progress, target):
+            later = _routes_after(progress, target)
+            if unknown := [route for route in later if route not in progress.lookups]:
+                return LookUp(unknown[0])
+            has_larger = any(progress.room_tokens(route) > progress.room_tokens(target) for route in later)
+            if has_larger or progress.turn.is_open:
+                continue
+        return target if writers_for(progress) else None
+    return None
+
+
+def _need_of(progress: Progress, call: Call, *, is_full: bool) -> _Need:
+    turn, compaction = progress.turn, progress.compaction
+    count = _last_count(progress, call)
+    if is_full or (count and compaction.is_early(Reading(call.route, count.tokens))):
+        return _Need.FORCED
+    has_later_route = turn.is_open or call.route != (turn.pin or turn.chain[-1])
+    if count is None or (compaction.use_every_window and has_later_route):
+        return _Need.NONE
+    answer_tokens = count.answer_tokens + call.prompt.settings.thinking_tokens
+    is_tight = is_due(Reading(call.route, count.tokens), answer_tokens, call.window.likely, turn.policy, compaction)
+    return _Need.DUE if is_tight else _Need.NONE
+
+
+def _last_count(progress: Progress, call: Call) -> Counted | None:
+    """The route's own latest count, if it is of this conversation as it still is."""
+    evidence = progress.ledger.get(call.route)
+    if evidence is None or not isinstance(evidence.finding, Counted):
+        return None
+    return evidence.finding if call.baseline or is_about(evidence, call.draft) else None
+
+
+def _targets(progress: Progress, in_hand: Route, need: _Need) -> list[Route]:
+    """Earlier routes that were skipped for size, and then the one in hand."""
+    chain = progress.turn.chain
+    skipped = [one.route for one in progress.attempts if isinstance(one, Verdict) and one.needs_compaction]
+    lost = [route for route in skipped if chain.index(route) < chain.index(in_hand)]
+    if need is not _Need.NONE:
+        return [*lost, in_hand]
+    return [] if progress.compaction.use_every_window else lost
+
+
+def _is_worth_it(progress: Progress, route: Route, *, wins_back: bool, may_wait: bool) -> bool:
+    """Build the view that a summary would give, and compare it with the route's view as it is."""
+    history = progress.history(route)
+    shaped = shape(progress, Try(route)).value_or(None)
+    if shaped is None:
+        return False
+    length = boundaries_of(history).before_last_answer
+    summarised_length = shaped.view.summary.length if shaped.view.summary else 0
+    if length <= summarised_length:
+        return False
+    trial = new_summary(progress, route, length, parts=("",))
+    if may_wait and _drops_the_newest_words(history, trial):
+        return False
+
+    room = progress.room(route)
+    new_size = size_of(view_of(shaped.history, trial, None, None).prompt)
+    window_bytes = room.limit_bytes or size_of(history).text_bytes
+    if wins_back and new_size.text_bytes > _WORTHWHILE * window_bytes:
+        return False
+    likely_summary_bytes = room.in_bytes(progress.reserve_tokens(route)) // 2
+    return new_size.weight_bytes + likely_summary_bytes <= _WORTHWHILE * size_of(shaped.view.prompt).weight_bytes
+
+
+def _drops_the_newest_words(history: Prompt, summary: Summary) -> bool:
+    """Say whether the message that the model is working on would be left to the summary, as too long to show."""
+    typed = [number for number, entry in enumerate(history.said) if entry.opens_turn and entry.is_typed and entry.text]
+    if not typed or typed[-1] >= summary.length:
+        return False
+    return not any(line.number == typed[-1] and line.label in USER_LABELS for line in summary.shown)
+
+
+def _has_lost_current_results(progress: Progress, route: Route) -> bool:
+    length = max((one.length for one in progress.summaries_of(route) if one.is_complete), default=0)
+    return holds_current_results(progress.history(route), length)
+
+
+def _routes_after(progress: Progress, route: Route) -> tuple[Route, ...]:
+    chain = progress.turn.chain
+    return () if progress.turn.pin else chain[chain.index(route) + 1 :]
