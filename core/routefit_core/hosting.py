@@ -14,6 +14,7 @@ from routefit_core.references.staging import (
     with_sessions_staged,
 )
 from routefit_core.routes import UNNAMED, checked, is_settled, stronger
+from routefit_core.routing import memory
 from routefit_core.routing.overview import Observed, Overview, overview, read_saved
 from routefit_core.routing.transitions import may_cut, staged_for, window_to_share, windows_of
 from routefit_core.sessions.codex import CODEX_INDEX, base_of, inherited, titles_in_index
@@ -35,7 +36,7 @@ from routefit_core.wire.usage import is_repeated_count, ran_on_server, with_cach
 __all__ = [
     # Reading a request, and shaping a framework's own
     "Prompt", "read_request", "read_entry", "under_api_names", "OUTPUT_KEYS", "with_output", "UNNAMED",
-    "ANSWER_TOOLS",
+    "ANSWER_TOOLS", "memory",
     # A provider's rules for a summary request (ADR 0028)
     "plain_settings", "without_thinking", "forces_a_call", "runs_by_itself",
     # Reading what came of a call

@@ -10,10 +10,11 @@ from routefit.senders import anthropic_messages, openai_chat, openai_responses
 from routefit.services.capacity import CapacityOption, CatalogOption, Service
 from routefit.services.live import live_capacity
 from routefit.services.sources import SessionSource, list_sessions
+from routefit.services.store import Store
 from routefit.streams import Stream
 
 __all__ = [
     "CapacityOption", "CatalogOption", "Conversation", "Listenable", "Listener", "ReferencePreparer", "RouteObserver",
-    "Router", "Sender", "Service", "SessionSource", "Stream", "Waterfall", "anthropic_messages", "list_sessions",
-    "live_capacity", "openai_chat", "openai_responses", "outcome_of",
+    "Router", "Sender", "Service", "SessionSource", "Store", "Stream", "Waterfall", "anthropic_messages",
+    "list_sessions", "live_capacity", "openai_chat", "openai_responses", "outcome_of",
 ]  # fmt: skip

@@ -16,10 +16,12 @@ from routefit.runtime.effects import Program, arun, run
 from routefit.services.capacity import CapacityOption, CatalogOption
 from routefit.services.options import Setup
 from routefit.services.sources import SessionSource, expect_source, run_session_tool
+from routefit.services.store import Store
 from routefit.streams import SenderStream, Stream
 from routefit_core import (
     BadInput,
     BudgetPolicy,
+    Compaction,
     CompactionPolicy,
     Ledger,
     NoRoute,
@@ -30,7 +32,7 @@ from routefit_core import (
     Summaries,
 )
 from routefit_core.hosting import as_cited, has_cited, read_request, value_of
-from routefit_core.routing import Answered, Done, Mentions, Replied, Send, State, Summarise, Turn, begin
+from routefit_core.routing import Answered, Done, Mentions, Replied, Send, State, Summarise, Summarised, Turn, begin
 
 ResponseT = TypeVar("ResponseT", covariant=True)
 AwaitedT = TypeVar("AwaitedT")
@@ -50,12 +52,13 @@ class ReadySender:
 
 
 class Router(Generic[ResponseT]):
-    """A fallback chain, in the order of `senders`. It holds no evidence, so threads and tasks can share it.
+    """A fallback chain, in the order of `senders`. Threads and tasks can share it.
 
     `capacity` maps a `Route` to a `Capacity`, as a mapping or a function that may give `None`, or is a list of those.
     `catalog` is `True` for the built-in one, the path of a models.dev `api.json` to ask first, or `False` for none.
     `clock` gives seconds since the epoch, for the expiry of evidence.
     `compact` summarises a conversation before it outgrows its routes. It spends tokens.
+    `store` is where `compact` remembers each conversation: a mutable mapping of text to text, or else this process.
     """
 
     def __init__(
@@ -68,13 +71,16 @@ class Router(Generic[ResponseT]):
         policy: RoutingPolicy = RoutingPolicy(),  # noqa: B008
         clock: Callable[[], float] = time.time,
         compact: bool | CompactionPolicy = False,
+        store: Store | None = None,
     ) -> None:
         pairs = senders.items() if isinstance(senders, Mapping) else ()
         if not pairs or not all(isinstance(route, Route) and callable(sender) for route, sender in pairs):
             raise BadInput("senders must map at least one Route to a function of (route, request)")
         self._senders = dict(senders)
         self._probers = {route: sender.prober for route, sender in pairs if isinstance(sender, ReadySender)}
-        self._setup = Setup(capacity, catalog, budget, policy, clock, compact)
+        self._setup = Setup(
+            capacity=capacity, catalog=catalog, budget=budget, policy=policy, clock=clock, compact=compact, store=store
+        )
 
     def conversation(
         self,
@@ -84,7 +90,10 @@ class Router(Generic[ResponseT]):
         sessions: SessionSource | None = None,
         session_id: str | None = None,
     ) -> Conversation[ResponseT]:
-        """Start a conversation, or resume one from its `ledger` and `summaries`. Its user can cite `sessions`."""
+        """Start a conversation, or resume one from its `ledger` and `summaries`. Its user can cite `sessions`.
+
+        With `compact`, the store knows the conversation by its `session_id`, or else by its messages.
+        """
         if ledger is not None and not isinstance(ledger, Ledger):
             raise BadInput("ledger must be a Ledger: open stored text with Ledger.from_json(text).unwrap()")
         if summaries is not None and not isinstance(summaries, Summaries):
@@ -136,6 +145,18 @@ class Conversation(Generic[ResponseT]):
     ) -> Result[Stream, NoRoute | BadInput]:
         return await arun(self._stream(self._turn(request, cite, pin, summary_tokens), is_async=True))
 
+    def summarise(self, request: Request) -> Result[Compaction, NoRoute | BadInput]:
+        """Write a summary now, so that no later turn waits for it. The router needs `compact`.
+
+        Give the last request with its answer added. Nearly all of that is in the route's cache.
+        """
+        return run(self._summarise(request))
+
+    async def asummarise(
+        self: Conversation[Awaitable[AwaitedT]], request: Request
+    ) -> Result[Compaction, NoRoute | BadInput]:
+        return await arun(self._summarise(request))
+
     def run_session_tool(self, request: Request, arguments: str | Mapping[str, Any]) -> str:
         """Answer the model's call of `SESSION_TOOL`, from this request's history or a session that its user cited."""
         return run(self._search(request, arguments))
@@ -163,8 +184,18 @@ class Conversation(Generic[ResponseT]):
         )
 
     def _driver(self, turn: Turn) -> Driver:
-        state = begin(turn, self.ledger, self.summaries)
-        return Driver(state, self._keep, self._router._setup.look_up, self._sessions, self._router._probers)
+        setup = self._router._setup
+        with self._lock:
+            state = begin(turn, self.ledger, self.summaries)
+            self.ledger = state.ledger  # It has counted this step.
+        return Driver(
+            state=state,
+            keep=self._keep,
+            look_up=setup.look_up,
+            sessions=self._sessions,
+            probers=self._router._probers,
+            remembering=setup.remembering(self._session_id),
+        )
 
     def _keep(self, before: State, after: State) -> None:
         if after.ledger is not before.ledger or after.summaries is not before.summaries:
@@ -172,14 +203,18 @@ class Conversation(Generic[ResponseT]):
                 self.ledger = self.ledger.merged(before.ledger, after.ledger)
                 self.summaries = self.summaries.merged(before.summaries, after.summaries)
 
-    def _send(self, turn: Turn) -> Program[Result[Served[Any], NoRoute | BadInput]]:
+    def _send(self, turn: Turn) -> Program[Result[Any, NoRoute | BadInput]]:
         def call(sent: Send | Summarise) -> Program[Answered]:
             return Answered((yield self._router._senders[sent.route](sent.route, sent.request)))
 
         if isinstance(turn.request, Mapping) and turn.request.get("stream"):
             return Failure(BadInput("the request asks for a stream: use stream or astream"))
         outcome = yield from self._driver(turn).drive(call)
-        return cast("Done", outcome).result
+        return cast("Done | Summarised", outcome).result
+
+    def _summarise(self, request: Request) -> Program[Result[Compaction, NoRoute | BadInput]]:
+        turn = self._turn(request, cite=(), pin=None, summary_tokens=None)
+        return self._send(evolve(turn, only_summarises=True))
 
     def _stream(self, turn: Turn, *, is_async: bool) -> Program[Result[Stream, NoRoute | BadInput]]:
         sources: list[tuple[Send, SenderStream]] = []

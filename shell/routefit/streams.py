@@ -40,7 +40,7 @@ class Stream(Iterator[Any], AsyncIterator[Any], AbstractAsyncContextManager["Str
             return _END
         event = yield from self._source.next()
         if event is _END:
-            self._driver.feed(self._source.replied(committed=True))
+            yield from self._driver.feed(self._source.replied(committed=True))
         return event
 
     def _close(self) -> Program[None]:

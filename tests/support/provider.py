@@ -1,9 +1,12 @@
 """A loopback provider that speaks Chat Completions, Responses and Messages, for the real SDKs to call."""
 
 import json
+import sys
 import threading
+import time
 from collections import defaultdict, deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from traceback import print_exc
 
 import anthropic
 import openai
@@ -45,6 +48,7 @@ class Provider:
         self.demands = {}  # The rules that a model has besides its API's.
         self.faults = []
         self.arguments = {}  # Those of the next tool call.
+        self.on_request = lambda request: None
         self.pages = {}
         self.gets = []
         self.headers = []  # Those of each POST.
@@ -78,6 +82,7 @@ class Provider:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server.handle_error = lambda *_: None if isinstance(sys.exception(), ConnectionError) else print_exc()
         self.root = f"http://127.0.0.1:{self._server.server_port}"
         self.url = f"{self.root}/v1"
 
@@ -100,6 +105,12 @@ class Provider:
         """Give this answer to the model's next call. A list is a stream, and a pair is a content type and text."""
         self._scripted[model].append((status, body))
 
+    def script_call(self, model, function):
+        """Have the model's next answer be this Chat Completions tool call."""
+        message = assistant(None) | {"tool_calls": [{"id": "scripted", "type": "function", "function": function}]}
+        choice = {"index": 0, "finish_reason": "tool_calls", "message": message}
+        self.script(model, 200, chunk() | {"object": "chat.completion", "choices": [choice]})
+
     def calls(self):
         """The calls since the last look, such as 'small:400 large'."""
         calls, self._calls = self._calls, []
@@ -107,6 +118,8 @@ class Provider:
 
     def _answer(self, path, request):
         self.requests.append(request)
+        if self.on_request(request):
+            time.sleep(0.1)  # The hook has had the client hang up.
         model = request["model"]
         api = "messages" if "/messages" in path else "responses" if "/responses" in path else "chat"
         if faults := faults_in(api, request, self.demands.get(model, ())):

@@ -58,9 +58,11 @@ def play_in_a_framework(turn, answer, known=None, ledger=Ledger()):  # noqa: B00
             return state, actions
 
 
-def run_on(state, answer, known=None, sessions=()):
+def run_on(state, answer, known=None, sessions=(), stops_at=()):
     actions = []
-    while isinstance(action := state.action, LookUp | Read | Send | Summarise | Probe):
+    while isinstance(action := state.action, LookUp | Read | Send | Summarise | Probe) and not isinstance(
+        action, stops_at
+    ):
         actions.append(action)
         if isinstance(action, LookUp):
             event = (known or {}).get(action.route, Missing.CAPACITY)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
+from functools import cached_property
 from typing import Annotated
 
 import msgspec
@@ -132,6 +133,11 @@ class Summaries:
         return [one for one in self.written if one.why_void(history) is None]
 
     def to_json(self) -> str:
+        return self._json
+
+    @cached_property
+    def _json(self) -> str:
+        """The store is written at every step, and summaries seldom change."""
         stored = _Stored(version=VERSION, summaries=list(map(_row_of, self.written)))
         return msgspec.json.encode(stored).decode()
 

@@ -12,7 +12,7 @@ from attrs import field, frozen
 from routefit_core.compaction.brief import shrunk
 from routefit_core.compaction.summaries import Summary
 from routefit_core.compaction.turns import lines_for
-from routefit_core.fallback.ledger import ViewStart
+from routefit_core.fallback.evidence import ViewStart
 from routefit_core.references.search import SESSION_TOOL
 from routefit_core.wire import editing
 from routefit_core.wire.digests import settings_text

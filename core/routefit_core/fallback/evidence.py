@@ -1,21 +1,16 @@
 """What one route showed about one request, and for how long that counts. ADRs 0012 and 0013 have the rules."""
 
 from itertools import islice
-from typing import Annotated, TypeAlias
+from typing import TypeAlias
 
-import msgspec
 from attrs import field, frozen
 
-from routefit_core.errors import MAX_COUNT
 from routefit_core.fallback.verdicts import RoutingPolicy
 from routefit_core.routes import Capacity, Missing, Source, with_stated_limit
 from routefit_core.wire.digests import Digests, Size, message_digests, shows_whole_prompt, size_of, version_1_digest
 from routefit_core.wire.messages import Speaker, read_entry
 from routefit_core.wire.prompts import Prompt, utf8_bytes
 
-Count = Annotated[int, msgspec.Meta(gt=0, le=4 * MAX_COUNT)]  # A finding can be a sum of counts.
-Amount = Annotated[int, msgspec.Meta(ge=0, le=4 * MAX_COUNT)]
-Digest = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
 _RETRY_SECONDS = 300
 _MOST_SKIPS = 16
 _ADVICE_LIFETIMES = 24
@@ -192,26 +187,52 @@ class LearnedLimit:
 
 
 @frozen
+class ViewStart:
+    """The view that last answered, and the number of messages that the history had when it first did."""
+
+    digest: str
+    history_length: int
+
+
+@frozen
+class OutputCap:
+    """The most output that a refusal said that a route allows, and when."""
+
+    tokens: int
+    stated_at: int
+
+
+@frozen
+class LastSize:
+    """The tokens of a route's last request, for `at_tokens`, and the bytes that the request had when it was sent."""
+
+    tokens: int
+    text_bytes: int
+
+
+@frozen
 class Habits:
     """What a route has shown of itself that is about neither one request nor its window.
 
     `summary_failed_at` is the number of messages that the conversation had when the route last failed to summarise it,
-    and `summary_failures` how many times in a row it has. `output_cap` is the most output that a refusal said that it
-    allows, and when. `has_rough_counts` says that a count of its has shown that they can't be judged.
+    and `summary_failures` how many times in a row it has. `has_rough_counts` says that a count of its has shown that
+    they can't be judged. It has a `last_size` only if its last answer left no evidence about the request as routefit
+    sent it: it reported no count, or later middleware trimmed the request.
     """
 
-    route_key: Digest
+    route_key: str
     taken_at: int = 0
-    summary_failed_at: Amount = 0
-    summary_failures: Amount = 0
-    output_cap: tuple[Count, int] | None = None
+    summary_failed_at: int = 0
+    summary_failures: int = 0
+    output_cap: OutputCap | None = None
     is_ollama: bool = False
     probe_failed_at: int | None = None
     has_rough_counts: bool = False
+    last_size: LastSize | None = None
 
     def output_cap_tokens(self, now: int, policy: RoutingPolicy) -> int | None:
-        tokens, stated_at = self.output_cap or (None, now)
-        return tokens if is_fresh(stated_at, now, policy.evidence_seconds) else None
+        cap = self.output_cap
+        return cap.tokens if cap and is_fresh(cap.stated_at, now, policy.evidence_seconds) else None
 
 
 @frozen

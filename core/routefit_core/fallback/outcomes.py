@@ -128,7 +128,7 @@ class SummaryCall:
     route: Route
     reading: Reading | None
     output_tokens: int | None
-    response: object = field(repr=False, eq=False)
+    response: object = field(default=None, repr=False, eq=False)
 
 
 @frozen
@@ -195,7 +195,10 @@ class Served(Generic[ResponseT]):
 
 @frozen
 class Outcome:
-    """Who answered, which routes were passed over, and how full the window is. Its routes have no endpoint."""
+    """Who answered, which routes were passed over, and how full the window is. Its routes have no endpoint.
+
+    `summary_calls` has what each of the step's summary calls cost, without its response.
+    """
 
     route: Route
     skips: tuple[Route, ...]
@@ -206,6 +209,7 @@ class Outcome:
     summary_due: bool
     summarised_messages: int
     summary_failed: bool = False
+    summary_calls: tuple[SummaryCall, ...] = ()
 
 
 def outcome_fields(served: Served[object]) -> dict[str, Any]:
@@ -221,17 +225,37 @@ def outcome_fields(served: Served[object]) -> dict[str, Any]:
         "summary_due": served.summary_due,
         "summarised_messages": served.compaction.messages if served.compaction else 0,
         "summary_failed": bool(served.compaction and served.compaction.has_failed),
+        "summary_calls": list(map(_call_fields, served.compaction.calls if served.compaction else ())),
     }
 
 
 def read_outcome(stored: Any) -> Outcome | None:
     """Read what `outcome_fields` gave. Front ends hand it back, so anything else is `None`."""
     try:
-        route, *skips = (Route(*name.split("/", 1)) for name in (stored["route"], *stored["skips"]))
-        return msgspec.convert({**stored, "route": route, "skips": skips}, Outcome, from_attributes=True)
+        records = {
+            "route": _route_named(stored["route"]),
+            "skips": list(map(_route_named, stored["skips"])),
+            "summary_calls": list(map(_call_of, stored.get("summary_calls", ()))),
+        }
+        return msgspec.convert({**stored, **records}, Outcome, from_attributes=True)
     except (ValueError, TypeError, KeyError, AttributeError):
         return None
 
 
 def _name(route: Route) -> str:
     return f"{route.provider}/{route.model}"
+
+
+def _route_named(name: str) -> Route:
+    return Route(*name.split("/", 1))
+
+
+def _call_fields(call: SummaryCall) -> dict[str, Any]:
+    prompt_tokens = call.reading.tokens if call.reading else None
+    return {"route": _name(call.route), "prompt_tokens": prompt_tokens, "output_tokens": call.output_tokens}
+
+
+def _call_of(stored: Any) -> SummaryCall:
+    route = _route_named(stored["route"])
+    reading = None if stored["prompt_tokens"] is None else Reading(route, stored["prompt_tokens"])
+    return SummaryCall(route=route, reading=reading, output_tokens=msgspec.convert(stored["output_tokens"], int | None))

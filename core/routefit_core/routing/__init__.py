@@ -11,13 +11,25 @@
 If a framework walks the chain, the state is `Paused` after each route. Go on with `offer` or `out_of_routes`.
 """
 
-from routefit_core.routing.actions import Action, Done, LookUp, Paused, Probe, Propagate, Read, Send, State, Summarise
+from routefit_core.routing.actions import (
+    Action,
+    Done,
+    LookUp,
+    Paused,
+    Probe,
+    Propagate,
+    Read,
+    Send,
+    State,
+    Summarise,
+    Summarised,
+)
 from routefit_core.routing.events import Answered, Event, Loaded, Probed, Raised, Replied
 from routefit_core.routing.state import Mentions, Owner, Turn
 from routefit_core.routing.transitions import begin, offer, out_of_routes, step
 
 __all__ = [
     "Action", "Answered", "Done", "Event", "Loaded", "LookUp", "Mentions", "Owner", "Paused", "Probe", "Probed",
-    "Propagate", "Raised", "Read", "Replied", "Send", "State", "Summarise", "Turn", "begin", "offer", "out_of_routes",
-    "step",
+    "Propagate", "Raised", "Read", "Replied", "Send", "State", "Summarise", "Summarised", "Turn", "begin", "offer",
+    "out_of_routes", "step",
 ]  # fmt: skip

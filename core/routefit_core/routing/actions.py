@@ -6,10 +6,10 @@ from attrs import field, frozen
 from returns.result import Result
 
 from routefit_core.compaction.asking import Piece
-from routefit_core.compaction.summaries import Summaries
+from routefit_core.compaction.summaries import Summaries, Void
 from routefit_core.errors import BadInput
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.outcomes import Attempt, NoRoute, Served
+from routefit_core.fallback.outcomes import Attempt, Compaction, Failed, NoRoute, Served
 from routefit_core.fallback.verdicts import Verdict
 from routefit_core.references.block import References
 from routefit_core.references.citing import Mention
@@ -93,6 +93,13 @@ class Done:
 
 
 @frozen
+class Summarised:
+    """The end of a turn that `only_summarises`."""
+
+    result: Result[Compaction, NoRoute]
+
+
+@frozen
 class Propagate:
     """The sender raised something that is no provider's error. Raise it."""
 
@@ -106,7 +113,7 @@ class Paused:
     wanted: Route | None = None
 
 
-Action: TypeAlias = LookUp | Read | Send | Summarise | Probe | Done | Propagate | Paused
+Action: TypeAlias = LookUp | Read | Send | Summarise | Probe | Done | Summarised | Propagate | Paused
 
 
 @frozen
@@ -131,6 +138,15 @@ class State:
     @property
     def attempts(self) -> tuple[Attempt, ...]:
         return self.progress.attempts
+
+    @property
+    def summary_failures(self) -> tuple[Failed, ...]:
+        return self.progress.report.failures
+
+    @property
+    def dropped(self) -> tuple[Void, ...]:
+        """For each summary that this turn has dropped, why."""
+        return self.progress.dropped
 
     @property
     def served(self) -> Served[Any] | None:

@@ -6,8 +6,18 @@ from routefit_core.compaction.timing import is_due
 from routefit_core.compaction.views import WHOLE
 from routefit_core.errors import Remedy
 from routefit_core.fallback import cuts
-from routefit_core.fallback.evidence import Counted, Cut, Evidence, Failing, Finding, LearnedLimit, Overflowed
-from routefit_core.fallback.ledger import ViewStart
+from routefit_core.fallback.evidence import (
+    Counted,
+    Cut,
+    Evidence,
+    Failing,
+    Finding,
+    LastSize,
+    LearnedLimit,
+    OutputCap,
+    Overflowed,
+    ViewStart,
+)
 from routefit_core.fallback.outcomes import Compaction, Failed, Served, Spoilt
 from routefit_core.routes import Reading, Route
 from routefit_core.routing.actions import Send
@@ -69,7 +79,7 @@ def finding_of_count(progress: Progress, call: Call, answer: Answer, tokens: int
 def with_stated_limits(progress: Progress, route: Route, refusal: Refusal) -> Progress:
     """Remember the window or the output cap that a refusal states."""
     if refusal.output_cap_tokens:
-        return progress.with_habits(route, output_cap=(refusal.output_cap_tokens, progress.turn.now))
+        return progress.with_habits(route, output_cap=OutputCap(refusal.output_cap_tokens, progress.turn.now))
     return progress.with_stated_limit(route, refusal.limit_tokens) if refusal.limit_tokens else progress
 
 
@@ -82,6 +92,8 @@ def after_a_skip(progress: Progress, route: Route) -> Progress:
 
 def _answered(progress: Progress, sent: Send, call: Call, event: Replied, answer: Answer) -> Assessed:
     route, tokens = sent.route, answer.prompt_tokens
+    if progress.turn.compaction and progress.turn.compaction.at_tokens:
+        progress = progress.with_habits(route, last_size=_last_size(progress, sent, call, tokens))
     if tokens is None and call.fit is not Fit.TOO_LONG:
         progress = progress if sent.shaped.view.is_lossy else _without_bars(progress, [route])
         return _accepted(progress, sent, _served(progress, sent, event, answer))
@@ -101,6 +113,14 @@ def _answered(progress: Progress, sent: Send, call: Call, event: Replied, answer
     failed = Failed(route, evolve(SILENT_OVERFLOW, prompt_tokens=tokens), event.response, remedy, spoilt)
     cut = CutAnswer(evolve(served, truncated=True), failed)
     return progress if progress.cut and progress.cut.wholeness >= cut.wholeness else evolve(progress, cut=cut), failed
+
+
+def _last_size(progress: Progress, sent: Send, received: Call, tokens: int | None) -> LastSize | None:
+    """Where evidence can't say when `at_tokens` is passed, this does. With no count at all, it goes by the bytes."""
+    if (tokens and received.offered) or not sent.call.draft.is_whole:
+        return None
+    tokens = tokens or progress.room(sent.route).in_tokens(size_of(received.prompt).text_bytes)
+    return LastSize(tokens=tokens, text_bytes=size_of(sent.prompt).text_bytes)
 
 
 def _accepted(progress: Progress, sent: Send, served: Served[object]) -> Assessed:

@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import evolve, field, frozen
 
-from routefit_core.compaction.summaries import Summaries, Summary
+from routefit_core.compaction.summaries import Summaries, Summary, Void
 from routefit_core.compaction.timing import DEFAULT_COMPACTION, CompactionPolicy, Room, room_of
 from routefit_core.compaction.views import View
 from routefit_core.errors import MAX_COUNT
@@ -15,6 +15,7 @@ from routefit_core.fallback.cuts import Baseline, Estimate
 from routefit_core.fallback.evidence import Draft, LearnedLimit, Window, window_of
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Attempt, Compaction, Failed, Served, Spoilt
+from routefit_core.fallback.pacing import Pacing
 from routefit_core.fallback.verdicts import DEFAULT_ROUTING, RoutingPolicy
 from routefit_core.references.block import Placed
 from routefit_core.references.budget import DEFAULT_BUDGET, BudgetPolicy
@@ -52,7 +53,7 @@ class Turn:
 
     A framework prepares the request anew for each model, so a route may have its own in `requests`. `is_open` says that
     the host may fall back to routes that are not in `chain`. `can_probe` has the routes for which the driver can
-    perform a `Probe`.
+    perform a `Probe`. A turn that `only_summarises` asks for no answer, and ends in `Summarised`.
     """
 
     chain: tuple[Route, ...]
@@ -71,6 +72,7 @@ class Turn:
     requests: Mapping[Route, Request] = field(factory=dict, repr=False)
     is_open: bool = False
     can_probe: frozenset[Route] = frozenset()
+    only_summarises: bool = False
 
     @property
     def may_lower_output(self) -> bool:
@@ -202,7 +204,8 @@ class Progress:
 
     `bug` is what a sender raised while an earlier route was still waiting. It is raised if that route does not serve.
     `unprobed` has the routes whose probe has just failed. `sought` has each route and length that a summary was sought
-    for, and `too_many_bytes` the least that each route has failed to take.
+    for, and `too_many_bytes` the least that each route has failed to take. `dropped` says why each voided summary was
+    dropped. `usual_pacing` is the pacing to go back to if the step is not cancelled during or after a summary.
     """
 
     turn: Turn
@@ -224,10 +227,20 @@ class Progress:
     sought: frozenset[tuple[Route, int]] = frozenset()
     too_many_bytes: Mapping[Route, int] = field(factory=dict)
     failed_writers: frozenset[Route] = frozenset()
+    dropped: tuple[Void, ...] = ()
+    usual_pacing: Pacing | None = None
 
     @property
     def compaction(self) -> CompactionPolicy:
         return self.turn.compaction or DEFAULT_COMPACTION
+
+    @property
+    def pacing(self) -> Pacing:
+        return self.usual_pacing or self.ledger.pacing
+
+    @property
+    def first_history(self) -> Prompt:
+        return next(iter(self.histories.values())).prompt
 
     def history(self, route: Route) -> Prompt:
         return self.histories[route].prompt
@@ -253,6 +266,9 @@ class Progress:
 
     def with_habits(self, route: Route, **changes: Any) -> "Progress":
         return evolve(self, ledger=self.ledger.with_habits(route, self.turn.now, **changes))
+
+    def with_pacing(self, pacing: Pacing) -> "Progress":
+        return evolve(self, ledger=evolve(self.ledger, pacing=pacing))
 
     def with_stated_limit(self, route: Route, tokens: int) -> "Progress":
         stated = LearnedLimit(route.key, tokens, self.turn.now, True, self.window(route).reported_tokens)

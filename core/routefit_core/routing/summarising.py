@@ -24,12 +24,13 @@ from routefit_core.routing.retries import may_be_size, remedy_for
 from routefit_core.routing.state import Call, Fit, Output, Progress, Writing
 from routefit_core.routing.summary_calls import instruction_for, piece_call, whole_call
 from routefit_core.wire.digests import size_of
-from routefit_core.wire.prompts import text_bytes, utf8_bytes
+from routefit_core.wire.prompts import Prompt, text_bytes, utf8_bytes
 from routefit_core.wire.refusals import names_output_setting
 from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, Stop
 
 MAX_SUMMARY_CALLS = 12
 _LEAST_RECORD_BYTES = 2_048  # What the shortest view adds for its summary, earlier turns and frames.
+_LEAST_SHARE_RECEIVED = 0.9
 _MOST_BASE_SHARE = 3  # A summary that takes more than a third of a route's window is too long to build on.
 
 
@@ -41,7 +42,8 @@ def writers_for(progress: Progress) -> tuple[Route, ...]:
     for route in progress.turn.chain:
         if not is_sound.get(route) or route in progress.failed_writers:
             continue
-        if not is_waiting(progress.ledger.habits_of(route), len(progress.history(route).messages)):
+        is_resting = is_waiting(progress.ledger.habits_of(route), len(progress.history(route).messages))
+        if progress.turn.only_summarises or not is_resting:
             writers.append(route)
     return tuple(sorted(writers, key=lambda route: -progress.room_tokens(route)))
 
@@ -108,12 +110,13 @@ def _after_text(progress: Progress, sent: Summarise, text: str) -> tuple[Progres
     summary = new_summary(progress, writing.route, writing.summary.length, parts)
     progress = evolve(progress, summaries=progress.summaries.adding([summary]))
     progress = progress.with_habits(sent.route, summary_failed_at=0, summary_failures=0)
+    progress = progress.with_pacing(evolve(progress.ledger.pacing, hang_ups=0))  # The host has waited for this much.
     return progress, evolve(writing, summary=summary, by_pieces=True)
 
 
 def _text_or_failure(progress: Progress, sent: Summarise, event: Replied, answer: Answer) -> str | Failed:
     call = as_received(progress, sent.call, event)
-    if not _was_read_whole(progress, call, answer):
+    if _lost_words(sent.prompt, call.prompt) or not _was_read_whole(progress, call, answer):
         return Failed(sent.route, SILENT_OVERFLOW, event.response, Remedy.COMPACT, Spoilt.CUT)
     text = asking.usable_summary(
         answer,
@@ -125,9 +128,17 @@ def _text_or_failure(progress: Progress, sent: Summarise, event: Replied, answer
     return text or Failed(sent.route, UNEXPLAINED, event.response, spoilt=Spoilt.NO_SUMMARY)
 
 
+def _lost_words(sent: Prompt, received: Prompt) -> bool:
+    """Later middleware may clear tool results or mask a few words, as it does for an answer. It may not drop more."""
+    if received is sent:
+        return False
+    sent_chars, received_chars = (sum(len("".join(one.texts)) for one in said) for said in (sent.said, received.said))
+    return len(received.said) < len(sent.said) or received_chars < _LEAST_SHARE_RECEIVED * sent_chars
+
+
 def _was_read_whole(progress: Progress, call: Call, answer: Answer) -> bool:
-    """A summary of a prompt that was cut or trimmed would stand for messages that its writer never saw."""
-    if call.offered is None or answer.stop is Stop.WINDOW_FULL:
+    """A summary of a prompt that was cut would stand for messages that its writer never saw."""
+    if answer.stop is Stop.WINDOW_FULL:
         return False
     if not answer.prompt_tokens:
         return True

@@ -39,6 +39,8 @@ def route_to_summarise_for(progress: Progress, call: Call, *, is_full: bool) -> 
     A `LookUp` means that the answer depends on a later route's window. `is_full` says that the route in hand is being
     asked only as a last resort.
     """
+    if not progress.pacing.allows_summary(is_needed=False):
+        return None
     need = _need_of(progress, call, is_full=is_full)
     for target in _targets(progress, call.route, need):
         wins_back = target != call.route
@@ -57,10 +59,16 @@ def route_to_summarise_for(progress: Progress, call: Call, *, is_full: bool) -> 
     return None
 
 
+def route_for_an_asked_summary(progress: Progress, in_hand: Route) -> Route:
+    """The host wants a summary now. It is for the first route that it would win back, or else for the one in hand."""
+    lost = _targets(progress, in_hand, _Need.NONE)
+    return next((route for route in lost if _is_worth_it(progress, route, wins_back=True, may_wait=False)), in_hand)
+
+
 def _need_of(progress: Progress, call: Call, *, is_full: bool) -> _Need:
     turn, compaction = progress.turn, progress.compaction
     count = _last_count(progress, call)
-    if is_full or (count and compaction.is_early(Reading(call.route, count.tokens))):
+    if is_full or _is_past_at_tokens(progress, call, count):
         return _Need.FORCED
     has_later_route = turn.is_open or call.route != (turn.pin or turn.chain[-1])
     if count is None or (compaction.use_every_window and has_later_route):
@@ -68,6 +76,13 @@ def _need_of(progress: Progress, call: Call, *, is_full: bool) -> _Need:
     answer_tokens = count.answer_tokens + call.prompt.settings.thinking_tokens
     is_tight = is_due(Reading(call.route, count.tokens), answer_tokens, call.window.likely, turn.policy, compaction)
     return _Need.DUE if is_tight else _Need.NONE
+
+
+def _is_past_at_tokens(progress: Progress, call: Call, count: Counted | None) -> bool:
+    last_size = progress.ledger.habits_of(call.route).last_size
+    if last_size and size_of(call.prompt).text_bytes >= last_size.text_bytes:
+        return progress.compaction.is_early(Reading(call.route, last_size.tokens))
+    return count is not None and progress.compaction.is_early(Reading(call.route, count.tokens))
 
 
 def _last_count(progress: Progress, call: Call) -> Counted | None:

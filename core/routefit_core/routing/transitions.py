@@ -19,18 +19,31 @@ from routefit_core.errors import BadInput, is_count, quoted
 from routefit_core.fallback.cuts import scale_of
 from routefit_core.fallback.evidence import Draft, Window, window_of
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.outcomes import Attempt, Failed, MessageTooLong, Served, Spoilt
+from routefit_core.fallback.outcomes import Attempt, Failed, MessageTooLong, NoRoute, Served, Spoilt
 from routefit_core.fallback.verdicts import Reason, RoutingPolicy, Verdict
 from routefit_core.references.block import Placed, excerpts_of, mentions_of, render_citations
 from routefit_core.references.budget import BudgetPolicy
 from routefit_core.references.staging import Unstaged, staged, unstaged
 from routefit_core.routes import Capacity, Lookup, LookupFailed, Missing, Route, Source, checked, with_asked_window
 from routefit_core.routing import before_call, keeping, retries, summarising, summary_timing
-from routefit_core.routing.actions import Done, LookUp, Paused, Probe, Propagate, Read, Send, State, Summarise
+from routefit_core.routing.actions import (
+    Done,
+    LookUp,
+    Paused,
+    Probe,
+    Propagate,
+    Read,
+    Send,
+    State,
+    Summarise,
+    Summarised,
+)
 from routefit_core.routing.after_call import SILENT_OVERFLOW, after_a_skip, assess
 from routefit_core.routing.events import Answered, Event, Loaded, Probed, Raised, Replied
 from routefit_core.routing.state import Fit, Mentions, Owner, Progress, Round, Shaped, Try, Turn, Writing
 from routefit_core.wire.digests import size_of
+from routefit_core.wire.editing import user_message
+from routefit_core.wire.messages import Speaker
 from routefit_core.wire.ollama import probe_of
 from routefit_core.wire.prompts import Prompt, Request, read_request
 from routefit_core.wire.refusals import read_error
@@ -52,6 +65,8 @@ def begin(turn: Turn, ledger: Ledger, summaries: Summaries = _NO_SUMMARIES) -> S
     """Check a turn and start on its chain."""
     if turn.compaction and turn.summary_tokens is not None:  # The host's own summary is sent as it is.
         turn = evolve(turn, compaction=None)
+    if turn.compaction:
+        ledger = evolve(ledger, pacing=ledger.pacing.at_next_step())
     read = _read_history(turn, turn.request)
     if problem := read.failure() if isinstance(read, Failure) else _problem(turn):
         return State(Progress(turn, ledger, summaries, summaries), Done(Failure(problem)))
@@ -99,7 +114,17 @@ def next_try(progress: Progress) -> State:
 
 def _read_history(turn: Turn, request: object) -> Result[Unstaged, BadInput]:
     is_staged = turn.mentions is Mentions.STAGED
-    return read_request(request).map(lambda prompt: unstaged(prompt) if is_staged else Unstaged(prompt, {}))
+    read = read_request(request)
+    if turn.only_summarises:
+        read = read.map(_between_turns)
+    return read.map(lambda prompt: unstaged(prompt) if is_staged else Unstaged(prompt, {}))
+
+
+def _between_turns(history: Prompt) -> Prompt:
+    """A last message of the model's would pass for a prefill. So the user's next message, never sent, is put in."""
+    if not history.messages or history.entry(-1).speaker is not Speaker.ASSISTANT:
+        return history
+    return evolve(history, messages=(*history.messages, user_message(".", history.messages, history.key)))
 
 
 def _problem(turn: Turn) -> BadInput | None:
@@ -108,6 +133,8 @@ def _problem(turn: Turn) -> BadInput | None:
     if turn.pin is not None and turn.pin not in turn.chain:
         named = turn.pin if isinstance(turn.pin, Route) else quoted(turn.pin)
         return BadInput(f"the request is pinned to {named}, which is not a Route of the chain")
+    if turn.only_summarises and not turn.compaction:
+        return BadInput("a summary can only be used with compact=True")
     if turn.summary_tokens is not None and turn.pin is None:
         return BadInput("a summary must be pinned to the route that holds its prefix")
     if turn.summary_tokens is not None and not is_count(turn.summary_tokens):
@@ -139,7 +166,7 @@ def _consider(progress: Progress) -> State:
     if current.round is Round.CUT_ANYWAY and progress.cut:
         return _move_on(progress, None)
     if current.shortening and (route, current.shortening.length) not in progress.sought:
-        return _summarise(progress, route, current.shortening.length)
+        return _summarise(progress, route, current.shortening.length, is_needed=True)
     if isinstance(shaped := before_call.shape(progress, current), Failure):
         if progress.turn.budget.needs_capacity:
             return _move_on(progress, Verdict(route, Reason.NO_REFERENCE_ROOM))
@@ -168,6 +195,9 @@ def _judge(progress: Progress, shaped: Shaped) -> State:
         return _move_on(after_a_skip(progress, current.route), verdict, again)
     if verdict.skip and not later:
         return _move_on(progress, verdict)
+    if progress.turn.only_summarises:
+        asked = summary_timing.route_for_an_asked_summary(progress, current.route)
+        return _summarise(progress, asked, boundaries_of(progress.history(asked)).before_last_answer)
     is_last_resort = later or current.round is Round.CUT_ANYWAY
     sent = Send(call, evolve(verdict, reason=Reason.LAST_RESORT) if is_last_resort else verdict, shaped)
     if current.round is Round.CUT_ANYWAY:
@@ -186,10 +216,25 @@ def _another_goes_first(progress: Progress, later: Round) -> bool:
     return is_waiting or progress.turn.owner is Owner.FRAMEWORK
 
 
-def _summarise(progress: Progress, route: Route, length: int) -> State:
+def _summarise(progress: Progress, route: Route, length: int, *, is_needed: bool = False) -> State:
+    """Begin a summary. It `is_needed` if no route takes the conversation without it."""
     progress = evolve(progress, sought=progress.sought | {(route, length)})
     writing = summarising.start_summary(progress, route, length)
-    return _write(progress, writing) if writing else _consider(progress)
+    if writing is None:
+        return _after_a_summary(progress)
+    if not (progress.turn.only_summarises or progress.pacing.allows_summary(is_needed=is_needed)):
+        writing = evolve(writing, writers=())  # What is left is a view that is marked as truncated.
+    return _write(keeping.before_a_summary(progress, is_needed=is_needed), writing)
+
+
+def _after_a_summary(progress: Progress) -> State:
+    if not progress.turn.only_summarises:
+        return _consider(progress)
+    return _finish(progress, Summarised(Success(progress.report)))
+
+
+def _finish(progress: Progress, action: Done | Summarised | Propagate) -> State:
+    return State(keeping.at_the_end(progress), action)
 
 
 def _write(progress: Progress, writing: Writing) -> State:
@@ -202,7 +247,9 @@ def _write(progress: Progress, writing: Writing) -> State:
         if writing.route != queue[0].route and progress.turn.owner is Owner.ROUTEFIT:
             queue = (Try(writing.route), *(one for one in queue if one.route != writing.route))
         progress = evolve(progress, queue=queue, report=evolve(progress.report, messages=writing.summary.length))
-    return _consider(progress)
+    elif progress.turn.only_summarises:
+        return _move_on(progress, None)
+    return _after_a_summary(progress)
 
 
 def _probe(sent: Send | Summarise, reply: Replied | None = None) -> Probe:
@@ -250,7 +297,7 @@ def _replied(progress: Progress, sent: Send, event: Replied) -> State:
         return State(progress, _probe(sent, event))
     match outcome:
         case Served():
-            return State(evolve(after, queue=after.queue[1:]), Done(Success(outcome)))
+            return _finish(evolve(after, queue=after.queue[1:]), Done(Success(outcome)))
         case Failed() if event.committed:  # The prompt was taken, so the error is no evidence about it.
             return _end(evolve(progress, queue=(), cut=None, attempts=(*progress.attempts, outcome)))
         case Failed():
@@ -265,7 +312,7 @@ def _after_a_bug(progress: Progress, error: Exception, committed: bool) -> State
     chain, route, put_off = progress.turn.chain, progress.queue[0].route, (*_LATER_ROUNDS.values(), Round.CUT_ANYWAY)
     waiting = tuple(one for one in progress.queue if one.route in chain[: chain.index(route)] and one.round in put_off)
     if committed or not (waiting or progress.cut) or progress.turn.owner is not Owner.ROUTEFIT:
-        return State(evolve(progress, queue=progress.queue[1:]), Propagate(error))
+        return _finish(evolve(progress, queue=progress.queue[1:]), Propagate(error))
     attempts = (*progress.attempts, Failed(route, UNEXPLAINED, error))
     return next_try(evolve(progress, queue=waiting, attempts=attempts, bug=error))
 
@@ -284,16 +331,18 @@ def _in_order(*tries: Try) -> tuple[Try, ...]:
 def _end(progress: Progress) -> State:
     """The queue is empty. An answer in hand is never traded for a failure."""
     attempts = progress.attempts
+    if progress.turn.only_summarises:
+        return _finish(progress, Summarised(Failure(NoRoute((*attempts, *progress.report.failures)))))
     if cut := progress.cut:
         others = tuple(one for one in attempts if one is not cut.failed)
-        return State(progress, Done(Success(evolve(cut.served, attempts=others))))
+        return _finish(progress, Done(Success(evolve(cut.served, attempts=others))))
     if progress.bug:
-        return State(progress, Propagate(progress.bug))
+        return _finish(progress, Propagate(progress.bug))
     failure, was_size = retries.failure_of(progress), any(one.needs_compaction for one in attempts)
     was_a_guess = not was_size and any(isinstance(one, Failed) and one.refusal.may_be_overflow for one in attempts)
     if was_a_guess or isinstance(failure, MessageTooLong):  # The history's length was not the cause.
         progress = evolve(progress, summaries=progress.first_summaries)
-    return State(progress, Done(Failure(failure)))
+    return _finish(progress, Done(Failure(failure)))
 
 
 def offer(state: State, route: Route, request: Request, *, is_open: bool = False, can_probe: bool = False) -> State:

@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from hashlib import sha256
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -78,13 +79,18 @@ class Content:
         """For each tool result in the first `length` messages, "DIGEST:BYTES"."""
         return self._result_marks[: self._results_within(length)]
 
+    def telling_result(self, length: int) -> str | None:
+        """The mark that is hardest to guess: of the last long tool result in `length` messages, or else of the last."""
+        newest_first = self.result_marks(length)[::-1]
+        return next(chain(filter(_is_long, newest_first), newest_first), None)
+
     def gave_way(self, number: int, earlier_mark: str) -> bool:
         """Say whether the result that had this mark is now a placeholder, such as "[cleared]"."""
         text = "\n".join(result_texts(self.results[number])).strip()
         if len(text) > _MOST_PLACEHOLDER_CHARS or _SAYS_IT_WAS_REDACTED.search(text):
             return False
         # One short text in the place of another may be an edit, so there the placeholder must say what it is.
-        return is_long_result(earlier_mark) or _SAYS_IT_WAS_CLEARED.fullmatch(text) is not None
+        return _is_long(earlier_mark) or _SAYS_IT_WAS_CLEARED.fullmatch(text) is not None
 
     def _results_within(self, length: int) -> int:
         return bisect_left(self.result_owners, length)
@@ -106,7 +112,7 @@ class Content:
         return tuple(one[:_MARK_DIGITS] + one[one.index(":") :] for one in self._result_digests)
 
 
-def is_long_result(mark: str) -> bool:
+def _is_long(mark: str) -> bool:
     return int(mark.partition(":")[2]) >= _LONG_RESULT_BYTES
 
 

@@ -9,7 +9,7 @@ import xxhash
 from attrs import field, frozen
 
 from routefit_core.wire.encoding import UNREADABLE, encodable, encoded, is_record
-from routefit_core.wire.prompts import Prompt, Settings, utf8_bytes
+from routefit_core.wire.prompts import STATEFUL, Prompt, Settings, system_entries, utf8_bytes
 from routefit_core.wire.shapes import fields, sent_fields
 
 _STATEFUL_TYPES = ("compaction", "item_reference")
@@ -18,6 +18,7 @@ _TEXT_TYPES = ("text", "input_text")
 _is_clean = (_NOISE | {"type"}).isdisjoint
 _BATCH = 64
 _ROOM_SETTINGS = ("beta", "betas", "num_ctx", "options", "extra_body")
+_CHOICES = ("tool_choice", "function_call")  # They change from step to step, and hold no text.
 _ZEROED = bytes.maketrans(b"123456789", b"000000000")
 
 
@@ -94,6 +95,17 @@ def version_1_history_digest(prompt: Prompt, length: int) -> str | None:
     except UNREADABLE:
         digests = _running_digests([entry.text for entry in prompt.entries[prompt.head_length :]], 0, [length])
     return f"{digests[length]:016x}"
+
+
+def head_bytes(prompt: Prompt) -> bytes:
+    """All that a request gives the model besides the messages after its head, or that says where the server has it."""
+    settings = {name: value for name, value in _settings(prompt.settings).items() if name not in _CHOICES}
+    held = {name: value for name, value in prompt.given.items() if name in STATEFUL}
+    try:
+        return encoded([settings, held, *_messages(prompt.messages[: prompt.head_length])])
+    except UNREADABLE:
+        said = [*system_entries(prompt.settings), *prompt.entries[: prompt.head_length]]
+        return encoded([repr(held), *(entry.text for entry in said)])
 
 
 def shows_whole_prompt(prompt: Prompt) -> bool:

@@ -32,7 +32,7 @@ _PROMPTING = frozenset({
     "config", "options", "extra_body", "betas", "num_ctx",
 })  # fmt: skip
 # With these the server adds to the prompt, or takes from it, out of our sight.
-_STATEFUL = frozenset({
+STATEFUL = frozenset({
     "previous_response_id", "previous_message_id", "conversation", "prompt", "context", "context_management",
     "cached_content", "cachedContent", "truncation", "truncate", "truncate_prompt_tokens", "transforms", "plugins",
     "conversation_id", "web_search_options", "search_parameters", "enable_search",
@@ -51,7 +51,7 @@ _THINKING_BUDGETS = (
     ("additional_model_request_fields", "thinking", "budget_tokens"),
     ("additional_model_requests_fields", "thinking", "budget_tokens"),
 )
-_RELEVANT = _PROMPTING | _STATEFUL | OUTPUT_KEYS | OUTPUT_HOLDERS | {"extra_headers"}
+_RELEVANT = _PROMPTING | STATEFUL | OUTPUT_KEYS | OUTPUT_HOLDERS | {"extra_headers"}
 _RELEVANT |= {path[0] for path in _THINKING_BUDGETS}
 _CONVERSATION_KEYS = ("messages", "input", "contents")
 _HAN = "\u3400-\u9fff"
@@ -232,7 +232,7 @@ def under_api_names(settings: Record) -> dict[str, Any]:
 
 def _is_stateful(request: Record) -> bool:
     for settings in (request, fields(request.get("extra_body")), fields(request.get("config"))):
-        for key in _STATEFUL.intersection(settings):
+        for key in STATEFUL.intersection(settings):
             value = settings[key]
             if key == "plugins":
                 value = any(dig(plugin, "id") in ("context-compression", "web") for plugin in entries(value))

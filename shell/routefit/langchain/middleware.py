@@ -30,6 +30,7 @@ from routefit.runtime.effects import Program, arun, run
 from routefit.services.capacity import CapacityOption, CatalogOption
 from routefit.services.options import Setup
 from routefit.services.sources import SessionSource
+from routefit.services.store import Store
 from routefit_core import BadInput, BudgetPolicy, CompactionPolicy, Request, RoutingPolicy, Served, hosting
 from routefit_core.routing import Owner, Replied, Send, Summarise
 
@@ -61,8 +62,12 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
         policy: RoutingPolicy = RoutingPolicy(),  # noqa: B008
         clock: Callable[[], float] = time.time,
         compact: bool | CompactionPolicy = False,
+        store: Store | None = None,
     ) -> None:
-        self._adapter = Adapter(Setup(capacity, catalog, budget, policy, clock, compact), sessions, sessions_for)
+        setup = Setup(
+            capacity=capacity, catalog=catalog, budget=budget, policy=policy, clock=clock, compact=compact, store=store
+        )
+        self._adapter = Adapter(setup, sessions, sessions_for)
         if not all(isinstance(model, str | Runnable) for model in fallbacks):
             raise BadInput("each fallback must be a chat model or its name, as an argument of its own")
         self._fallbacks = [init_chat_model(model) if isinstance(model, str) else model for model in fallbacks]
@@ -107,13 +112,12 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
         return _marked(await handler(request)) if self._adapter.cites else await handler(request)
 
     def _stage(self, messages: list[Any], runtime: Runtime[Any]) -> Program[dict[str, Any] | None]:
-        thread_id = getattr(getattr(runtime, "execution_info", None), "thread_id", None)
         history = translation.history_prompt(messages)
         if (at := hosting.stage_position(history)) is not None:
             history = hosting.after_a_stopped_run(
                 history, reached_a_model=dict(self._reached_a_model).get(messages[at].id)
             )
-        staged = yield from self._adapter.stage(history, thread_id, runtime, is_vouched=True)
+        staged = yield from self._adapter.stage(history, _thread_id(runtime), runtime, is_vouched=True)
         if (at := hosting.stage_position(staged)) is not None:
             self._reached_a_model.append((messages[at].id, False))
         return {"messages": changed} if (changed := translation.edits(staged, messages)) else None
@@ -139,6 +143,10 @@ class _ToolOfAnyArguments(StructuredTool):
         return self.coroutine and await self.coroutine(**arguments)
 
 
+def _thread_id(runtime: object) -> str | None:
+    return getattr(getattr(runtime, "execution_info", None), "thread_id", None)
+
+
 def _marked(result: Any) -> Any:
     """Mark each message that a tool adds in the user's role."""
     if isinstance(result, list):
@@ -157,7 +165,8 @@ def _marked(result: Any) -> Any:
 
 class LangChainStep(ModelStep):
     def __init__(self, adapter: Adapter, request: ModelRequest[Any], handler: Handler, fallback_on: FallbackOn) -> None:
-        super().__init__(adapter, [one.response_metadata for one in request.state.get("messages") or request.messages])
+        stored = [one.response_metadata for one in request.state.get("messages") or request.messages]
+        super().__init__(adapter, stored, _thread_id(request.runtime))
         self._request = request
         self._handler = handler
         self._fallback_on = fallback_on
@@ -221,13 +230,22 @@ class LangChainStep(ModelStep):
         if (at := next((at for at, one in enumerate(result) if isinstance(one, AIMessage)), None)) is not None:
             result[at] = result[at].model_copy(update={"response_metadata": result[at].response_metadata | metadata})
         response = ModelResponse(result, served.response.structured_response)
-        if not self.is_staged:
-            return response
-        history = self._request.state["messages"]
-        update = translation.edits(
-            hosting.with_served_blocks(translation.history_prompt(history), self.blocks.get(served.route, ())), history
-        )
+        update = self._changed_history(served)
         return ExtendedModelResponse(response, Command(update={"messages": update})) if update else response
+
+    def _changed_history(self, served: Served[Any]) -> list[Any]:
+        """The stored messages that get the served blocks, or lose a voided summary. Their ids keep them in place."""
+        history = self._request.state.get("messages") or []
+        changed = []
+        if self.is_staged:
+            blocks = self.blocks.get(served.route, ())
+            changed += translation.edits(
+                hosting.with_served_blocks(translation.history_prompt(history), blocks), history
+            )
+        for message in history:
+            if (metadata := self.without_voided(message.response_metadata)) is not None and message.id:
+                changed.append(message.model_copy(update={"response_metadata": metadata}))
+        return changed
 
 
 class CallWatcher(BaseCallbackHandler):

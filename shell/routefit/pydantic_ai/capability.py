@@ -11,11 +11,12 @@ from functools import cache, partial
 from typing import Any, Self, TypeAlias, cast
 
 from pydantic_ai import RunContext, Tool
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, ModelFallback
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, Instrumentation, ModelFallback
 from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError, RetryModelRequest
 from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.instrumented import InstrumentedModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
@@ -27,6 +28,7 @@ from routefit.services.capacity import CapacityOption, CatalogOption
 from routefit.services.live import running_models
 from routefit.services.options import Setup
 from routefit.services.sources import SessionSource
+from routefit.services.store import Store
 from routefit_core import BadInput, BudgetPolicy, CompactionPolicy, Route, RoutingPolicy, Served, hosting
 from routefit_core.routing import Owner, Paused, Probe, Replied, Send, Summarise, offer, out_of_routes
 
@@ -51,8 +53,12 @@ class RouteFit(AbstractCapability[Any]):
         policy: RoutingPolicy = RoutingPolicy(),  # noqa: B008
         clock: Callable[[], float] = time.time,
         compact: bool | CompactionPolicy = False,
+        store: Store | None = None,
     ) -> None:
-        self._adapter = Adapter(Setup(capacity, catalog, budget, policy, clock, compact), sessions, sessions_for)
+        setup = Setup(
+            capacity=capacity, catalog=catalog, budget=budget, policy=policy, clock=clock, compact=compact, store=store
+        )
+        self._adapter = Adapter(setup, sessions, sessions_for)
         self._step: AgentStep | None = None
         self._has_prompt = self._has_stepped = False
         self._compactions: frozenset[str] = frozenset()
@@ -120,6 +126,7 @@ class RouteFit(AbstractCapability[Any]):
             raise error
         step.first_error = step.first_error or error
         step.driver.move_to(out_of_routes(step.driver.state))
+        await arun(step.driver.save())
         if step.wanted:
             raise RetryModelRequest(step.offered[step.wanted].attempt_model)
         if step.driver.state.served:
@@ -130,7 +137,7 @@ class RouteFit(AbstractCapability[Any]):
 
 class AgentStep(ModelStep):
     def __init__(self, adapter: Adapter, ctx: RunContext[Any]) -> None:
-        super().__init__(adapter, [message.metadata or {} for message in ctx.messages])
+        super().__init__(adapter, [message.metadata or {} for message in ctx.messages], ctx.conversation_id)
         self.ctx = ctx
         self.offered: dict[Route, Candidate] = {}
         self.served_blocks: tuple[hosting.Placed, ...] = ()
@@ -185,6 +192,7 @@ class AgentStep(ModelStep):
         judge = partial(self.ctx.root_capability.after_model_request, self.ctx, request_context=context)
         while True:
             self.driver.move_to(out_of_routes(self.driver.state))
+            await arun(self.driver.save())
             wanted, cut = self.wanted, self.driver.state.served
             with suppress(ModelAPIError, FallbackExceptionGroup, RetryModelRequest):
                 if wanted:
@@ -242,6 +250,17 @@ class AgentStep(ModelStep):
 
     def stamp(self, answer: ModelResponse | StreamedResponse, served: Served[Any] | None) -> None:
         answer.metadata = {**(answer.metadata or {}), **self.metadata(served)} or None
+        history = self.ctx.messages
+        for position, message in enumerate(history):
+            if (metadata := self.without_voided(message.metadata or {})) is not None:
+                history[position] = replace(message, metadata=metadata)
+
+    def traced(self, model: Model) -> Model:
+        """The framework traces only the calls that it makes itself, and a summary is none of those."""
+        for capability in self.ctx.capabilities.values():
+            if isinstance(capability, Instrumentation):
+                return InstrumentedModel(model, capability.settings)
+        return model
 
     def settle(self, blocks: tuple[hosting.Placed, ...]) -> None:
         """Put these blocks in the run's history, in the place of the staged text or of an earlier attempt's blocks."""
@@ -305,7 +324,7 @@ class Candidate(WrapperModel):
                 yield stream
             except ModelAPIError as error:
                 # A refusal can be the stream's first event.
-                driver.feed(Replied(hosting.read_failure(error), error, committed=bool(stream.get().parts)))
+                await arun(driver.feed(Replied(hosting.read_failure(error), error, committed=bool(stream.get().parts))))
                 if (failure := self._failure(driver)) is error:
                     raise
                 raise failure from error
@@ -313,7 +332,7 @@ class Candidate(WrapperModel):
         # The framework adds up a count that a server repeats on every chunk.
         is_sum = bool(counts) and hosting.is_repeated_count(response.usage.input_tokens, counts[0])
         answer = translation.read_answer(response, is_sum)
-        driver.feed(Replied(answer, response, committed=not answer.is_empty))
+        await arun(driver.feed(Replied(answer, response, committed=not answer.is_empty)))
         self._step.stamp(stream, driver.state.served)
 
     async def _offer(self, given: translation.Arguments, send: Callable[[translation.Arguments], Any]) -> Driver:
@@ -335,13 +354,14 @@ class Candidate(WrapperModel):
 
     async def _summarise(self, sent: Summarise) -> Replied:
         arguments = translation.arguments_for(sent, self.given, sent.prompt)
+        model = self._step.traced(self.wrapped)
         if self._step.is_stream:
-            async with self.wrapped.request_stream(*arguments) as stream:
+            async with model.request_stream(*arguments) as stream:
                 async for _ in stream:
                     pass
             response = stream.get()
         else:
-            response = await self.wrapped.request(*arguments)
+            response = await model.request(*arguments)
         self._step.ctx.usage.incr(response.usage)
         return Replied(translation.read_answer(response), response)
 

@@ -66,7 +66,8 @@ class Adapter:
 class ModelStep:
     """One model step of one run: what its candidates share."""
 
-    def __init__(self, adapter: Adapter, stored: Stored) -> None:
+    def __init__(self, adapter: Adapter, stored: Stored, conversation_id: object) -> None:
+        self._conversation_id = conversation_id
         self.adapter = adapter
         self.ledger = _latest_ledger(stored)
         self.driver: Driver | None = None
@@ -108,7 +109,14 @@ class ModelStep:
             can_probe=frozenset(self.probers),
         )
         state = begin(turn, self.ledger, self._stored_summaries)
-        self.driver = Driver(state, self._keep, self.look_up, None, self.probers)
+        self.driver = Driver(
+            state=state,
+            keep=self._keep,
+            look_up=self.look_up,
+            sessions=None,
+            probers=self.probers,
+            remembering=self.adapter.setup.remembering(self._conversation_id),
+        )
         return self.driver
 
     def metadata(self, served: Served[Any] | None) -> dict[str, Any]:
@@ -121,6 +129,18 @@ class ModelStep:
         if served and served.references and self.is_staged:
             metadata[CITED_KEY] = [one.session_id for one in served.references.snapshots]
         return metadata
+
+    def without_voided(self, metadata: Mapping[str, Any]) -> dict[str, Any] | None:
+        """An earlier answer's metadata without the summaries that this step dropped. `None` if it has none of them."""
+        if not (self.driver and self.driver.state.dropped and SUMMARIES_KEY in metadata):
+            return None
+        stored = Summaries.from_json(metadata[SUMMARIES_KEY]).value_or(Summaries())
+        # One that was replaced long ago was written from the same messages, so it goes too.
+        if not (gone := stored.since(self.driver.state.summaries)):
+            return None
+        others = {name: value for name, value in metadata.items() if name != SUMMARIES_KEY}
+        left = stored.without(gone)
+        return others | {SUMMARIES_KEY: left.to_json()} if left.written else others
 
     def _keep(self, before: State, after: State) -> None:
         self.ledger = after.ledger

@@ -8,9 +8,24 @@ from attrs import define, field, frozen
 
 from routefit.runtime.effects import STOP_IF_CANCELLED, Program, calling, caught, log
 from routefit.services.sources import SessionSource, read_and_log
+from routefit.services.store import Remembering
 from routefit_core import Lookup, Route, Served, routing
 from routefit_core.hosting import outcome_fields
-from routefit_core.routing import Answered, Done, Event, Paused, Probe, Replied, Send, State, Summarise
+from routefit_core.routing import (
+    Answered,
+    Done,
+    Event,
+    LookUp,
+    Paused,
+    Probe,
+    Propagate,
+    Read,
+    Replied,
+    Send,
+    State,
+    Summarise,
+    Summarised,
+)
 
 
 @frozen
@@ -29,7 +44,7 @@ class Prober:
 Caller: TypeAlias = Callable[[Send | Summarise], Program[Answered | Replied | Suspended]]
 
 
-@define(eq=False, repr=False)
+@define(eq=False, repr=False, kw_only=True)
 class Driver:
     """One turn in progress.
 
@@ -41,44 +56,41 @@ class Driver:
     _look_up: Callable[[Route], Program[Lookup]]
     _sessions: SessionSource | None
     _probers: Mapping[Route, Prober]
+    _remembering: Remembering | None
     _logged_attempts: int = field(default=0, init=False)
 
-    def drive(self, call: Caller) -> Program[Done | Paused | Suspended]:
+    def drive(self, call: Caller) -> Program[Done | Summarised | Paused | Suspended]:
         """Run to the end, to a framework's move, or until `call` says that the answer is still to come."""
-        while not isinstance(action := self.state.action, (Done, Paused)):
-            event: Event | Suspended
-            match action:
-                case routing.LookUp():
-                    event = yield from self._look_up(action.route)
-                case Send() | Summarise():
-                    _say(logging.INFO, action.verdict if isinstance(action, Send) else f"{action.route}: summarising")
-                    result = yield from caught(call(action))
-                    event = routing.Raised(result) if isinstance(result, Exception) else result
-                case Probe():
-                    prober = self._probers[action.route]
-                    rendered = yield from _or_none(prober.render, action)
-                    running = (yield from _or_none(prober.running)) if action.wants_window else None
-                    event = routing.Probed(rendered, running)
-                case routing.Read():
-                    event = routing.Loaded((yield from read_and_log(self._sessions, action.mentions)))
-                case routing.Propagate():
-                    raise action.error
-                case _:
-                    assert_never(action)
+        if self._remembering:
+            self.move_to((yield from self._remembering.recall(self.state)))
+        while not isinstance(action := self.state.action, (Done, Summarised, Paused, Propagate)):
+            event = yield from self._perform(action, call)
             if isinstance(event, Suspended):
+                yield from self.save()
                 return event
-            self.feed(event)
+            self.move_to(routing.step(self.state, event))
             if isinstance(event, (routing.Raised, routing.Loaded, routing.Probed)):
                 yield STOP_IF_CANCELLED
+        yield from self.save()
+        if isinstance(action, Propagate):
+            raise action.error
         return action
 
-    def feed(self, event: Event) -> None:
+    def feed(self, event: Event) -> Program[None]:
+        """Report how a stream ended."""
         self.move_to(routing.step(self.state, event))
+        yield from self.save()
+
+    def save(self, *, may_be_last: bool = True) -> Program[None]:
+        if self._remembering:
+            yield from self._remembering.save(self.state, may_be_last=may_be_last)
 
     def move_to(self, state: State) -> None:
         before, self.state = self.state, state
         self._keep(before, state)
-        for failed in state.progress.report.failures[len(before.progress.report.failures) :]:
+        for why in state.dropped[len(before.dropped) :]:
+            _say(logging.INFO, f"a summary is dropped, since {why}")
+        for failed in state.summary_failures[len(before.summary_failures) :]:
             _say(logging.INFO, f"no summary from {failed}")
         for attempt in state.attempts[self._logged_attempts :]:
             _say(logging.INFO, attempt)
@@ -86,6 +98,25 @@ class Driver:
         if served := state.served:
             is_amiss = served.truncated or (served.compaction and served.compaction.has_failed)
             _say(logging.WARNING if is_amiss else logging.INFO, served)
+
+    def _perform(self, action: LookUp | Read | Send | Summarise | Probe, call: Caller) -> Program[Event | Suspended]:
+        match action:
+            case LookUp():
+                return (yield from self._look_up(action.route))
+            case Send() | Summarise():
+                yield from self.save(may_be_last=False)  # The host may hang up during the call.
+                _say(logging.INFO, action.verdict if isinstance(action, Send) else f"{action.route}: summarising")
+                result = yield from caught(call(action))
+                return routing.Raised(result) if isinstance(result, Exception) else result
+            case Probe():
+                prober = self._probers[action.route]
+                rendered = yield from _or_none(prober.render, action)
+                running = (yield from _or_none(prober.running)) if action.wants_window else None
+                return routing.Probed(rendered, running)
+            case Read():
+                return routing.Loaded((yield from read_and_log(self._sessions, action.mentions)))
+            case _:
+                assert_never(action)
 
 
 def _say(level: int, decision: object) -> None:

@@ -59,12 +59,14 @@ class Chat:
     """A token is four bytes. A summary repeats the marks, such as `#7#`, that its writer was shown.
 
     `script` has the replies to the next summary requests, where `None` is a good one. Routes in `down` give a 503.
+    The host cancels the step at the first call of the kind that it `hangs_up_on`.
     """
 
     def __init__(self, windows=None, *, known=True, script=(), refusal=too_long, key="messages", **rules):
         self.windows = windows or {S: 2_000}
         self.known = {route: Capacity(tokens) for route, tokens in self.windows.items()} if known else {}
         self.script, self.refusal, self.key, self.down = list(script), refusal, key, set()
+        self.hangs_up_on = ()
         self.rules = {"compaction": POLICY} | rules
         self.history, self.ledger, self.summaries, self.sessions = [SYSTEM], Ledger(), Summaries(), ()
 
@@ -87,6 +89,12 @@ class Chat:
         self.ledger = Ledger.from_json(self.state.ledger.to_json()).unwrap()
         self.summaries = Summaries.from_json(self.state.summaries.to_json()).unwrap()
         return self.state.served
+
+    def summarise(self, messages):
+        self.rules["only_summarises"] = True
+        self.send(messages)
+        self.rules["only_summarises"] = False
+        return self.state.action.result
 
     def say(self, text, answer="ok", **settings):
         served = self.send([*self.history, user(text)], **settings)
@@ -120,7 +128,7 @@ class Chat:
             assert len(self.log) < 99, "the step does not end"
             return reply
 
-        return run_on(state, logged, self.known, self.sessions)[0]
+        return run_on(state, logged, self.known, self.sessions, stops_at=self.hangs_up_on)[0]
 
     def _offer_each(self, turn):
         first, *rest = turn.chain

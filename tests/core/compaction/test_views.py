@@ -8,7 +8,7 @@ from routefit_core import Message, Session
 from routefit_core.compaction.boundaries import Boundaries, boundaries_of, holds_current_results, standing_messages
 from routefit_core.compaction.summaries import Gap, Shown
 from routefit_core.compaction.views import WHOLE, shortened, view_of
-from routefit_core.fallback.ledger import ViewStart
+from routefit_core.fallback.evidence import ViewStart
 from routefit_core.references.search import SESSION_TOOL
 from routefit_core.routing.state import Mentions
 from routefit_core.wire.view_frames import SUMMARY_RECEIPT, USER_LABELS, Label, ViewLine, framed_view, unframed_view

@@ -144,7 +144,7 @@ def test_overlapping_turns_keep_each_other_s_routes_and_the_newer_note_on_one_ro
     ("stored", "cause"),
     [
         (VERSION_1[:-9], "is damaged: 'Input data was truncated'"),
-        ('{"version":4,"evidence":{"new":1}}', "has format version 4, and this routefit reads versions 1 to 3"),
+        ('{"version":5,"evidence":{"new":1}}', "has format version 5, and this routefit reads versions 1 to 4"),
         ('{"version":1}', "is damaged"),
         (VERSION_1.replace("4321", "-1"), "is damaged: 'Expected `int` >= 1"),
         (VERSION_1.replace(',"tokens":4321', ""), "needs exactly one finding"),

@@ -13,11 +13,14 @@ from routefit_core.fallback.evidence import (
     Failing,
     Fingerprint,
     Habits,
+    LastSize,
     LearnedLimit,
+    OutputCap,
     Overflowed,
     Sketch,
+    ViewStart,
 )
-from routefit_core.fallback.ledger import ViewStart
+from routefit_core.fallback.pacing import Pacing, Trial
 from routefit_core.routing import Turn
 from routefit_core.wire.digests import Size
 from tests.support.provider import user
@@ -36,7 +39,7 @@ VERSION_2 = (
 
 
 def stored(entry, **more):
-    return {"version": 3, "evidence": [ENTRY | entry], **more}
+    return {"version": 4, "evidence": [ENTRY | entry], **more}
 
 
 def opened(document):
@@ -58,23 +61,27 @@ def test_an_entry_has_one_finding_and_leaves_out_fields_at_their_default(entry, 
     assert astuple(opened(stored(entry)).unwrap().evidence[0].finding) == astuple(finding)
 
 
-def test_every_field_of_version_3_is_read_and_written():
+def test_every_field_is_read_and_written():
     entry = {"cut": 7, "shrinks": True, "settled": [C, 2], "sketch": [A, [3, 4, 6]], "v1": True}
     document = stored(
         entry | {"reported": 8, "passed": True},
         limits=[[A, 9, 10, False, 11]],
         habits=[
             {"route_key": A, "taken_at": 14, "summary_failed_at": 12, "summary_failures": 2, "output_cap": [15, 13]}
-            | {"is_ollama": True, "probe_failed_at": 0, "has_rough_counts": True}
+            | {"is_ollama": True, "probe_failed_at": 0, "has_rough_counts": True, "last_size": [17, 18]}
         ],
         view=[B, 16],
+        pacing={"steps": 19, "wasted": 1, "waits_through": 20, "hang_ups": 2, "trial": [A * 4, 3]},
+        memory=B * 4,
     )
     fingerprint = Fingerprint(B, 1, True, C, 2, Sketch(A, Size(3, 4, 6)), True)
     ledger = Ledger(
         (Evidence(A, fingerprint, Cut(7), 5, 8, True),),
         (LearnedLimit(A, 9, 10, False, 11),),
-        (Habits(A, 14, 12, 2, (15, 13), True, 0, True),),
+        (Habits(A, 14, 12, 2, OutputCap(15, 13), True, 0, True, LastSize(17, 18)),),
         ViewStart(B, 16),
+        Pacing(steps=19, wasted=1, waits_through=20, hang_ups=2, trial=Trial(A * 4, 3)),
+        B * 4,
     )
     assert (json.loads(ledger.to_json()), opened(document).unwrap()) == (document, ledger)
 
@@ -84,7 +91,7 @@ def test_a_version_2_ledger_opens_whole_and_its_failed_summary_counts_for_each_r
     old, new = json.loads(VERSION_2), json.loads(ledger.to_json())
     assert (new["evidence"], new["limits"]) == (old["evidence"], old["limits"])
     assert ledger.habits == tuple(Habits(row["route"], 100, 1, 1) for row in old["evidence"])
-    assert (new["version"], opened(new).unwrap()) == (3, ledger)
+    assert (new["version"], opened(new).unwrap()) == (4, ledger)
 
 
 def test_a_version_2_ledger_still_speaks_of_the_request_that_it_was_written_for():
@@ -119,3 +126,12 @@ def test_a_version_1_count_has_no_answer_tokens_and_no_shortfall():
 def test_a_stored_ledger_may_take_exactly_1_mib():
     text = Ledger().to_json().ljust(1_048_576)
     assert [Ledger.from_json(one).value_or(None) for one in (text, text + " ")] == [Ledger(), None]
+
+
+def test_a_version_3_ledger_opens_whole():
+    """As release 0.3.0 wrote it, with every field of a route's habits."""
+    habits = {"route_key": A, "taken_at": 1, "summary_failed_at": 0, "summary_failures": 0, "output_cap": [15, 13]}
+    habits |= {"is_ollama": False, "probe_failed_at": None, "has_rough_counts": False}
+    ledger = opened(stored({"cut": 7}, version=3, habits=[habits], view=[B, 16])).unwrap()
+    assert (ledger.evidence[0].finding, ledger.view) == (Cut(7), ViewStart(B, 16))
+    assert ledger.habits == (Habits(A, taken_at=1, output_cap=OutputCap(15, 13)),)

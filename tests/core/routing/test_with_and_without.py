@@ -1,12 +1,13 @@
 """One conversation, played against the same servers through a plain fallback and through routefit."""
 
 import copy
-from itertools import count
+from itertools import count, cycle, islice
 
-from attrs import frozen
-from hypothesis import given
+from attrs import evolve, frozen
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from routefit import Router
 from routefit_core import Capacity, Ledger, Route, Spoilt
 from routefit_core.compaction.summaries import Shown, Summaries
 from routefit_core.compaction.views import view_of
@@ -23,7 +24,9 @@ EDGE_TOKENS = 10
 
 
 def text_of(message):
-    return (message["content"] or "") + "".join(call["function"]["arguments"] for call in message.get("tool_calls", ()))
+    return (message.get("content") or "") + "".join(
+        call["function"]["arguments"] for call in message.get("tool_calls", ())
+    )
 
 
 @frozen
@@ -185,3 +188,81 @@ def test_of_two_doubtful_answers_the_first_is_kept_since_their_counts_do_not_com
     turn = Turn(tuple(counts), {"messages": [user("9" * 10_500)]}, 0)
     served = play(turn, lambda sent: counted(counts[sent.route]), dict.fromkeys(counts, Capacity(8_192)))[0].served
     assert (served.route.model, served.truncated, served.attempts[-1].spoilt) == ("a", True, Spoilt.DOUBTFUL)
+
+
+def tidied(history):
+    return [{name: held for name, held in one.items() if held is not None} for one in history]
+
+
+def with_cleared_results(history):
+    old = [at for at, one in enumerate(history) if one["role"] == "tool"][:-3]
+    return [one | {"content": "[cleared]"} if at in old else one for at, one in enumerate(history)]
+
+
+def last_ten_turns(history):
+    return [SYSTEM, *history[[at for at, one in enumerate(history) if one["role"] == "user"][-10:][0] :]]
+
+
+def with_retrieved_text(history):
+    newest = max(at for at, one in enumerate(history) if one["role"] == "user")
+    return [*history[:newest], user("Found: " * 99 + history[newest]["content"]), *history[newest + 1 :]]
+
+
+def with_a_clock(history):
+    return [SYSTEM | {"content": f"It is {len(history):05}."}, *history[1:]]
+
+
+class HungUp(BaseException):
+    pass
+
+
+class Bill:
+    """A model with a prompt cache. A token costs 1, a cached one 0.1, and one of output 5."""
+
+    def __init__(self, window, hangs_up):
+        self.server, self.hangs_up = Server("numbers", window, 4, True), hangs_up
+        self.cache, self.total = set(), 0
+
+    def __call__(self, _route, request):
+        messages, prefix = request["messages"], None
+        if not self.server.fits(messages):
+            return too_long(self.server.tokens(messages), self.server.window)
+        for message in messages:
+            prefix = hash((prefix, text_of(message)))
+            self.total += self.server.tokens([message]) * (0.1 if prefix in self.cache else 1)
+            self.cache.add(prefix)
+        is_summary = "SUMMARISE" in text_of(messages[-1])
+        self.total += 5 * (len(SUMMARY) // 4 if is_summary else 50)
+        if is_summary and self.hangs_up:
+            raise HungUp
+        return completion(SUMMARY if is_summary else "ok", self.server.tokens(messages))
+
+
+@settings(max_examples=settings().max_examples // 3)
+@given(
+    st.sets(st.sampled_from(range(5)), max_size=2),
+    st.sampled_from(["everything", "an id", "the messages"]),
+    st.booleans(),
+    st.sampled_from([None, 3_000]),
+    st.lists(st.tuples(st.integers(200, 1_500), st.integers(0, 3)), min_size=1, max_size=4),
+)
+def test_no_habit_makes_a_conversation_die_or_cost_a_tenth_more(edits, keeps, hangs_up, at_tokens, rhythm):
+    habits = [tidied, with_cleared_results, last_ten_turns, with_retrieved_text, with_a_clock]
+    script = [(None, size, [(1, size)] * rounds, frozenset(), 1) for size, rounds in islice(cycle(rhythm), 40)]
+    steps = [history for history, _, _ in steps_of(script)]
+    for habit in sorted(edits):
+        steps = list(map(habits[habit], steps))
+
+    def cost(compact):
+        bills = {Route("local", "small"): Bill(8_192, hangs_up), Route("local", "large"): Bill(999_999, hangs_up)}
+        router = Router(bills, compact=compact)
+        chat = router.conversation()
+        for messages in steps:
+            chat = chat if keeps == "everything" else router.conversation(session_id="a" if keeps == "an id" else None)
+            try:
+                chat.send({"messages": messages}).unwrap()
+            except HungUp:  # The user tries again, and must get through.
+                assert not chat.send({"messages": messages}).unwrap().truncated
+        return sum(bill.total for bill in bills.values())
+
+    assert cost(evolve(POLICY, at_tokens=at_tokens)) < 1.1 * cost(False)

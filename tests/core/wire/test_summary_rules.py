@@ -8,7 +8,7 @@ from routefit_core import Route
 from routefit_core.compaction.asking import summary_request, transcript_of, usable_summary
 from routefit_core.compaction.boundaries import boundaries_of, standing_messages
 from routefit_core.compaction.views import WHOLE, view_of
-from routefit_core.fallback.ledger import ViewStart
+from routefit_core.fallback.evidence import ViewStart
 from routefit_core.references.search import read_arguments, search_history
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.editing import without_bound_thinking
