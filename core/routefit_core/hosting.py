@@ -1,10 +1,11 @@
 """What an adapter or a reader of files needs, besides the step function. routefit's own shell uses nothing deeper."""
 
 from routefit_core.errors import MAX_COUNT, collect, expect, is_count, quoted, value_of
+from routefit_core.fallback.evidence import Withheld
 from routefit_core.fallback.outcomes import explain, outcome_fields, read_outcome
 from routefit_core.references.block import Placed, mentions_of, references_for
 from routefit_core.references.citing import as_cited, has_cited, select_sources
-from routefit_core.references.search import read_arguments, search_history
+from routefit_core.references.search import ToolQuery, answer_in, as_told, read_arguments
 from routefit_core.references.staging import (
     after_a_stopped_run,
     citations_to_stage,
@@ -21,10 +22,11 @@ from routefit_core.sessions.codex import CODEX_INDEX, base_of, inherited, titles
 from routefit_core.sessions.folders import SessionFile, current_files, matching, only_file, title_of, without_ending
 from routefit_core.sessions.reading import OtherTool, first_row, read_session_bytes
 from routefit_core.wire.catalogs import Catalog, catalog_capacity, profile_capacity, read_genai_prices, read_models_dev
+from routefit_core.wire.chat_form import as_chat
 from routefit_core.wire.frames import FROM_A_TOOL
 from routefit_core.wire.listings import has_no_listing, native_listing, next_page
 from routefit_core.wire.messages import read_entry
-from routefit_core.wire.ollama import PROBE_FLAG, as_chat, shows_ollama
+from routefit_core.wire.ollama import PROBE_FLAG, is_ollama_cloud, probe_body, shows_ollama
 from routefit_core.wire.prompts import OUTPUT_KEYS, Prompt, read_request, under_api_names, with_output
 from routefit_core.wire.refusals import names_setting
 from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, StreamSoFar, is_junk, joined, read_failure, stop_in
@@ -43,11 +45,12 @@ __all__ = [
     "Answer", "Bug", "UNEXPLAINED", "StreamSoFar", "read_failure", "is_junk", "names_setting", "stop_in", "joined",
     "with_cached", "ran_on_server", "is_repeated_count",
     # Asking Ollama (ADR 0029)
-    "PROBE_FLAG", "as_chat", "shows_ollama",
+    "PROBE_FLAG", "as_chat", "shows_ollama", "is_ollama_cloud", "probe_body",
     # Telling a framework of windows and outcomes (ADR 0020)
     "windows_of", "window_to_share", "may_cut", "explain", "outcome_fields", "read_outcome",
     # Citing, and the session tool
-    "as_cited", "select_sources", "mentions_of", "references_for", "has_cited", "read_arguments", "search_history",
+    "as_cited", "select_sources", "mentions_of", "references_for", "has_cited", "read_arguments", "ToolQuery",
+    "answer_in", "as_told", "Withheld",
     # Staging cited text for an agent's guards (ADR 0025)
     "FROM_A_TOOL", "Placed", "unstaged", "citations_to_stage", "with_sessions_staged", "stage_position", "staged_for",
     "with_served_blocks", "after_a_stopped_run",

@@ -5,17 +5,18 @@ from __future__ import annotations  # Or each call would evaluate those of its i
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from attrs import define, evolve, field, frozen
 from returns.result import Failure, Result, Success
 
-from routefit.runtime.driver import Driver, Prober, Suspended
+from routefit.runtime.driver import Driver, Suspended
 from routefit.runtime.effects import Program, arun, run
 from routefit.services.capacity import CapacityOption, CatalogOption
 from routefit.services.options import Setup
-from routefit.services.sources import SessionSource, expect_source, run_session_tool
+from routefit.services.probing import Prober
+from routefit.services.searching import answer_from_history, answer_from_source
+from routefit.services.sources import SessionSource, expect_source
 from routefit.services.store import Store
 from routefit.streams import SenderStream, Stream
 from routefit_core import (
@@ -31,7 +32,7 @@ from routefit_core import (
     Served,
     Summaries,
 )
-from routefit_core.hosting import as_cited, has_cited, read_request, value_of
+from routefit_core.hosting import as_cited, as_told, has_cited, read_arguments, read_request, value_of
 from routefit_core.routing import Answered, Done, Mentions, Replied, Send, State, Summarise, Summarised, Turn, begin
 
 ResponseT = TypeVar("ResponseT", covariant=True)
@@ -45,7 +46,7 @@ class ReadySender:
     """A sender that has the user's client, and so can also ask its server whether a request fits."""
 
     send: Sender[Any]
-    prober: Prober
+    prober: Prober | None
 
     def __call__(self, route: Route, request: dict[str, Any]) -> Any:
         return self.send(route, request)
@@ -77,7 +78,7 @@ class Router(Generic[ResponseT]):
         if not pairs or not all(isinstance(route, Route) and callable(sender) for route, sender in pairs):
             raise BadInput("senders must map at least one Route to a function of (route, request)")
         self._senders = dict(senders)
-        self._probers = {route: sender.prober for route, sender in pairs if isinstance(sender, ReadySender)}
+        self._probers = {route: one.prober for route, one in pairs if isinstance(one, ReadySender) and one.prober}
         self._setup = Setup(
             capacity=capacity, catalog=catalog, budget=budget, policy=policy, clock=clock, compact=compact, store=store
         )
@@ -166,8 +167,16 @@ class Conversation(Generic[ResponseT]):
 
     def _search(self, request: Request, arguments: object) -> Program[str]:
         history = value_of(read_request(request))
-        may_read = partial(has_cited, history, vouched=self._given_ids, trusts_roles=True)
-        return run_session_tool(self._sessions, history, arguments, may_read, self._session_id or "")
+        asked = read_arguments(arguments)
+        if isinstance(asked, Failure):
+            return as_told(asked)
+        query = asked.unwrap()
+        if query.session_id == self._session_id:
+            query = evolve(query, session_id="")
+        session_id = query.session_id
+        is_cited = bool(session_id) and has_cited(history, session_id, vouched=self._given_ids, trusts_roles=True)
+        answer = yield from answer_from_history(history, query, is_cited=is_cited)
+        return answer or (yield from answer_from_source(self._sessions, query))
 
     def _turn(self, request: Request, cite: Iterable[str], pin: Route | None, summary_tokens: int | None) -> Turn:
         cited = as_cited(cite)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from routefit.router import ReadySender, Sender
-from routefit.runtime.driver import Prober
 from routefit.runtime.effects import Program, run_either_way
-from routefit.services.live import running_models, send_probe
+from routefit.services.probing import prober_through, send_probe
 from routefit_core import BadInput, Route
 from routefit_core.hosting import as_chat, is_junk, names_setting
 from routefit_core.routing import Probe
@@ -78,7 +76,7 @@ def _sender(
     def render(probe: Probe) -> Any:
         return send_probe(client, as_probe(probe) | {"model": probe.route.model})
 
-    return ReadySender(send, Prober(render, partial(running_models, client)))
+    return ReadySender(send, prober_through(client, render, is_exact=as_probe is not _in_chat_form))
 
 
 def _create(create: Callable[..., Any], request: dict[str, Any]) -> Program[object]:

@@ -1,12 +1,14 @@
 """Real Ollama, which cuts prompts silently. `medium` has its tokenizer, and so knows each prompt's true size."""
 
 import random
+from contextlib import closing
 
 import pytest
 from openai import OpenAI
 
 from routefit import Router, openai_chat
 from routefit_core import Route
+from tests.support.apis import Api
 from tests.support.hosts import CHAT_OLLAMA, HOSTS, conversation
 from tests.support.provider import SUMMARY, asks_for_summary, assistant, user
 from tests.support.texts import text
@@ -100,3 +102,45 @@ def test_with_a_custom_sender_at_most_one_answer_comes_from_a_cut_prompt(kind, h
         cut, wrongly_skipped = cut + (is_ollama and not fits), wrongly_skipped + (fits and not is_ollama)
         history.append(assistant())
     assert (fits, cut <= 1, wrongly_skipped) == (False, True, 0)
+
+
+def two_routes(api, ollama, model, provider):
+    senders = {Route("ollama", model): api.sender(ollama.root), Route("test", "large"): api.sender(provider.root)}
+    return Router(senders).conversation()
+
+
+@pytest.mark.parametrize("name", ["chat", "responses"])
+@pytest.mark.parametrize(("size_bytes", "model"), [(2_000, "smol"), (6_000, "large")])
+def test_a_developer_s_message_is_never_cut_unseen(name, size_bytes, model, ollama, provider):
+    said = [{"role": "developer", "content": text("english", size_bytes)}, user(text("english", size_bytes, 1))]
+    with closing(Api(name, "stream")) as api:
+        served = api.send(two_routes(api, ollama, ollama.model, provider), said).unwrap()
+    assert (served.route.model, served.truncated) == (model, False)
+
+
+def thinking_round(name, call_id, thought):
+    if name == "messages":
+        call = {"type": "tool_use", "id": call_id, "name": "read", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": call_id, "content": "done"}
+        return [assistant([{"type": "thinking", "thinking": thought, "signature": ""}, call]), user([result])]
+    return [
+        {"type": "reasoning", "id": call_id, "summary": [], "encrypted_content": thought},
+        {"type": "function_call", "call_id": call_id, "name": "read", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": call_id, "output": "done"},
+    ]
+
+
+@pytest.mark.parametrize("name", ["messages", "responses"])
+def test_a_thinking_tool_loop_moves_on_before_it_is_cut(name, ollama, provider):
+    ollama.create(ollama.model, renderer="qwen3.5")
+    provider._answer = lambda path, request: provider._serve(name, request)  # It has signed none of this thinking.
+    history, counts = [user("Go.")], []
+    with closing(Api(name, "send")) as api:
+        chat = two_routes(api, ollama, "qwen3.5", provider)
+        for step in range(6):
+            history += thinking_round(name, f"call{step}", text("english", 2_400, step))
+            served = api.send(chat, history).unwrap()
+            if served.route.provider == "ollama":
+                counts.append(served.reading.tokens)
+    assert (served.route.model, counts) == ("large", sorted(counts))
+    assert counts[-1] + counts[0] > WINDOW_TOKENS  # It was not left sooner than it had to be.

@@ -1,9 +1,21 @@
 """Where a probe goes, what it carries and what a failed one costs, on a stand-in for Ollama."""
 
+import asyncio
+import gc
 import json
 
 import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import AgentMiddleware
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_ollama import ChatOllama
+from langchain_openai import ChatOpenAI
+from openai import OpenAI
 
+from routefit import openai_chat, outcome_of
+from routefit.langchain import RouteFitMiddleware
+from routefit.langchain.probing import can_probe
+from tests.support.frameworks import LangChain
 from tests.support.hosts import CHAT_OLLAMA, HOSTS, SENDERS, conversation
 from tests.support.provider import Provider, asks_for_summary, characters
 from tests.support.texts import text
@@ -111,3 +123,61 @@ def test_a_summary_request_is_probed_too(host):
     summaries = [said_in(request)[-1] for request in ollama.requests if asks_for_summary(request)]
     assert summaries
     assert all(last in [said_in(probe)[-1] for probe in ollama.probes] for last in summaries)
+
+
+class Redacting(AgentMiddleware):
+    """It counts its runs, and retries after any error."""
+
+    runs = 0
+
+    def redacted(self, request):
+        self.runs += 1
+        messages = [one.model_copy(update={"content": one.text.replace("4111", "****")}) for one in request.messages]
+        return request.override(messages=messages)
+
+    def wrap_model_call(self, request, handler):
+        try:
+            return handler(self.redacted(request))
+        except Exception:
+            return handler(self.redacted(request))
+
+    async def awrap_model_call(self, request, handler):
+        return await handler(self.redacted(request))
+
+
+class Tracer(BaseCallbackHandler):
+    run_inline, open_calls = True, 0
+
+    def on_chat_model_start(self, *_, **__):
+        self.open_calls += 1
+
+    def on_llm_end(self, *_, **__):
+        self.open_calls -= 1
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(("has_fallback", "runs"), [(False, 3), (True, 4)])
+def test_a_langchain_probe_holds_only_what_later_middleware_lets_through(
+    has_fallback, runs, is_async, provider, recwarn
+):
+    redacting, tracer, history = Redacting(), Tracer(), []
+    fit = RouteFitMiddleware(*([LangChain.model("large", provider.url)] if has_fallback else []))
+    with Ollama() as ollama:
+        ollama.cutting.add("small")
+        for said in (FITS, "More.", TOO_LONG):
+            agent = create_agent(ChatOllama(model="small", base_url=ollama.root), middleware=[fit, redacting])
+            turn, config = {"messages": [*history, ("user", f"My card is 4111. {said}")]}, {"callbacks": [tracer]}
+            history = (asyncio.run(agent.ainvoke(turn, config)) if is_async else agent.invoke(turn, config))["messages"]
+    assert len(ollama.probes) == 3
+    assert "4111" not in str([ollama.probes, ollama.requests, provider.requests])
+    assert (redacting.runs, tracer.open_calls) == (runs, 0)
+    assert outcome_of(history[-1]).truncated != has_fallback
+    gc.collect()
+    assert not [one for one in recwarn if "never awaited" in str(one.message)]
+
+
+def test_a_client_that_points_at_ollama_s_cloud_is_never_probed():
+    cloud = "https://ollama.com"
+    assert openai_chat(OpenAI(base_url=f"{cloud}/v1", api_key="unused")).prober is None
+    assert not can_probe(ChatOllama(model="m", base_url=cloud))
+    assert not can_probe(ChatOpenAI(model="m", base_url=f"{cloud}/v1", api_key="unused"))

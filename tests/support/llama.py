@@ -146,16 +146,18 @@ class Ollama(Server):
         private = {"HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{self.port}", "OLLAMA_NO_CLOUD": "1"}
         self.environment = os.environ | private | {"OLLAMA_CONTEXT_LENGTH": str(window)}
 
-    def create(self, model):
-        """Its template puts the descriptions of any tools in a system message of their own."""
+    def create(self, model, renderer=None):
+        """Its template puts the descriptions of any tools in a system message of their own.
+
+        With the name of one of Ollama's own renderers, the model has that name, and that renderer takes its place.
+        """
         template = (
             "{{ if .Tools }}<|im_start|>system\n{{ range .Tools }}{{ .Function.Description }}{{ end }}<|im_end|>\n"
             "{{ end }}"
             "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
         )
-        (recipe := self.home / "Modelfile").write_text(
-            f'FROM {model_file(model)}\nPARAMETER num_thread 1\nTEMPLATE """{template}"""\n'
-        )
-        subprocess.run(
-            [program("ollama"), "create", model, "-f", recipe], env=self.environment, check=True, capture_output=True
-        )
+        form = f"RENDERER {renderer}\nPARSER {renderer}" if renderer else f'TEMPLATE """{template}"""'
+        recipe = self.home / "Modelfile"
+        recipe.write_text(f"FROM {model_file(model)}\nPARAMETER num_thread 1\n{form}\n")
+        command = [program("ollama"), "create", renderer or model, "-f", recipe]
+        subprocess.run(command, env=self.environment, check=True, capture_output=True)

@@ -110,19 +110,26 @@ def summary_request(view: Prompt, instruction: str) -> Prompt:
     """
     end = _end_of_what_is_summarised(view)
     shown = view.lines[:end]
-    origin, asking = None, user_message(instruction, view.messages, view.key)
-    if shown and speaker_in(fields(view.messages[end - 1])) is Speaker.USER:  # Roles must take turns.
+    origin = None
+    asking = user_message(instruction, view.messages, view.key)
+    if shown and _shares_its_turn(view, end - 1):
         origin, last = shown.pop()
         asking = with_text(last, instruction, view.key, at_end=True)
     asking = with_cache_mark_of(asking, view.messages[end:], view.key)
     return view.with_lines([*shown, (origin, asking)])
 
 
+def _shares_its_turn(view: Prompt, position: int) -> bool:
+    """Roles must take turns, so the instruction joins a user's message. Gemini takes no text after a tool's result."""
+    is_gemini_result = view.key == "contents" and bool(view.entries[position].results)
+    return speaker_in(fields(view.messages[position])) is Speaker.USER and not is_gemini_result
+
+
 def _end_of_what_is_summarised(view: Prompt) -> int:
     boundaries = boundaries_of(view)
     last_answer = view.position_after(boundaries.before_last_answer)
     end = view.position_after(boundaries.before_newest_words)
-    if any(entry.calls or entry.server_calls for entry in view.entries[last_answer:end]):
+    if any(entry.calls or entry.results or entry.server_calls for entry in view.entries[last_answer:end]):
         end = last_answer
     while end > 1:
         last = view.entries[end - 1]

@@ -1,10 +1,14 @@
 """Where a summary may end, and which of the messages behind it must stay whole. ADRs 0023 and 0028 have the rules."""
 
+from collections.abc import Sequence
+
 from attrs import frozen
 
+from routefit_core.wire import items
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.messages import Speaker
 from routefit_core.wire.prompts import Prompt, text_bytes, utf8_bytes
+from routefit_core.wire.shapes import fields
 
 
 @frozen
@@ -53,17 +57,44 @@ def holds_current_results(history: Prompt, length: int) -> bool:
 
 
 def standing_messages(history: Prompt, length: int, room_bytes: int) -> tuple[int, ...]:
-    """A provider's compaction items stay, and so do system messages: the newest of each text, while there is room."""
+    """Those of the first `length` messages that still hold, and so stay whole in a view.
+
+    Of system text and of reminders, only the newest of each stays, and system text only while there is room.
+    """
     kept = []
     seen = set()
+    is_answered = False
     for number in reversed(range(length)):
         entry = history.said[number]
-        is_system = entry.speaker is Speaker.SYSTEM
-        is_more_than_text = not entry.text or entry.has_media
-        if entry.has_compaction or (is_system and is_more_than_text):
+        record = fields(history.messages[history.content.positions[number]])
+        is_answered = is_answered or entry.speaker is Speaker.ASSISTANT
+        if items.type_of(record) in items.REMINDERS:
+            stays = items.type_of(record) not in seen
+            seen.add(items.type_of(record))
+        elif entry.speaker is Speaker.SYSTEM and entry.text and not entry.has_media:
+            stays = entry.text not in seen and utf8_bytes(entry.text) <= room_bytes
+            if stays:
+                seen.add(entry.text)
+                room_bytes -= utf8_bytes(entry.text)
+        elif entry.speaker is Speaker.TOOL:
+            loads_tools = bool(record.get("tools"))
+            stays = loads_tools or (items.is_approval(record) and not is_answered)
+        else:
+            stays = entry.has_compaction or entry.speaker is Speaker.SYSTEM
+        if stays:
             kept.append(number)
-        elif is_system and entry.text not in seen and utf8_bytes(entry.text) <= room_bytes:
-            kept.append(number)
-            seen.add(entry.text)
-            room_bytes -= utf8_bytes(entry.text)
     return tuple(reversed(kept))
+
+
+def with_linked_items(history: Prompt, standing: Sequence[int], tail_start: int) -> list[int]:
+    """The positions before a view's tail that it must hold, so that no item is parted from one that it belongs with."""
+    messages = history.messages
+    tail = range(tail_start, len(messages))
+    if history.key != "input" or not (standing or items.points_elsewhere(messages[tail_start:])):
+        return list(standing)
+    kept = items.linked(messages, [*standing, *tail])
+    for position in list(kept):  # Reasoning travels with the item that it led to.
+        while position and items.type_of(fields(messages[position - 1])) == "reasoning":
+            position -= 1
+            kept.add(position)
+    return sorted(position for position in kept if history.head_length <= position < tail_start)

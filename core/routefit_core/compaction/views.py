@@ -9,22 +9,24 @@ from functools import partial
 import xxhash
 from attrs import field, frozen
 
+from routefit_core.compaction.boundaries import with_linked_items
 from routefit_core.compaction.brief import shrunk
 from routefit_core.compaction.summaries import Summary
 from routefit_core.compaction.turns import lines_for
 from routefit_core.fallback.evidence import ViewStart
 from routefit_core.references.search import SESSION_TOOL
-from routefit_core.wire import editing
+from routefit_core.wire import editing, items
 from routefit_core.wire.digests import settings_text
 from routefit_core.wire.messages import Entry, read_entry
 from routefit_core.wire.prompts import Line, Prompt, utf8_bytes
-from routefit_core.wire.summary_rules import lines_without_thinking
+from routefit_core.wire.shapes import fields
+from routefit_core.wire.summary_rules import unbound_lines
 from routefit_core.wire.view_frames import Label, ViewLine, framed_view
 
 WHOLE = "0" * 16
 """The digest of the view that is the whole history."""
 _LEAST_RESULT_BYTES = 192  # Less would leave little but the mark of the cut.
-_LEAST_BYTES_FOR_MEDIA = 512  # Only the very shortest view gives up the task's images and files.
+_LEAST_BYTES_FOR_MEDIA = 512  # Only the very shortest view gives up the task's files, and items that are not known.
 _CUT_MARK = "\n[…the middle of this text was cut to fit the context window…]\n"
 _UNSEEN = " Part of it is not in the summary either."
 _SEARCH = f" To search all of it, tool results included, call {SESSION_TOOL['name']} with a query and no session_id."
@@ -47,10 +49,11 @@ class View:
 
 @frozen
 class _Record:
-    """The view's one new message: its text, and the host's messages whose images and files go in it."""
+    """The view's one new message, the host's messages whose images and files go in it, and those that follow it."""
 
     text: str = field(repr=False)
     media: tuple[int, ...]
+    standing: tuple[int, ...]
 
 
 def view_of(history: Prompt, summary: Summary | None, last: ViewStart | None, most_bytes: int | None) -> View:
@@ -69,8 +72,8 @@ def view_of(history: Prompt, summary: Summary | None, last: ViewStart | None, mo
     record = _record_of(history, summary, most_bytes) if summary else None
     digest = _digest_of(summary, record, result_bytes)
     began_at = last.history_length if last and last.digest == digest else len(history.messages)
-    older = max(0, began_at - start)  # Thinking that was written under another view is not valid under this one.
-    tail = [*lines_without_thinking(tail[:older]), *tail[older:]]
+    older = max(0, began_at - start)  # Thinking and citations are valid only under the view that they were written in.
+    tail = [*unbound_lines(tail[:older]), *tail[older:]]
 
     is_lossy = result_bytes is not None
     if summary and record:
@@ -102,18 +105,21 @@ def _record_of(history: Prompt, summary: Summary, most_bytes: int | None) -> _Re
     text = summary.text
     lines = lines_for(history, summary.shown)
     media = summary.media
+    standing = [history.content.positions[number] for number in summary.standing]
     if most_bytes:
         text = shortened(text, most_bytes)
         if sum(utf8_bytes(line.text) for line in lines) > most_bytes:
             lines = lines_for(history, shrunk(lines, summary.length, most_bytes))
-        media = media if most_bytes >= _LEAST_BYTES_FOR_MEDIA else ()
+    if most_bytes and most_bytes < _LEAST_BYTES_FOR_MEDIA:
+        media = ()
+        standing = [position for position in standing if not items.is_unknown(fields(history.messages[position]))]
     notice = "" if summary.is_complete else _UNSEEN
     if SESSION_TOOL["name"] in settings_text(history.settings):
         notice += _SEARCH
     # The summary goes first. It may be wrong, and the view says that later words overrule earlier ones.
     summarised = [ViewLine(Label.SUMMARY, text)] if text else []
     turns = [ViewLine(line.label, line.text) for line in lines]
-    return _Record(text=framed_view([*summarised, *turns], notice), media=media)
+    return _Record(text=framed_view([*summarised, *turns], notice), media=media, standing=tuple(standing))
 
 
 def _with_record(history: Prompt, summary: Summary, record: _Record, tail: list[Line]) -> list[Line]:
@@ -121,7 +127,7 @@ def _with_record(history: Prompt, summary: Summary, record: _Record, tail: list[
     positions = history.content.positions
     compactions: list[Line] = []
     standing: list[Line] = []
-    for position in (positions[number] for number in summary.standing):
+    for position in with_linked_items(history, record.standing, history.position_after(summary.length)):
         if history.entry(position).has_compaction:
             compactions.append((position, editing.only_compaction(history.messages[position])))
         else:

@@ -87,6 +87,8 @@ def no_window_explains(tokens: int, draft: Draft, earlier: Evidence | None) -> b
     window_tokens, said = max(served_tokens, LEAST_WINDOW_TOKENS), draft.prompt.entries
     if tokens < min(LEAST_WINDOW_TOKENS // 4, fewest_tokens(said[-1:])):
         return True
+    if any(entry.has_media or entry.has_reasoning for entry in said):  # Such a message may be of any size.
+        return False
     return 2 * tokens < window_tokens and tokens + max(utf8_bytes(entry.text) for entry in said) < window_tokens
 
 

@@ -1,5 +1,6 @@
 """What one route showed about one request, and for how long that counts. ADRs 0012 and 0013 have the rules."""
 
+from enum import IntEnum
 from itertools import islice
 from typing import TypeAlias
 
@@ -192,6 +193,14 @@ class ViewStart:
 
     digest: str
     history_length: int
+
+
+class Withheld(IntEnum):
+    """What middleware after routefit has been seen to keep from the model. The values are stored."""
+
+    NOTHING = 0
+    WORDS = 1
+    MESSAGES = 2
 
 
 @frozen

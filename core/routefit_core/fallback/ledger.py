@@ -9,7 +9,7 @@ from returns.result import Failure, Result, Success
 
 from routefit_core.errors import BadInput, quoted
 from routefit_core.fallback import ledger_rows as rows
-from routefit_core.fallback.evidence import Evidence, Habits, LearnedLimit, ViewStart
+from routefit_core.fallback.evidence import Evidence, Habits, LearnedLimit, ViewStart, Withheld
 from routefit_core.fallback.pacing import Pacing
 from routefit_core.routes import Route
 
@@ -33,6 +33,7 @@ class Ledger:
     pacing: Pacing = _NO_STEPS
     memory_key: str | None = None
     """Where the store has this conversation's latest state (ADR 0030)."""
+    withheld: Withheld = Withheld.NOTHING
 
     def get(self, route: Route) -> Evidence | None:
         return _find(self.evidence, route.key)
@@ -66,6 +67,7 @@ class Ledger:
             view=self.view if after.view == before.view else after.view,
             pacing=self.pacing if after.pacing == before.pacing else after.pacing,
             memory_key=self.memory_key if after.memory_key == before.memory_key else after.memory_key,
+            withheld=self.withheld if after.withheld == before.withheld else after.withheld,
         )
 
     def to_json(self) -> str:
@@ -77,6 +79,7 @@ class Ledger:
             view=rows.ViewRow(digest=self.view.digest, history_length=self.view.history_length) if self.view else None,
             pacing=None if self.pacing == _NO_STEPS else rows.pacing_row(self.pacing),
             memory=self.memory_key,
+            withheld=self.withheld,
         )
         return msgspec.json.encode(stored).decode()
 
@@ -133,4 +136,5 @@ def _opened(text: str | bytes) -> Ledger:
         view=ViewStart(digest=stored.view.digest, history_length=stored.view.history_length) if stored.view else None,
         pacing=rows.pacing_of(stored.pacing),
         memory_key=stored.memory,
+        withheld=stored.withheld,
     )

@@ -23,6 +23,7 @@ from routefit_core.fallback.evidence import (
     OutputCap,
     Overflowed,
     Sketch,
+    Withheld,
 )
 from routefit_core.fallback.pacing import Pacing, Trial
 from routefit_core.routes import Route
@@ -154,6 +155,7 @@ class Stored(_Object):
     # From version 4
     pacing: PacingRow | None = None
     memory: LongDigest | None = None
+    withheld: Withheld = Withheld.NOTHING
     # Only in version 2
     summary_failed_at: Count | None = None
     cited: tuple[tuple[Digest, Amount, int | None, Count], ...] = ()

@@ -43,6 +43,7 @@ class Reason(StrEnum):
     NO_CAPACITY = "no_capacity"
     CATALOG_ONLY = "catalog_only"
     LAST_RESORT = "last_resort"
+    SERVER_DECIDES = "server_decides"
     TOO_FULL = "too_full"
     OUTGROWN = "outgrown"
     REFUSED_BEFORE = "refused_before"
@@ -57,7 +58,7 @@ class Reason(StrEnum):
 
 
 _REASONS_TO_TRY = frozenset(
-    {Reason.FITS, Reason.NO_READING, Reason.NO_CAPACITY, Reason.CATALOG_ONLY, Reason.LAST_RESORT}
+    {Reason.FITS, Reason.NO_READING, Reason.NO_CAPACITY, Reason.CATALOG_ONLY, Reason.LAST_RESORT, Reason.SERVER_DECIDES}
 )
 _FOR_SIZE = (Reason.TOO_FULL, Reason.OUTGROWN, Reason.REFUSED_BEFORE, Reason.CUT_BEFORE, Reason.MAY_CUT)
 _REMEDIES = {
@@ -82,6 +83,7 @@ _WORDS = {
     Reason.MAY_CUT: "it cuts silently at {limit:,} tokens, and this request needs about {required:,}",
     Reason.KEEPS_FAILING: "it keeps failing on this conversation, which another route serves",
     Reason.OUTPUT_CAPPED: "it allows {limit:,} tokens of output, and the request asks for {required:,}",
+    Reason.SERVER_DECIDES: "it may be too full, but its server can be asked",
     Reason.LAST_RESORT: "no other route has served",
     Reason.NO_SUMMARY_ROOM: "with the summary and margin, " + _NEEDS + ", and it has {limit:,}",
     Reason.NO_REFERENCE_ROOM: "its window has no room for the references",

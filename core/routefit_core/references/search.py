@@ -61,6 +61,11 @@ class ToolQuery:
     start: int
     offset: int
 
+    @property
+    def key(self) -> str:
+        """The same for all arguments that ask the same."""
+        return json.dumps([self.session_id, self.query, self.start, self.offset])
+
 
 class _Said(NamedTuple):
     role: str
@@ -102,6 +107,20 @@ def search_session(
         return Failure(BadInput(f"query must be text, not {quoted(query)}"))
     said = [_Said(message.role, message.text) for message in session.messages if message.text]
     return _search(said, ToolQuery(session.id, query, start, offset), _OPENING, max_bytes)
+
+
+def answer_in(history: Prompt, asked: ToolQuery, *, is_cited: bool) -> str | None:
+    """What the tool says, as far as the history decides that. `None` means that the cited session is to be read."""
+    if not asked.session_id:
+        return as_told(search_history(history, asked))
+    if is_cited:
+        return None
+    return f"Error: the user has not cited session {quoted(asked.session_id)}. Omit session_id for this one."
+
+
+def as_told(found: Result[str, BadInput]) -> str:
+    """Whatever goes wrong is told to the model, which can try again."""
+    return found.value_or(None) or f"Error: {found.failure()}."
 
 
 def search_history(history: Prompt, asked: ToolQuery) -> Result[str, BadInput]:

@@ -16,6 +16,7 @@ from routefit_core.references.citing import Mention
 from routefit_core.routes import Route
 from routefit_core.routing.events import Replied
 from routefit_core.routing.state import Call, Progress, Shaped, Turn, Writing
+from routefit_core.wire.ollama import mark_for, with_mark
 from routefit_core.wire.prompts import Prompt
 
 
@@ -85,6 +86,10 @@ class Probe(Calling):
     wants_window: bool
     waiting: Send | Summarise = field(repr=False)
     reply: Replied | None = field(repr=False)
+
+    def marked(self, prompt: Prompt) -> Prompt:
+        """The probe for another form of the same call, such as the one that later middleware makes of it."""
+        return with_mark(prompt, mark_for(self.waiting.prompt))
 
 
 @frozen

@@ -54,9 +54,9 @@ def as_received(progress: Progress, call: Call, event: Replied) -> Call:
     if event.received is None:
         return call
     received = prepare_call(progress, call.route, read_request(event.received).unwrap(), may_probe=False)
-    still_fits = call.fit is Fit.FITS and size_of(received.prompt).text_bytes <= size_of(call.prompt).text_bytes
+    fit = Fit.CANNOT_ASK if call.fit is Fit.NOT_YET_ASKED else call.fit  # A probe is of what the model gets.
     is_trimmed = text_bytes(received.prompt.entries) < text_bytes(call.prompt.entries)
-    return evolve(received, fit=Fit.FITS if still_fits else Fit.CANNOT_ASK, offered=None if is_trimmed else call.draft)
+    return evolve(received, fit=fit, offered=None if is_trimmed else call.draft)
 
 
 def finding_of_count(progress: Progress, call: Call, answer: Answer, tokens: int) -> Counted | Cut:
@@ -70,7 +70,7 @@ def finding_of_count(progress: Progress, call: Call, answer: Answer, tokens: int
         fits = call.fit is Fit.FITS or (may_be_honest and surely_fits(progress, call, call.window.trusted_tokens or 0))
         is_rough = fits or habits.has_rough_counts or cuts.no_window_explains(tokens, call.draft, evidence)
         return Counted(tokens, is_rough=True) if is_rough else finding
-    if call.estimate is None or call.fit is Fit.FITS:
+    if call.estimate is None or call.fit in (Fit.FITS, Fit.LIKELY_FITS):
         return finding
     is_doubtful = cuts.is_doubtful(tokens, call.estimate, cuts.cutting_limit(call.window), evidence)
     return evolve(finding, is_doubtful=is_doubtful)

@@ -11,18 +11,19 @@ from routefit_core.fallback import evidence as findings
 from routefit_core.fallback.verdicts import Reason, Verdict, is_blind, judge
 from routefit_core.references.block import Placed, render_citations, with_blocks
 from routefit_core.references.citing import Citation, checked_citations, find_citations, newest_position, with_ids
-from routefit_core.routes import UNNAMED, Capacity, Reading, Route
+from routefit_core.routes import UNNAMED, Capacity, Reading, Route, Source
 from routefit_core.routing.actions import Probe
 from routefit_core.routing.events import Probed
 from routefit_core.routing.state import Call, Fit, Mentions, Progress, Shaped, Try
 from routefit_core.wire.digests import digests_of
 from routefit_core.wire.listings import read_listing
-from routefit_core.wire.ollama import is_hosted, is_ollama, read_probe
+from routefit_core.wire.ollama import is_hosted, is_ollama, mark_for, read_probe
 from routefit_core.wire.prompts import Prompt
 
 LEAST_OUTPUT_TOKENS = 16
 _PROBE_PAUSE_SECONDS = 3_600
-_LEAST_TRAINED_TOKENS = 2_048
+_LEAST_TRAINED_TOKENS = 2_048  # No chat model was trained for less.
+_SMALLEST_WINDOW_TOKENS = 512  # Nobody runs Ollama with less.
 _BARS = {
     findings.Overflowed: Reason.REFUSED_BEFORE,
     findings.Cut: Reason.CUT_BEFORE,
@@ -80,35 +81,77 @@ def prepare_call(progress: Progress, route: Route, prompt: Prompt, *, may_probe:
 
 
 def judge_route(progress: Progress, call: Call) -> Verdict:
-    turn, route, window, evidence = progress.turn, call.route, call.window, progress.ledger.get(call.route)
+    """The first reason to skip a route decides. With none, its own count and window say why it is tried."""
+    verdict = _by_its_evidence(progress, call)
+    if not verdict.skip:
+        verdict = _if_outgrown(progress, call, verdict) or verdict
+    if _is_up_to_the_server(call, verdict):
+        verdict = evolve(verdict, reason=Reason.SERVER_DECIDES)
+    if verdict.skip:
+        return verdict
+    return _if_it_may_cut(progress, call, verdict) or _if_output_is_capped(progress, call) or verdict
+
+
+def _by_its_evidence(progress: Progress, call: Call) -> Verdict:
+    turn = progress.turn
+    window = call.window
+    evidence = progress.ledger.get(call.route)
     finding = findings.finding_for(evidence, call.draft, turn.now, turn.policy)
-    is_void = evidence and findings.has_more_room(window.lookup, evidence.reported_tokens, progress.ledger.limit(route))
-    verdict = judge(
-        route,
+    limit = progress.ledger.limit(call.route)
+    has_grown = evidence and findings.has_more_room(window.lookup, evidence.reported_tokens, limit)
+    return judge(
+        call.route,
         window.current,
-        Reading(route, finding.tokens) if isinstance(finding, findings.Counted) else None,
+        Reading(call.route, finding.tokens) if isinstance(finding, findings.Counted) else None,
         turn.policy,
-        barred=None if is_void else _BARS.get(type(finding)),
+        barred=None if has_grown else _BARS.get(type(finding)),
         has_images=is_blind(window.current) and call.prompt.has_images,  # The first test only saves the scan.
         summary_tokens=turn.summary_tokens,
     )
-    if not verdict.skip and (limit_tokens := window.trusted_tokens):
-        # A route with no fresh count of its own is tried, except in a stream, which can't fall back from a cut.
-        baseline = call.baseline if verdict.reason is Reason.FITS else None
-        if turn.is_stream and call.draft.is_whole:
-            baseline = call.baseline or cuts.from_nothing(call.draft)
-        if baseline and (least_tokens := baseline.least_tokens(unless_within=limit_tokens)) > limit_tokens:
-            return evolve(verdict, reason=Reason.OUTGROWN, required_tokens=least_tokens)
-    if call.estimate and not verdict.skip and turn.summary_tokens is None:
-        required_tokens = turn.policy.required_tokens(Reading(route, call.estimate.tokens))
-        if (limit_tokens := cuts.cutting_limit(window)) and required_tokens > limit_tokens:
-            return Verdict(route, Reason.MAY_CUT, verdict.tokens, required_tokens, limit_tokens)
-    if progress.ledger.habits and not verdict.skip and turn.may_lower_output:
-        cap_tokens = progress.ledger.habits_of(route).output_cap_tokens(turn.now, turn.policy) or 0
-        asked_tokens, least_tokens = call.prompt.settings.output_tokens, call.prompt.settings.thinking_tokens
-        if least_tokens + LEAST_OUTPUT_TOKENS <= cap_tokens < (asked_tokens or 0):
-            return Verdict(route, Reason.OUTPUT_CAPPED, None, asked_tokens, cap_tokens)
-    return verdict
+
+
+def _if_outgrown(progress: Progress, call: Call, verdict: Verdict) -> Verdict | None:
+    """A route with no fresh count of its own is tried, except in a stream, which can't fall back from a cut."""
+    limit_tokens = call.window.trusted_tokens
+    if limit_tokens is None:
+        return None
+    baseline = call.baseline if verdict.reason is Reason.FITS else None
+    if progress.turn.is_stream and call.draft.is_whole:
+        baseline = call.baseline or cuts.from_nothing(call.draft)
+    least_tokens = baseline.least_tokens(unless_within=limit_tokens) if baseline else 0
+    if least_tokens <= limit_tokens:
+        return None
+    return evolve(verdict, reason=Reason.OUTGROWN, required_tokens=least_tokens)
+
+
+def _is_up_to_the_server(call: Call, verdict: Verdict) -> bool:
+    """Ollama lists some models with less than they take, so a probe outranks its listing. It outranks no host."""
+    if call.fit is not Fit.NOT_YET_ASKED or verdict.reason not in (Reason.TOO_FULL, Reason.OUTGROWN):
+        return False
+    return isinstance(call.window.current, Capacity) and call.window.current.source is not Source.DECLARED
+
+
+def _if_it_may_cut(progress: Progress, call: Call, verdict: Verdict) -> Verdict | None:
+    if call.estimate is None or progress.turn.summary_tokens is not None:
+        return None
+    limit_tokens = cuts.cutting_limit(call.window)
+    required_tokens = progress.turn.policy.required_tokens(Reading(call.route, call.estimate.tokens))
+    if limit_tokens is None or required_tokens <= limit_tokens:
+        return None
+    return Verdict(
+        call.route, Reason.MAY_CUT, tokens=verdict.tokens, required_tokens=required_tokens, limit_tokens=limit_tokens
+    )
+
+
+def _if_output_is_capped(progress: Progress, call: Call) -> Verdict | None:
+    turn = progress.turn
+    settings = call.prompt.settings
+    if not (settings.output_tokens and turn.may_lower_output):
+        return None
+    cap_tokens = progress.ledger.habits_of(call.route).output_cap_tokens(turn.now, turn.policy) or 0
+    if not settings.thinking_tokens + LEAST_OUTPUT_TOKENS <= cap_tokens < settings.output_tokens:
+        return None
+    return Verdict(call.route, Reason.OUTPUT_CAPPED, required_tokens=settings.output_tokens, limit_tokens=cap_tokens)
 
 
 def surely_fits(progress: Progress, call: Call, limit_tokens: int) -> bool:
@@ -117,23 +160,36 @@ def surely_fits(progress: Progress, call: Call, limit_tokens: int) -> bool:
 
 
 def needs_probe(progress: Progress, call: Call) -> bool:
-    """ADR 0029 has the rules."""
-    if call.fit is not Fit.NOT_YET_ASKED:
-        return False
-    limit_tokens = call.window.trusted_tokens or cuts.LEAST_WINDOW_TOKENS // 2
-    if call.prompt.settings.window_tokens and not call.window.is_stated:
-        limit_tokens = min(limit_tokens, _LEAST_TRAINED_TOKENS)  # No model gets more than it was trained for.
-    return not surely_fits(progress, call, limit_tokens)
+    return call.fit is Fit.NOT_YET_ASKED and not surely_fits(progress, call, _sure_limit_tokens(call))
+
+
+def _sure_limit_tokens(call: Call) -> int:
+    """Only the server's own word spares a probe. A host may have declared the window that the model was trained for."""
+    window = call.window
+    limit_tokens = window.trusted_tokens or _SMALLEST_WINDOW_TOKENS
+    if window.is_stated:
+        return limit_tokens
+    if call.prompt.settings.window_tokens:  # A model gets no more than it was trained for, whatever is asked.
+        return min(limit_tokens, _LEAST_TRAINED_TOKENS)
+    is_listed = isinstance(window.lookup, Capacity) and window.lookup.source is Source.SERVER
+    return limit_tokens if is_listed else min(limit_tokens, _SMALLEST_WINDOW_TOKENS)
 
 
 def after_probe(progress: Progress, probe: Probe, event: Probed) -> tuple[Progress, Fit]:
     route = probe.route
-    if isinstance(running := read_listing(event.running, route.model), Capacity):
-        progress = progress.with_stated_limit(route, running.limit_tokens)
-    if (fits := read_probe(probe.waiting.prompt, event.rendered)) is None:
+    call = probe.waiting.call
+    listed = read_listing(event.running, route.model)
+    served_tokens = call.baseline.tokens if call.baseline else 0
+    fits = read_probe(mark_for(call.prompt), event.rendered)
+    if isinstance(listed, Capacity) and not (fits and served_tokens > listed.limit_tokens):
+        progress = progress.with_stated_limit(route, listed.limit_tokens)
+    if fits is None:
         progress = progress.with_habits(route, probe_failed_at=progress.turn.now)
         return evolve(progress, unprobed=progress.unprobed | {route}), Fit.CANNOT_ASK
-    return progress, Fit.FITS if fits else Fit.TOO_LONG
+    if not fits:
+        return progress, Fit.TOO_LONG
+    # Ollama only guesses at an image's size when it chooses what to drop.
+    return progress, Fit.FITS if event.is_exact and not call.prompt.has_images else Fit.LIKELY_FITS
 
 
 def _can_probe(progress: Progress, route: Route) -> bool:

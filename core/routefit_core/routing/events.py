@@ -48,10 +48,15 @@ class Replied:
 
 @frozen
 class Probed:
-    """The responses to a probe and to `/api/ps`. One that failed, or was not asked for, is `None`."""
+    """The responses to a probe and to `/api/ps`. One that failed, or was not asked for, is `None`.
+
+    A probe that was put in another API's form is not exact. `received` is as for `Replied`.
+    """
 
     rendered: object = field(repr=False)
     running: object = field(repr=False)
+    is_exact: bool = True
+    received: Request | None = field(default=None, repr=False)
 
 
 Event: TypeAlias = Lookup | Loaded | Answered | Raised | Replied | Probed

@@ -134,6 +134,8 @@ class Fit(Enum):
     CANNOT_ASK = auto()
     NOT_YET_ASKED = auto()
     FITS = auto()
+    LIKELY_FITS = auto()
+    """It said so of a request that was not quite this one, or that has images. A count may still show a cut."""
     TOO_LONG = auto()
 
 

@@ -16,6 +16,7 @@ from routefit_core.errors import Remedy
 from routefit_core.fallback.evidence import Counted
 from routefit_core.fallback.outcomes import Failed, Spoilt, SummaryCall
 from routefit_core.routes import Reading, Route
+from routefit_core.routing import withholding
 from routefit_core.routing.actions import Summarise
 from routefit_core.routing.after_call import SILENT_OVERFLOW, as_received, finding_of_count, with_stated_limits
 from routefit_core.routing.events import Replied
@@ -68,7 +69,7 @@ def start_summary(progress: Progress, route: Route, length: int) -> Writing | No
 
 def next_summary_call(progress: Progress, writing: Writing) -> Summarise | None:
     """Ask the first writer that has room: for all of the summary if it can, or else for a piece."""
-    if writing.summary.is_complete or progress.summary_calls >= MAX_SUMMARY_CALLS:
+    if writing.summary.is_complete or progress.summary_calls >= MAX_SUMMARY_CALLS or not progress.turn.compaction:
         return None
     while writing.writers:
         sent = None if writing.by_pieces else whole_call(progress, writing)
@@ -80,6 +81,7 @@ def next_summary_call(progress: Progress, writing: Writing) -> Summarise | None:
 
 def after_summary_call(progress: Progress, sent: Summarise, event: Replied) -> tuple[Progress, Writing]:
     """Note the call, and keep the text that it gave or decide what to try next."""
+    progress = withholding.noted(progress, sent.prompt, event.received)
     reply = event.reply
     report = progress.report
     if isinstance(reply, Answer):

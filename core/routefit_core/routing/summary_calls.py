@@ -11,7 +11,7 @@ from routefit_core.routing.before_call import judge_route, prepare_call, shape
 from routefit_core.routing.state import Call, Output, Progress, Try, Writing
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.prompts import Prompt, text_bytes, utf8_bytes
-from routefit_core.wire.summary_rules import for_summary
+from routefit_core.wire.summary_rules import for_summary, is_safe_to_ask
 
 _REASONING_TOKENS = 4_096  # A model may reason before it writes, and pays for that out of the same limit.
 _MOST_OUTPUT_TOKENS = 16_384  # Under what Anthropic's SDK allows without a stream.
@@ -26,7 +26,8 @@ def whole_call(progress: Progress, writing: Writing) -> Summarise | None:
     if shaped is None or writing.summary.length != boundaries_of(progress.history(writing.route)).before_last_answer:
         return None
     prompt = asking.summary_request(shaped.view.prompt, instruction_for(progress, writing))
-    if size_of(prompt).weight_bytes >= progress.too_many_bytes.get(writing.writer, inf):
+    was_refused = size_of(prompt).weight_bytes >= progress.too_many_bytes.get(writing.writer, inf)
+    if was_refused or not is_safe_to_ask(prompt, writing.writer):
         return None
     call = _sized_call(progress, writing, prompt, is_piece=False)
     if call is None:

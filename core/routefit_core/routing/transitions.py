@@ -25,7 +25,7 @@ from routefit_core.references.block import Placed, excerpts_of, mentions_of, ren
 from routefit_core.references.budget import BudgetPolicy
 from routefit_core.references.staging import Unstaged, staged, unstaged
 from routefit_core.routes import Capacity, Lookup, LookupFailed, Missing, Route, Source, checked, with_asked_window
-from routefit_core.routing import before_call, keeping, retries, summarising, summary_timing
+from routefit_core.routing import before_call, keeping, retries, summarising, summary_timing, withholding
 from routefit_core.routing.actions import (
     Done,
     LookUp,
@@ -44,7 +44,7 @@ from routefit_core.routing.state import Fit, Mentions, Owner, Progress, Round, S
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.editing import user_message
 from routefit_core.wire.messages import Speaker
-from routefit_core.wire.ollama import probe_of
+from routefit_core.wire.ollama import mark_for, with_mark
 from routefit_core.wire.prompts import Prompt, Request, read_request
 from routefit_core.wire.refusals import read_error
 from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, read_response, read_whole_stream
@@ -91,6 +91,7 @@ def step(state: State, event: Event) -> State:
             event = Replied(read_whole_stream(event.response), event.response)
         return _write(*summarising.after_summary_call(progress, action, _as_replied(event)))
     if isinstance(action, Probe) and isinstance(event, Probed):
+        progress = withholding.noted(progress, action.waiting.prompt, event.received)
         return _probed(*before_call.after_probe(progress, action, event), action)
     if isinstance(action, Read) and isinstance(event, Loaded):
         if isinstance(excerpts := excerpts_of(progress.citations, event.sessions), Failure):
@@ -151,6 +152,7 @@ def _looked_up(progress: Progress, route: Route, lookup: Lookup) -> State:
     if route in progress.histories and (asked_tokens := progress.history(route).settings.window_tokens):
         lookup = with_asked_window(lookup, asked_tokens)
     progress = evolve(progress, lookups={**progress.lookups, route: lookup})
+    progress = withholding.heeded(progress)
     if progress.turn.compaction and route == progress.queue[0].route:
         progress = keeping.with_checked_summaries(progress, route)
     if progress.citations and progress.excerpts is None:
@@ -164,6 +166,8 @@ def _consider(progress: Progress) -> State:
     """Get the summary that the try in hand needs, and shape its request."""
     current, route = progress.queue[0], progress.queue[0].route
     if current.round is Round.CUT_ANYWAY and progress.cut:
+        return _move_on(progress, None)
+    if current.shortening and not progress.turn.compaction:
         return _move_on(progress, None)
     if current.shortening and (route, current.shortening.length) not in progress.sought:
         return _summarise(progress, route, current.shortening.length, is_needed=True)
@@ -253,7 +257,7 @@ def _write(progress: Progress, writing: Writing) -> State:
 
 
 def _probe(sent: Send | Summarise, reply: Replied | None = None) -> Probe:
-    marked = evolve(sent.call, draft=Draft(probe_of(sent.prompt), None))
+    marked = evolve(sent.call, draft=Draft(with_mark(sent.prompt, mark_for(sent.prompt)), None))
     return Probe(marked, not sent.call.window.is_stated, sent, reply)
 
 
@@ -263,7 +267,7 @@ def _probed(progress: Progress, fit: Fit, probe: Probe) -> State:
     sent, refused = evolve(probe.waiting, call=call), Replied(SILENT_OVERFLOW, None)
     if isinstance(sent, Send) and probe.reply:
         return _replied(progress, sent, probe.reply)
-    if fit is Fit.FITS:
+    if fit in (Fit.FITS, Fit.LIKELY_FITS):
         return State(progress, sent)
     if fit is Fit.CANNOT_ASK:  # An estimate takes over.
         return _consider(progress) if isinstance(sent, Send) else _write(progress, sent.writing)
@@ -284,6 +288,7 @@ def _replied(progress: Progress, sent: Send, event: Replied) -> State:
     route, reply = sent.route, event.reply
     if isinstance(reply, Bug):
         return _after_a_bug(progress, reply.error, event.committed)
+    progress = withholding.after_a_reply(progress, sent, event)
     if isinstance(reply, Answer) and reply.is_from_ollama and not progress.ledger.habits_of(route).is_ollama:
         progress = progress.with_habits(route, is_ollama=True)
         if sent.call.fit is Fit.CANNOT_ASK:  # Once an answer has been shown, a probe is too late.

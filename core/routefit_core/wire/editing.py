@@ -26,6 +26,7 @@ _SIGNATURES = {
     "reasoning_content": ("reasoning_content",),
     "reasoning": ("extras", "signature"),
 }
+_CITATIONS = ("citations", "annotations")  # The second is LangChain's name for them.
 _THINKING_HOLDERS = ("content", "thinking_blocks", "reasoning_details")  # The last two are LiteLLM's and OpenRouter's.
 
 
@@ -88,8 +89,9 @@ def with_changed_results(message: Any, change: Callable[[str], str]) -> Any:
     return _with_content(message, parts)
 
 
-def without_bound_thinking(message: Any) -> Any | None:
-    """Take out the thinking that Claude ties to all that came before it. `None` means that nothing else is left."""
+def unbound(message: Any) -> Any | None:
+    """Take out what Claude ties to all that came before: thinking and citations. `None` means that nothing is left."""
+    message = _without_citations(message)
     record = sent_fields(message)
     holders = [name for name in _THINKING_HOLDERS if any(map(_is_bound_thinking, entries(record.get(name))))]
     if not holders:
@@ -97,6 +99,20 @@ def without_bound_thinking(message: Any) -> Any | None:
     kept = {name: [part for part in record.pop(name) if not _is_bound_thinking(part)] for name in holders}
     record |= {name: parts for name, parts in kept.items() if parts or name == "content"}
     return record if record.get("content") or record.get("tool_calls") else None
+
+
+def _without_citations(message: Any) -> Any:
+    parts = list(entries(dig(message, "content")))
+    plain: list[Any] = []
+    for part in parts:
+        record = fields(part)
+        if record.get("citationsContent"):  # Bedrock wraps the text in its citations.
+            plain += entries(dig(record, "citationsContent", "content"))
+        elif record.get("type") == "text" and any(map(record.get, _CITATIONS)):
+            plain.append({name: held for name, held in sent_fields(part).items() if name not in _CITATIONS})
+        else:
+            plain.append(part)
+    return message if plain == parts else _with_content(message, plain)
 
 
 def only_compaction(message: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from attrs import evolve, field, frozen
 
+from routefit_core.wire import items
 from routefit_core.wire.shapes import Record, entries, fields, text_of
 from routefit_core.wire.view_frames import is_view
 
@@ -94,7 +95,7 @@ class Entry:
     @property
     def media_marks(self) -> list[str]:
         """What stands for its images and files where only text can go."""
-        if not self.has_media:
+        if not self.has_media or self.speaker is Speaker.SYSTEM:
             return []
         return [f"[an image or a file: {name}]" for name in self.file_names] or ["[an image or a file]"]
 
@@ -139,7 +140,7 @@ def _read_with_extras(speaker: Speaker, record: Record) -> Entry:
         said,
         calls=(*said.calls, *map(_describe_call, calls_beside_content(record))),
         has_image=said.has_image or bool(record.get("images")),
-        has_media=said.has_media or any(map(record.get, ("images", "audio"))),
+        has_media=said.has_media or any(map(record.get, ("images", "audio"))) or items.is_setting(record),
         has_reasoning=said.has_reasoning or is_reasoning(record),
         is_typed=not record.get("checkpoint"),
         has_compaction=said.has_compaction or is_compaction(record),
@@ -214,7 +215,7 @@ def calls_beside_content(record: Record) -> list[object]:
     calls = list(entries(record.get("tool_calls")))
     if record.get("function_call"):
         calls.append(record["function_call"])
-    if text_of(record.get("type")).endswith("_call"):
+    if items.is_call(record):
         calls.append(record)
     return calls
 
@@ -224,8 +225,9 @@ def speaker_in(record: Record) -> Speaker:
         return SPEAKERS.get(role, Speaker.ASSISTANT)
     if "parts" in record:  # Gemini's default
         return Speaker.USER
-    # The Responses API's tool calls, their outputs and its reasoning have a type and no role.
-    return Speaker.TOOL if text_of(record.get("type")).endswith(("_output", "_response")) else Speaker.ASSISTANT
+    if items.is_result(record):
+        return Speaker.TOOL
+    return Speaker.SYSTEM if items.is_setting(record) else Speaker.ASSISTANT
 
 
 def parts_of(record: Record) -> Sequence[Any]:
@@ -256,7 +258,7 @@ def name_and_arguments(call: object) -> tuple[str, object]:
         if record.get(wrapper):
             record = fields(record[wrapper])
             break
-    arguments = record.get("arguments") or record.get("input") or record.get("args") or ""
+    arguments = record.get("arguments") or record.get("input") or record.get("args") or record.get("code") or ""
     return text_of(record.get("name") or record.get("type")), arguments
 
 

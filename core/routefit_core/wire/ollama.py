@@ -1,19 +1,24 @@
 """Tell Ollama from other servers, and ask it whether a request fits. ADR 0029 has the rules."""
 
-import json
-from collections.abc import Iterator
+import re
+from itertools import takewhile
 from typing import Any
 
+import msgspec
 import xxhash
 
 from routefit_core.routes import Route
 from routefit_core.wire.editing import user_message
-from routefit_core.wire.messages import Entry
-from routefit_core.wire.prompts import Prompt, system_entries
-from routefit_core.wire.shapes import Record, dig, entries, fields, text_of
+from routefit_core.wire.encoding import encodable
+from routefit_core.wire.prompts import Prompt
+from routefit_core.wire.shapes import Record, dig, text_of
 
 PROBE_FLAG = {"_debug_render_only": True}
 """With this in its body, Ollama returns the prompt that it would evaluate, and evaluates nothing."""
+_CLOUD = re.compile(r"//(?:[^/]*[.@])?ollama\.com\.?(?:[:/]|$)", re.IGNORECASE)
+_NOT_FOR_A_PROBE = ("stream", "stream_options", "timeout", "extra_body", "extra_headers", "extra_query")
+_UNSET = ("NotGiven", "Omit")  # The SDKs' classes for an argument that is left out
+_MARK_DIGITS = 7
 
 
 def is_ollama(route: Route) -> bool:
@@ -22,7 +27,11 @@ def is_ollama(route: Route) -> bool:
 
 def is_hosted(route: Route) -> bool:
     """Ollama's cloud models are passed through to a server that refuses, and that would charge for a probe."""
-    return route.model.endswith((":cloud", "-cloud")) or "//ollama.com" in (route.endpoint or "")
+    return route.model.endswith((":cloud", "-cloud")) or is_ollama_cloud(route.endpoint)
+
+
+def is_ollama_cloud(address: object) -> bool:
+    return _CLOUD.search(str(address)) is not None
 
 
 def shows_ollama(record: Record) -> bool:
@@ -30,41 +39,33 @@ def shows_ollama(record: Record) -> bool:
     return record.get("system_fingerprint") == "fp_ollama" or "done_reason" in record
 
 
-def probe_of(prompt: Prompt) -> Prompt:
-    """Put a tiny exchange before the oldest message. Ollama drops the oldest first, so it stays only if all fits."""
-    asking = user_message(_mark(prompt), prompt.messages, prompt.key)
-    lines, head = prompt.lines, prompt.head_length
-    exchange = [(None, asking), (None, {"role": "assistant", "content": "."})]
-    return prompt.with_lines([*lines[:head], *exchange, *lines[head:]]).with_output(1)
-
-
-def read_probe(prompt: Prompt, response: object) -> bool | None:
-    """Say whether the prompt fits. `None` means that the server did not understand."""
-    rendered = text_of(dig(response, "_debug_info", "rendered_template"))
-    return _mark(prompt) in rendered if rendered else None
-
-
-def as_chat(prompt: Prompt) -> dict[str, Any]:
-    """A Responses or Messages request in the form of Chat Completions, since only that takes the probe."""
-    said = [*system_entries(prompt.settings), *prompt.entries]
-    tools = [
-        {"name": tool.get("name"), "description": tool.get("description")}
-        | {"parameters": tool.get("parameters") or tool.get("input_schema")}
-        for tool in map(fields, entries(prompt.given.get("tools")))
-    ]
-    declared = {"tools": [{"type": "function", "function": tool} for tool in tools]} if tools else {}
-    return {"messages": [message for entry in said for message in _chat_messages(entry)], **declared}
-
-
-def _chat_messages(entry: Entry) -> Iterator[dict[str, str]]:
-    yield from ({"role": "tool", "content": result} for result in entry.results)
-    # A template wraps each call in about this much.
-    calls = [f"<tool_call>{json.dumps({'name': '', 'arguments': call})}</tool_call>" for call in entry.calls]
-    if entry.texts or calls:
-        yield {"role": entry.speaker.value, "content": "\n".join([*entry.texts, *calls])}
-
-
-def _mark(prompt: Prompt) -> str:
+def mark_for(prompt: Prompt) -> str:
     """It depends on the newest message, so that no conversation holds it by chance, or by quoting an earlier one."""
     newest = f"{len(prompt.messages)}{prompt.entry(-1).text}"
-    return "q" + xxhash.xxh3_64_hexdigest(newest.encode(errors="replace"))[:7]
+    return "q" + xxhash.xxh3_64_hexdigest(newest.encode(errors="replace"))[:_MARK_DIGITS]
+
+
+def with_mark(prompt: Prompt, mark: str) -> Prompt:
+    """Put a tiny exchange where Ollama drops first, so that it stays only if all fits.
+
+    Ollama drops the oldest messages, and spares only the role "system". A developer's message is not spared.
+    """
+    spared = len(list(takewhile(lambda message: dig(message, "role") == "system", prompt.messages)))
+    asking = user_message(mark, prompt.messages, prompt.key)
+    exchange = [(None, asking), (None, {"role": "assistant", "content": "."})]
+    lines = prompt.lines
+    return prompt.with_lines([*lines[:spared], *exchange, *lines[spared:]]).with_output(1)
+
+
+def probe_body(request: Record) -> Any:
+    """A Chat Completions request as plain JSON with the flag. A server that doesn't know that writes one token."""
+    given = {name: value for name, value in request.items() if type(value).__name__ not in _UNSET}
+    body = {name: value for name, value in given.items() if name not in _NOT_FOR_A_PROBE}
+    body |= {**(given.get("extra_body") or {}), **PROBE_FLAG, "max_tokens": 1}
+    return msgspec.to_builtins(body, enc_hook=encodable)
+
+
+def read_probe(mark: str, response: object) -> bool | None:
+    """Say whether the prompt fits. `None` means that the server did not understand."""
+    rendered = text_of(dig(response, "_debug_info", "rendered_template"))
+    return mark in rendered if rendered else None

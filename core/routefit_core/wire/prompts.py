@@ -35,7 +35,7 @@ _PROMPTING = frozenset({
 STATEFUL = frozenset({
     "previous_response_id", "previous_message_id", "conversation", "prompt", "context", "context_management",
     "cached_content", "cachedContent", "truncation", "truncate", "truncate_prompt_tokens", "transforms", "plugins",
-    "conversation_id", "web_search_options", "search_parameters", "enable_search",
+    "conversation_id", "web_search_options", "search_parameters", "enable_search", "thread",
 })  # fmt: skip
 _COMMON_WORDS = ("prompt", "context", "config", "options", "text", "format", "tools")
 _THINKING_BUDGETS = (

@@ -1,12 +1,15 @@
 """Each API's rules for a summary request: it must be valid, keep its cache, and do nothing else. See ADR 0028."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from attrs import evolve, frozen
 
 from routefit_core.routes import Route
-from routefit_core.wire.editing import has_bare_blocks, without_bound_thinking
+from routefit_core.wire import items
+from routefit_core.wire.editing import has_bare_blocks, unbound
+from routefit_core.wire.messages import Speaker
 from routefit_core.wire.prompts import OUTPUT_HOLDERS, Line, Prompt, read_settings
 from routefit_core.wire.shapes import Record, dig, entries, fields, sent_fields, text_of
 
@@ -38,8 +41,8 @@ _FORCING = frozenset({
 })  # fmt: skip
 """Settings that would keep the answer from being one plain text, or would end it early."""
 _ACTING = frozenset({
-    "conversation", "conversation_id", "background", "truncation", "web_search_options", "search_parameters",
-    "enable_search", "plugins", "transforms",
+    "conversation", "conversation_id", "thread", "background", "background_options", "truncation",
+    "web_search_options", "search_parameters", "enable_search", "plugins", "transforms",
 })  # fmt: skip
 """Settings with which the server stores the exchange, starts a job, searches, or cuts the prompt."""
 _FOR_THE_HOSTS_PROMPT = frozenset({
@@ -52,6 +55,9 @@ _FOR_THE_HOSTS_PROMPT = frozenset({
 _HOLDERS = OUTPUT_HOLDERS | {"text", "output_config", "outputConfig", "extra_body", "model_kwargs"}
 _SERVER_TOOLS = ("mcp_servers", "native_tools", "builtin_tools", "prompt")  # A stored prompt can have tools.
 _CLIENT_TOOLS = ("function", "custom", "namespace", "bash_", "text_editor_", "computer", "memory_", "apply_patch")
+_TOOL_SEARCH = "tool_search"  # The server runs it, but it only finds the host's own tools, which may be deferred.
+_ANTHROPIC_TOOL_TYPE = re.compile(r"_\d{8}$|toolset")
+_LANGCHAIN_BEDROCK = "aws"
 _GEMINI_FUNCTIONS = {"function_declarations", "functionDeclarations"}
 
 
@@ -86,20 +92,35 @@ def plain_settings(request: Record, *, is_piece: bool, can_ban: bool = True) -> 
     return kept
 
 
+def is_safe_to_ask(prompt: Prompt, route: Route) -> bool:
+    """Say whether a route can take this summary request. If not, it is asked about a plain transcript."""
+    records = [fields(message) for message in prompt.messages]
+    answers = [position for position, entry in enumerate(prompt.entries) if entry.speaker is Speaker.ASSISTANT]
+    since = max(answers, default=-1) + 1
+    if any(map(items.may_act, records[since:])):
+        return False
+    if any(items.type_of(record) == items.CONFIGURATION and record.get("text") for record in records):
+        return False  # It may force a schema on the answer.
+    # Bedrock merges a user's turns, and only Claude takes text in the turn of a tool's result.
+    is_bedrock = _api_of(prompt, route) is BEDROCK or route.provider == _LANGCHAIN_BEDROCK
+    follows_a_result = any(entry.results for entry in prompt.entries[since:])
+    return not (is_bedrock and follows_a_result and "claude" not in route.model)
+
+
 def without_thinking(prompt: Prompt) -> Prompt:
     """Claude refuses its earlier thinking in a request whose tools or instructions have changed."""
-    return prompt.with_lines(lines_without_thinking(prompt.lines))
+    return prompt.with_lines(unbound_lines(prompt.lines))
 
 
-def lines_without_thinking(lines: Sequence[Line]) -> list[Line]:
-    return [(at, kept) for at, message in lines if (kept := without_bound_thinking(message)) is not None]
+def unbound_lines(lines: Sequence[Line]) -> list[Line]:
+    return [(at, kept) for at, message in lines if (kept := unbound(message)) is not None]
 
 
 def runs_by_itself(tool: object) -> bool:
     """Say whether the server, or the SDK, would run this tool with no word from the host."""
     record = fields(tool)
     if kind := text_of(record.get("type")):
-        return not kind.startswith(_CLIENT_TOOLS)
+        return not kind.startswith((*_CLIENT_TOOLS, _TOOL_SEARCH))
     is_functions = bool(given := sent_fields(tool)) and given.keys() <= _GEMINI_FUNCTIONS
     is_declaration = is_functions or not {"name", "toolSpec", "cachePoint"}.isdisjoint(record)
     return callable(tool) or (bool(record) and not is_declaration)
@@ -116,18 +137,22 @@ def _api_of(prompt: Prompt, route: Route) -> Api:
         return BEDROCK
     if not {"options", "keep_alive", "think"}.isdisjoint(request) or any(map(callable, entries(request.get("tools")))):
         return OLLAMA
-    tools = [fields(tool) for tool in entries(request.get("tools"))]
-    if request.get("mcp_servers") or any("name" in tool and "function" not in tool for tool in tools):
+    if request.get("mcp_servers") or any(map(_is_anthropic_tool, entries(request.get("tools")))):
         return MESSAGES
     return OPENAI_CHAT if route.provider in ("openai", "azure") else CHAT
+
+
+def _is_anthropic_tool(tool: object) -> bool:
+    record = fields(tool)
+    is_named = "name" in record and "function" not in record
+    return is_named or bool(_ANTHROPIC_TOOL_TYPE.search(text_of(record.get("type"))))
 
 
 def _without_tool_use(request: dict[str, Any], api: Api, messages: Sequence[object]) -> dict[str, Any]:
     """Nobody runs a call of the host's own tools, so those need a ban only in the place of a choice that forces one."""
     tools_path = (*api.choice_path[:-1], "tools")
     tools = entries(dig(request, *tools_path))
-    added = [tool for message in messages for tool in entries(dig(message, "tools"))]
-    may_run = any(map(request.get, _SERVER_TOOLS)) or any(map(runs_by_itself, [*tools, *added]))
+    may_run = _may_run_a_tool(request, tools, messages)
     if may_run and api in (GEMINI, GEMINI_REST, BEDROCK):  # They have no ban on the server's own tools.
         functions = [tool for tool in tools if callable(tool) or not runs_by_itself(tool)]
         request = _with_setting(request, tools_path, functions or None)
@@ -140,6 +165,15 @@ def _without_tool_use(request: dict[str, Any], api: Api, messages: Sequence[obje
     if (may_run and api.ban) or forces_a_call(dig(request, *api.choice_path)):
         return _with_setting(request, api.choice_path, api.ban)
     return request
+
+
+def _may_run_a_tool(request: Record, tools: Sequence[object], messages: Sequence[object]) -> bool:
+    """A message can add tools too, and so may any item that changes the settings."""
+    records = [fields(message) for message in messages]
+    added = [tool for record in records for tool in entries(record.get("tools"))]
+    added += [dig(block, "tool", "definition") for record in records for block in entries(record.get("content"))]
+    has_settings = any(map(request.get, _SERVER_TOOLS)) or any(map(items.is_setting, records))
+    return has_settings or any(map(runs_by_itself, [*tools, *added]))
 
 
 def forces_a_call(choice: object) -> bool:

@@ -1,25 +1,21 @@
-"""LangChain's models, requests, probes, responses and errors, to and from the core's terms."""
+"""LangChain's models, requests, responses and errors, to and from the core's terms."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from langchain.agents.middleware import ModelFallbackMiddleware, ModelRequest, ModelResponse
 from langchain.agents.structured_output import AutoStrategy, OutputToolBinding, ToolStrategy
 from langchain.chat_models import init_chat_model
 from langchain_core.exceptions import ContextOverflowError, LangChainException
-from langchain_core.messages import AIMessage, HumanMessage, convert_to_openai_messages
+from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from routefit.runtime.driver import Prober
-from routefit.runtime.effects import Program, arun, run
-from routefit.services.live import running_models, send_probe
 from routefit_core import Attempt, BadInput, Failed, MessageTooLong, Request, Route, hosting
-from routefit_core.routing import Probe, Send, State, Summarise
+from routefit_core.routing import Send, State, Summarise
 
 _ROLES = {"human": "user", "ai": "assistant", "HumanMessageChunk": "user", "AIMessageChunk": "assistant"}
-_SHAPING = ("tools", "extra_body", "extra_headers", "extra_query", "reasoning_effort")
 _NAMES = ("deployment_name", "model_name", "model", "model_id")
 _ENDPOINTS = (
     "azure_endpoint", "openai_api_base", "anthropic_api_url", "base_url", "api_base", "endpoint_url", "endpoint",
@@ -37,23 +33,23 @@ class RouteUnfit(LangChainException):
 def route_of(model: Any) -> Route:
     """The route that `RouteFitMiddleware` knows a chat model by. Use it as the key when declaring a capacity."""
     model = init_chat_model(model) if isinstance(model, str) else model
-    own = _settings_of(model)
-    provider = type(_innermost(model)).__module__.partition(".")[0].removeprefix("langchain_")
+    own = settings_of(model)
+    provider = type(innermost(model)).__module__.partition(".")[0].removeprefix("langchain_")
     name = next(iter(_names_in(own)), hosting.UNNAMED)
     stated = next((own[key] for key in _ENDPOINTS if own.get(key)), None)
     return Route(provider, name, getattr(own.get("root_client"), "base_url", stated))
 
 
-def _settings_of(model: Any) -> dict[str, Any]:
+def settings_of(model: Any) -> dict[str, Any]:
     """A chat model's fields, with whatever `bind` has put over them."""
     if "bound" not in vars(model):
         return dict(vars(model))
     renamed = {"model_name": model.kwargs["model"]} if "model" in model.kwargs else {}
-    return {**_settings_of(model.bound), **model.kwargs, **renamed}
+    return {**settings_of(model.bound), **model.kwargs, **renamed}
 
 
-def _innermost(model: Any) -> Any:
-    return _innermost(model.bound) if "bound" in vars(model) else model
+def innermost(model: Any) -> Any:
+    return innermost(model.bound) if "bound" in vars(model) else model
 
 
 def _names_in(own: dict[str, Any]) -> list[str]:
@@ -62,11 +58,15 @@ def _names_in(own: dict[str, Any]) -> list[str]:
 
 def is_named(model: Any, reported: object) -> bool:
     """Say whether the name that a call reports can be this model's."""
-    own = _settings_of(model)
+    own = settings_of(model)
     names = _names_in(own)
     # Azure reports a model with its version, and Bedrock the model behind a profile.
     aliases = [*names, *(f"{name}-{own.get('model_version')}" for name in names), str(own.get("base_model_id"))]
     return not names or not isinstance(reported, str) or any(one.endswith(reported) for one in aliases)
+
+
+def thread_id(runtime: object) -> str | None:
+    return getattr(getattr(runtime, "execution_info", None), "thread_id", None)
 
 
 def forms_of(messages: Sequence[Any]) -> list[dict[str, Any]]:
@@ -81,6 +81,7 @@ def _form(own: dict[str, Any]) -> dict[str, Any]:
     if "tool_call_id" in own:
         item["id"] = own["tool_call_id"]
     if extra := own["additional_kwargs"]:
+        item["role"] = extra.get("__openai_role__", item["role"])
         item["reasoning"] = extra.get("reasoning_content") or extra.get("reasoning")
         # Summaries and notices have the user's role, but nobody typed them.
         item["checkpoint"] = "lc_source" in extra or hosting.FROM_A_TOOL in extra
@@ -91,7 +92,7 @@ def history_prompt(messages: Sequence[Any]) -> hosting.Prompt:
     return hosting.read_request({"messages": forms_of(messages)}).unwrap()
 
 
-def _messages_of(prompt: hosting.Prompt, given: Sequence[Any]) -> list[Any]:
+def messages_of(prompt: hosting.Prompt, given: Sequence[Any]) -> list[Any]:
     """Turn a prompt that the core made from the `given` messages back into LangChain's. Most stay the same objects."""
     forms = prompt.given["messages"]
     return [
@@ -108,12 +109,12 @@ def _message(form: Mapping[str, Any], origin: int | None, given: Sequence[Any]) 
 
 def edits(prompt: hosting.Prompt, given: Sequence[Any]) -> list[Any]:
     """The `given` messages that the core changed. They keep their ids, so each takes its old place in the state."""
-    return [new for old, new in zip(given, _messages_of(prompt, given), strict=True) if new is not old]
+    return [new for old, new in zip(given, messages_of(prompt, given), strict=True) if new is not old]
 
 
 def plain_request(request: ModelRequest[Any], model: Any, forms: Sequence[dict[str, Any]]) -> Request:
     """The request that this model would get, under the names that the APIs use."""
-    own = _settings_of(model)
+    own = settings_of(model)
     return {
         **hosting.under_api_names({**own, **(own.get("model_kwargs") or {}), **request.model_settings}),
         "config": None,  # On a chat model, this is its HTTP client's.
@@ -134,13 +135,12 @@ def _tool(tool: BaseTool) -> object:
     return tool.name, tool.description, schema
 
 
-def request_for(
-    sent: Send | Summarise, given: ModelRequest[Any], model: Any, prompt: hosting.Prompt
-) -> ModelRequest[Any]:
-    """Build LangChain's request from the core's `prompt`, which is that of `sent` or of its probe."""
+def request_for(sent: Send | Summarise, given: ModelRequest[Any], model: Any) -> ModelRequest[Any]:
+    """Build LangChain's request from the core's."""
+    prompt = sent.prompt
     if isinstance(sent, Summarise) and _loses_tools(given, model):
         prompt = hosting.without_thinking(prompt)
-    request = given.override(messages=_messages_of(prompt, given.messages))
+    request = given.override(messages=messages_of(prompt, given.messages))
     if model is not given.model:
         request = _for_fallback(request, model)
     if isinstance(sent, Summarise):
@@ -155,7 +155,7 @@ def _with_output(request: ModelRequest[Any], tokens: int) -> ModelRequest[Any]:
         for key, one in getattr(request.model, "kwargs", {}).items()
         if key in {*hosting.OUTPUT_KEYS, "options"}
     }
-    call_settings, own = hosting.with_output(bound | request.model_settings, tokens), vars(_innermost(request.model))
+    call_settings, own = hosting.with_output(bound | request.model_settings, tokens), vars(innermost(request.model))
     fields_to_set = sorted(hosting.OUTPUT_KEYS.intersection(own), key=lambda name: (not own[name], name))[:1]
     if "num_predict" in own and call_settings.get("options"):  # These take the place of all its fields.
         call_settings["options"] = {**call_settings["options"], "num_predict": tokens}
@@ -197,7 +197,7 @@ def _runs_by_itself(tool: object) -> bool:
 
 
 def _loses_tools(request: ModelRequest[Any], model: Any) -> bool:
-    own = _settings_of(model) | request.model_settings
+    own = settings_of(model) | request.model_settings
     return bool(own.get("mcp_servers")) or any(
         map(_runs_by_itself, [*request.tools, *hosting.entries(own.get("tools"))])
     )
@@ -239,41 +239,6 @@ def _for_fallback(request: ModelRequest[Any], model: Any) -> Any:
         return offered
 
     return ModelFallbackMiddleware(model).wrap_model_call(request, take_the_second)
-
-
-def prober_of(model: Any, given: ModelRequest[Any], *, is_async: bool) -> Prober | None:
-    """Ask Ollama whether a request fits (ADR 0029). Only `ChatOpenAI` and `ChatOllama` have a client to ask with."""
-    inner = _innermost(model)
-    client = vars(inner).get("root_async_client" if is_async else "root_client")
-
-    def ask(method: str, path: str, body: object = None) -> Any:
-        # The `ollama` client's public methods refuse the probe's flag.
-        native = inner._async_client if is_async else inner._client
-        return (arun if is_async else run)(_json_of(native._request_raw(method, path, json=body)))
-
-    def render(probe: Probe) -> Any:
-        request = request_for(probe.waiting, given, model, probe.prompt)
-        messages = [*filter(None, [request.system_message]), *request.messages]
-        tools = [*map(convert_to_openai_tool, request.tools), *_output_tools(request)]
-        call = {**getattr(request.model, "kwargs", {}), **request.model_settings, **({"tools": tools} if tools else {})}
-        if client:
-            own = _settings_of(request.model) | call
-            own = (own.get("model_kwargs") or {}) | own
-            body = {"model": probe.route.model, "messages": convert_to_openai_messages(messages)}
-            return send_probe(client, body | {name: own[name] for name in _SHAPING if own.get(name)})
-        # With other options than the real call's, Ollama would load the model anew, and judge by another window.
-        body = _innermost(request.model)._chat_params(messages, **call | {"stream": False})
-        return ask(
-            "POST", "/api/chat", {name: value for name, value in body.items() if value is not None} | hosting.PROBE_FLAG
-        )
-
-    if client:
-        return Prober(render, partial(running_models, client))
-    return Prober(render, partial(ask, "GET", "/api/ps")) if hasattr(inner, "_chat_params") else None
-
-
-def _json_of(response: Any) -> Program[object]:
-    return (yield response).json()
 
 
 def read_answer(response: ModelResponse[Any], is_sum: bool) -> hosting.Answer:

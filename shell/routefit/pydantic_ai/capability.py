@@ -21,15 +21,23 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from routefit.pydantic_ai import translation
-from routefit.runtime.adapting import LEDGER_KEY, TOOL_PARTS, Adapter, ModelStep, SessionsFor
-from routefit.runtime.driver import Driver, Prober, Suspended
+from routefit.runtime.adapting import (
+    LEDGER_KEY,
+    SEARCHES_KEY,
+    SUMMARIES_KEY,
+    TOOL_PARTS,
+    Adapter,
+    ModelStep,
+    SessionsFor,
+)
+from routefit.runtime.driver import Driver, Suspended
 from routefit.runtime.effects import Program, arun
 from routefit.services.capacity import CapacityOption, CatalogOption
-from routefit.services.live import running_models
 from routefit.services.options import Setup
+from routefit.services.probing import prober_through
 from routefit.services.sources import SessionSource
 from routefit.services.store import Store
-from routefit_core import BadInput, BudgetPolicy, CompactionPolicy, Route, RoutingPolicy, Served, hosting
+from routefit_core import SESSION_TOOL, BadInput, BudgetPolicy, CompactionPolicy, Route, RoutingPolicy, Served, hosting
 from routefit_core.routing import Owner, Paused, Probe, Replied, Send, Summarise, offer, out_of_routes
 
 Handler: TypeAlias = Callable[[ModelRequestContext], Awaitable[ModelResponse]]
@@ -75,8 +83,8 @@ class RouteFit(AbstractCapability[Any]):
         """A tool that searches this conversation, and the sessions that its user cited. List it in `tools`."""
 
         async def call(ctx: RunContext[Any], /, **arguments: Any) -> str:
-            stored = [one.metadata or {} for one in ctx.messages]
-            return await arun(self._adapter.search(translation.history_prompt(ctx.messages), stored, ctx, arguments))
+            answers = (translation.stored_on(one) for one in reversed(ctx.messages) if one.kind == "response")
+            return await arun(self._adapter.search(next(answers, {}), ctx, arguments))
 
         return Tool.from_schema(call, *TOOL_PARTS, takes_ctx=True)
 
@@ -130,14 +138,14 @@ class RouteFit(AbstractCapability[Any]):
         if step.wanted:
             raise RetryModelRequest(step.offered[step.wanted].attempt_model)
         if step.driver.state.served:
-            return step.deliver(step.driver.state.served)
+            return await step.deliver(step.driver.state.served)
         # The first error has every model of the chain in it. A lone model's own error is the latest.
         raise step.first_error if isinstance(step.first_error, FallbackExceptionGroup) else error
 
 
 class AgentStep(ModelStep):
     def __init__(self, adapter: Adapter, ctx: RunContext[Any]) -> None:
-        super().__init__(adapter, [message.metadata or {} for message in ctx.messages], ctx.conversation_id)
+        super().__init__(adapter, list(map(translation.stored_on, ctx.messages)), ctx.conversation_id)
         self.ctx = ctx
         self.offered: dict[Route, Candidate] = {}
         self.served_blocks: tuple[hosting.Placed, ...] = ()
@@ -198,7 +206,7 @@ class AgentStep(ModelStep):
                 if wanted:
                     return await judge(response=await self.offered[wanted].request(*self.offered[wanted].given))
                 if cut:
-                    return await judge(response=self.deliver(cut))
+                    return await judge(response=await self.deliver(cut))
             if not wanted:
                 return None
 
@@ -243,17 +251,31 @@ class AgentStep(ModelStep):
         self.driver.move_to(offer(self.driver.state, route, request, is_open=is_open, can_probe=route in self.probers))
         return self.driver
 
-    def deliver(self, served: Served[ModelResponse]) -> ModelResponse:
+    async def deliver(self, served: Served[ModelResponse]) -> ModelResponse:
         self.served_blocks = self.blocks[served.route]
+        await self.search_for(served.route, served.response)
         self.stamp(served.response, served)
         return served.response
 
+    async def search_for(self, route: Route, answer: ModelResponse) -> None:
+        if calls := [call.args or {} for call in answer.tool_calls if call.tool_name == SESSION_TOOL["name"]]:
+            await arun(self.search(translation.history_prompt(self.offered[route].given[0]), calls))
+
     def stamp(self, answer: ModelResponse | StreamedResponse, served: Served[Any] | None) -> None:
-        answer.metadata = {**(answer.metadata or {}), **self.metadata(served)} or None
-        history = self.ctx.messages
-        for position, message in enumerate(history):
-            if (metadata := self.without_voided(message.metadata or {})) is not None:
-                history[position] = replace(message, metadata=metadata)
+        """Front ends are sent an answer's `metadata`, so all that holds text goes in its `provider_details`."""
+        metadata = self.metadata(served)
+        with_text = {key: metadata.pop(key) for key in (SUMMARIES_KEY, SEARCHES_KEY) if key in metadata}
+        answer.metadata = {**(answer.metadata or {}), **metadata} or None
+        if with_text:
+            answer.provider_details = {**(answer.provider_details or {}), **with_text}
+        if self.driver and self.driver.state.dropped:
+            self.ctx.messages[:] = map(self._without_voided_summaries, self.ctx.messages)
+
+    def _without_voided_summaries(self, message: Any) -> Any:
+        for place in ("metadata", "provider_details"):
+            if (left := self.without_voided(getattr(message, place, None) or {})) is not None:
+                message = replace(message, **{place: left})
+        return message
 
     def traced(self, model: Model) -> Model:
         """The framework traces only the calls that it makes itself, and a summary is none of those."""
@@ -296,7 +318,7 @@ class Candidate(WrapperModel):
         driver = await self._offer((messages, model_settings, model_request_parameters), send)
         if driver.state.served is None:
             raise self._failure(driver)
-        return self._step.deliver(driver.state.served)
+        return await self._step.deliver(driver.state.served)
 
     @asynccontextmanager
     async def request_stream(
@@ -317,7 +339,9 @@ class Candidate(WrapperModel):
             driver = await self._offer((messages, model_settings, model_request_parameters), send)
             if not isinstance(sent := driver.state.action, Send):
                 raise self._failure(driver)
-            stream, counts = streams[0], _watch_counts(streams[0])
+            stream = streams[0]
+            # Some models write their `provider_details` anew while they stream.
+            counts = _watch_counts(stream, at_end=partial(self._step.stamp, stream, None))
             self._step.settle(self._step.blocks[sent.route])  # Now: `run_stream` copies the history before the end.
             self._step.stamp(stream, None)
             try:
@@ -333,6 +357,7 @@ class Candidate(WrapperModel):
         is_sum = bool(counts) and hosting.is_repeated_count(response.usage.input_tokens, counts[0])
         answer = translation.read_answer(response, is_sum)
         await arun(driver.feed(Replied(answer, response, committed=not answer.is_empty)))
+        await self._step.search_for(self.route, response)
         self._step.stamp(stream, driver.state.served)
 
     async def _offer(self, given: translation.Arguments, send: Callable[[translation.Arguments], Any]) -> Driver:
@@ -345,9 +370,9 @@ class Candidate(WrapperModel):
                 return Replied(hosting.read_failure(error), error)
 
         self.given = given
-        if hasattr(self.wrapped, "_completions_create"):
-            client = self.wrapped.client  # type: ignore[attr-defined]
-            self._step.probers[self.route] = Prober(self._probe, partial(running_models, client))
+        client = translation.client_to_probe(self.wrapped)
+        if client and (prober := prober_through(client, self._probe)):
+            self._step.probers[self.route] = prober
         driver = self._step.offer(self)
         await arun(driver.drive(call))
         return driver
@@ -382,7 +407,7 @@ class Candidate(WrapperModel):
         return translation.error_for(driver.state.attempts[-1], self.model_name)
 
 
-def _watch_counts(stream: StreamedResponse) -> list[int]:
+def _watch_counts(stream: StreamedResponse, at_end: Callable[[], None]) -> list[int]:
     """The list will hold the first prompt count that the stream shows."""
     counts: list[int] = []
     events = stream._get_event_iterator  # The method that each model's stream class implements.
@@ -393,6 +418,7 @@ def _watch_counts(stream: StreamedResponse) -> list[int]:
                 if not counts and stream.usage.input_tokens:
                     counts.append(stream.usage.input_tokens)
                 yield event
+        at_end()
 
     stream._get_event_iterator = watched  # type: ignore[method-assign]
     return counts

@@ -38,6 +38,17 @@ def route_of(model: Model | str) -> Route:
     return Route(model.system, model.model_name, model.base_url)
 
 
+def client_to_probe(model: Any) -> Any | None:
+    """System text that is sent in another role comes before the probe's mark, and Ollama would drop that unseen."""
+    system_role = hosting.dig(model.profile, "openai_system_prompt_role") or "system"
+    return model.client if hasattr(model, "_completions_create") and system_role == "system" else None
+
+
+def stored_on(message: ModelMessage) -> Mapping[str, Any]:
+    """Both places in which routefit stores things on a message."""
+    return {**(message.metadata or {}), **(getattr(message, "provider_details", None) or {})}
+
+
 def history_prompt(messages: Sequence[ModelMessage]) -> hosting.Prompt:
     return hosting.read_request({"messages": _forms(messages)}).unwrap()
 
@@ -98,7 +109,10 @@ def _for_summary(
         plain["tool_choice"] = "none"
     if is_piece:
         return cast("ModelSettings", plain), ModelRequestParameters(instruction_parts=[], thinking=parameters.thinking)
-    as_text = replace(parameters, native_tools=[], output_object=None, allow_text_output=True, allow_image_output=False)
+    searches = [tool for tool in parameters.native_tools if tool.kind == "tool_search"]  # Deferred tools need it.
+    as_text = replace(
+        parameters, native_tools=searches, output_object=None, allow_text_output=True, allow_image_output=False
+    )
     as_text.output_mode = "tool" if parameters.output_tools else "text"
     return cast("ModelSettings", plain), as_text
 
@@ -125,7 +139,11 @@ def _forms(messages: Sequence[ModelMessage]) -> list[dict[str, Any]]:
 def _form(part: Any) -> dict[str, Any]:
     kind, content = part.part_kind, getattr(part, "content", None)
     if kind == "text":
-        return {"role": "assistant", "content": content}
+        is_citing = part.provider_details and part.provider_details.get("citations")
+        return {
+            "role": "assistant",
+            "content": [{"type": "text", "text": content, "citations": True}] if is_citing else content,
+        }
     if kind == "user-prompt":
         if isinstance(content, str):
             return {"role": "user", "content": content}
@@ -175,13 +193,19 @@ def _user_content(form: Mapping[str, Any]) -> Any:
 
 
 def _part(form: Mapping[str, Any], origin: int | None, parts: Sequence[Any]) -> Any:
-    if form["role"] == "assistant":  # The core only ever keeps or drops the host's own.
-        return TextPart(form["content"]) if origin is None else parts[origin]
+    if form["role"] == "assistant":
+        return TextPart(form["content"]) if origin is None else _without_citations(parts[origin])
     if origin is None:
         return UserPromptPart(_user_content(form))
     part = parts[origin]
     files = getattr(part, "files", None)
     return replace(part, content=[form["content"], *files] if files else _user_content(form))
+
+
+def _without_citations(part: Any) -> Any:
+    """That is the only change that the core makes to a part of an answer."""
+    details = {name: held for name, held in (part.provider_details or {}).items() if name != "citations"}
+    return replace(part, provider_details=details or None)
 
 
 def read_answer(response: ModelResponse, is_sum: bool = False) -> hosting.Answer:

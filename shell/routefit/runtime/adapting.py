@@ -1,6 +1,6 @@
 """What the framework adapters share: their sessions, one model step, and what is stored on its answer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import count
 from typing import Any, TypeAlias
@@ -8,22 +8,27 @@ from typing import Any, TypeAlias
 from attrs import evolve
 from returns.result import Failure
 
-from routefit.runtime.driver import Driver, Prober
+from routefit.runtime.driver import RIGHT_ORDER, Driver
 from routefit.runtime.effects import Program, log
 from routefit.services.capacity import built_in_catalog, look_up
 from routefit.services.options import Setup
-from routefit.services.sources import SessionSource, expect_source, read_and_log, run_session_tool
+from routefit.services.probing import Prober
+from routefit.services.searching import answer_from_history, answer_from_source
+from routefit.services.sources import SessionSource, expect_source, read_and_log
 from routefit_core import SESSION_TOOL, BadInput, Ledger, Lookup, Outcome, Request, Route, Served, Summaries, hosting
-from routefit_core.routing import Mentions, Owner, Send, State, begin
+from routefit_core.routing import LookUp, Mentions, Owner, Probed, Send, State, Summarise, begin, step
 
 CITED_KEY = "routefit_cited"
 LEDGER_KEY = "routefit_ledger"
 OUTCOME_KEY = "routefit_outcome"
+SEARCHES_KEY = "routefit_searches"
 SUMMARIES_KEY = "routefit_summaries"
 TOOL_PARTS: tuple[str, str, Any] = SESSION_TOOL["name"], SESSION_TOOL["description"], SESSION_TOOL["parameters"]
 Stored: TypeAlias = Sequence[Mapping[str, Any]]
 """The metadata of a history's messages, oldest first."""
 SessionsFor: TypeAlias = Callable[[Any], SessionSource]
+_NOT_ASKED = "Error: this search was not made in time. Call the tool again."
+_DECLINED = "Error: searching is turned off in this conversation."
 
 
 def outcome_of(answer: object) -> Outcome | None:
@@ -56,11 +61,17 @@ class Adapter:
         read = yield from read_and_log(self._source(context), hosting.mentions_of(citations))
         return hosting.value_of(hosting.with_sessions_staged(prompt, citations, read, budget))
 
-    def search(self, history: hosting.Prompt, stored: Stored, context: object, arguments: object) -> Program[str]:
-        """Answer the session tool."""
-        cited = [session_id for one in stored for session_id in one.get(CITED_KEY, ())]
-        may_read = partial(hosting.has_cited, history, vouched=cited)
-        return run_session_tool(self._source(context), history, arguments, may_read)
+    def search(self, answer: Mapping[str, Any], context: object, arguments: object) -> Program[str]:
+        """Hand over what the model step found, from the metadata of the `answer` that called the session tool.
+
+        The stored history is never searched, since it may hold what the host keeps from the model.
+        """
+        asked = hosting.read_arguments(arguments)
+        if isinstance(asked, Failure):
+            return hosting.as_told(asked)
+        query = asked.unwrap()
+        found = hosting.fields(answer.get(SEARCHES_KEY)).get(query.key, _NOT_ASKED)
+        return str(found) if found else (yield from answer_from_source(self._source(context), query))
 
 
 class ModelStep:
@@ -68,6 +79,8 @@ class ModelStep:
 
     def __init__(self, adapter: Adapter, stored: Stored, conversation_id: object) -> None:
         self._conversation_id = conversation_id
+        self._stored = stored
+        self._searches: dict[str, str | None] = {}
         self.adapter = adapter
         self.ledger = _latest_ledger(stored)
         self.driver: Driver | None = None
@@ -119,6 +132,33 @@ class ModelStep:
         )
         return self.driver
 
+    def goes_on_with(self, waiting: Send | Summarise, probed: Probed) -> bool:
+        """Say whether the call that a probe is about comes next. The step function is pure, so it can look ahead."""
+        if self.driver is None:
+            return False
+        state = step(self.driver.state, probed)
+        while isinstance(state.action, LookUp) and state.action.route in self._lookups:
+            state = step(state, self._lookups[state.action.route])
+        action = state.action
+        return isinstance(action, type(waiting)) and (action.route, action.request) == (waiting.route, waiting.request)
+
+    def search(self, history: hosting.Prompt, calls: Iterable[object]) -> Program[None]:
+        """Answer the session tool's `calls`, given by their arguments, from what routefit was given for the model."""
+        vouched = [*(one for stored in self._stored for one in stored.get(CITED_KEY, ())), *self._cited_now()]
+        for query in (one for arguments in calls if (one := hosting.read_arguments(arguments).value_or(None))):
+            if self.ledger.withheld:
+                log.warning("the session tool declines, since later middleware changes the messages. %s", RIGHT_ORDER)
+                self._searches[query.key] = _DECLINED
+                continue
+            is_cited = bool(query.session_id) and hosting.has_cited(history, query.session_id, vouched=vouched)
+            self._searches[query.key] = yield from answer_from_history(history, query, is_cited=is_cited)
+
+    def _cited_now(self) -> list[str]:
+        served = self.driver.state.served if self.driver else None
+        if not (served and served.references and self.is_staged):
+            return []
+        return [one.session_id for one in served.references.snapshots]
+
     def metadata(self, served: Served[Any] | None) -> dict[str, Any]:
         """What to store on the step's answer."""
         metadata: dict[str, Any] = {LEDGER_KEY: self.ledger.to_json()} if self.ledger != Ledger() else {}
@@ -126,8 +166,10 @@ class ModelStep:
             metadata[SUMMARIES_KEY] = Summaries(written).to_json()
         if served:
             metadata[OUTCOME_KEY] = hosting.outcome_fields(served)
-        if served and served.references and self.is_staged:
-            metadata[CITED_KEY] = [one.session_id for one in served.references.snapshots]
+        if served and (cited := self._cited_now()):
+            metadata[CITED_KEY] = cited
+        if self._searches:
+            metadata[SEARCHES_KEY] = self._searches
         return metadata
 
     def without_voided(self, metadata: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, assert_never
+from typing import TypeAlias, assert_never
 
 from attrs import define, field, frozen
 
-from routefit.runtime.effects import STOP_IF_CANCELLED, Program, calling, caught, log
+from routefit.runtime.effects import STOP_IF_CANCELLED, Program, caught, log
+from routefit.services.probing import Prober
 from routefit.services.sources import SessionSource, read_and_log
 from routefit.services.store import Remembering
 from routefit_core import Lookup, Route, Served, routing
@@ -27,18 +28,12 @@ from routefit_core.routing import (
     Summarised,
 )
 
+RIGHT_ORDER = "List RouteFitMiddleware after any middleware that redacts or hides messages."
+
 
 @frozen
 class Suspended:
     """A stream has begun to answer. Its driver waits to be fed how it ended."""
-
-
-@frozen
-class Prober:
-    """Reaches a route's own server through the user's client. Each function may return an awaitable."""
-
-    render: Callable[[Probe], Any]
-    running: Callable[[], Any]
 
 
 Caller: TypeAlias = Callable[[Send | Summarise], Program[Answered | Replied | Suspended]]
@@ -88,6 +83,8 @@ class Driver:
     def move_to(self, state: State) -> None:
         before, self.state = self.state, state
         self._keep(before, state)
+        if before.turn.compaction and not state.turn.compaction and state.ledger.withheld > before.ledger.withheld:
+            _say(logging.WARNING, f"nothing is summarised, since later middleware hides messages. {RIGHT_ORDER}")
         for why in state.dropped[len(before.dropped) :]:
             _say(logging.INFO, f"a summary is dropped, since {why}")
         for failed in state.summary_failures[len(before.summary_failures) :]:
@@ -109,10 +106,8 @@ class Driver:
                 result = yield from caught(call(action))
                 return routing.Raised(result) if isinstance(result, Exception) else result
             case Probe():
-                prober = self._probers[action.route]
-                rendered = yield from _or_none(prober.render, action)
-                running = (yield from _or_none(prober.running)) if action.wants_window else None
-                return routing.Probed(rendered, running)
+                yield from self.save(may_be_last=False)  # In LangChain, the call itself follows at once.
+                return (yield from self._probers[action.route](action))
             case Read():
                 return routing.Loaded((yield from read_and_log(self._sessions, action.mentions)))
             case _:
@@ -123,9 +118,3 @@ def _say(level: int, decision: object) -> None:
     # Only plain values go into the record. Handlers ship a record's arguments too, and `Served` holds the request.
     if log.isEnabledFor(level):
         log.log(level, "%s", str(decision), extra=outcome_fields(decision) if isinstance(decision, Served) else None)
-
-
-def _or_none(ask: Callable[..., Any], *arguments: object) -> Program[object]:
-    """A probe that fails costs nothing but itself."""
-    response = yield from caught(calling(ask, *arguments))
-    return None if isinstance(response, Exception) else response

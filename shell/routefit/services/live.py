@@ -1,4 +1,4 @@
-"""Ask a server for its window, or whether a request fits, through the user's own SDK client."""
+"""Ask a server for its window, through the user's own SDK client."""
 
 import inspect
 import time
@@ -8,11 +8,10 @@ from typing import Any
 from routefit.runtime.effects import Program, arun, run
 from routefit.services.capacity import Service
 from routefit_core import BadInput, Capacity, Missing, Route, read_listing
-from routefit_core.hosting import PROBE_FLAG, has_no_listing, native_listing, next_page
+from routefit_core.hosting import has_no_listing, native_listing, next_page
 
 MAX_PAGES = 200
-_NOT_FOR_A_PROBE = ("stream", "stream_options", "timeout", "extra_body", "extra_headers", "extra_query")
-_PROMPTLY = {"timeout": 10.0, "max_retries": 0}
+PROMPTLY = {"timeout": 10.0, "max_retries": 0}
 
 
 def live_capacity(
@@ -49,35 +48,18 @@ def _from_listings(client: Any, model: str) -> Program[Capacity | Missing]:
         if (query := next_page(page)) is None:
             break
     if native := native_listing(page):
-        return read_listing((yield from _get(client, f"{_root_of(client)}/{native}")), model)
+        return read_listing((yield from _get(client, f"{root_of(client)}/{native}")), model)
     return found
 
 
 def _get(client: Any, path: str) -> Program[object]:
     try:
-        return (yield client.get(path, cast_to=object, options=_PROMPTLY))
+        return (yield client.get(path, cast_to=object, options=PROMPTLY))
     except Exception as error:
         if has_no_listing(error):
             return None
         raise
 
 
-def _root_of(client: Any) -> str:
+def root_of(client: Any) -> str:
     return str(client.base_url).rstrip("/").removesuffix("/v1")
-
-
-def running_models(client: Any) -> Any:
-    """Ask the Ollama server behind an `openai` or `anthropic` client for its loaded models."""
-    return client.get(f"{_root_of(client)}/api/ps", cast_to=object, options=_PROMPTLY)
-
-
-def send_probe(client: Any, request: Mapping[str, Any]) -> Any:
-    """Send a Chat Completions request as a probe. A server that doesn't know the flag writes one token."""
-    body = {name: value for name, value in request.items() if name not in _NOT_FOR_A_PROBE}
-    body |= {**(request.get("extra_body") or {}), **PROBE_FLAG, "max_tokens": 1}
-    options = {
-        "max_retries": 0,
-        "headers": request.get("extra_headers") or {},
-        "params": request.get("extra_query") or {},
-    }
-    return client.post(f"{_root_of(client)}/v1/chat/completions", cast_to=object, body=body, options=options)

@@ -1,4 +1,4 @@
-"""Read sessions from a mapping, a folder or the user's function, list a folder's, and answer the session tool.
+"""Read sessions from a mapping, a folder or the user's function, list a folder's.
 
 No path outside a folder is opened, and no file is read past a limit. A file that can't be read raises `BadInput`.
 """
@@ -17,12 +17,11 @@ from attrs import evolve
 from returns.result import Failure, Result, Success
 
 from routefit.runtime.effects import Blocking, Program, Together, is_cancellation, log
-from routefit_core import BadInput, ListedSession, Mention, Session, SourceFailed, hosting, read_session, search_session
+from routefit_core import BadInput, ListedSession, Mention, Session, SourceFailed, hosting, read_session
 from routefit_core.hosting import SessionFile
 
 T = TypeVar("T")
 SessionSource: TypeAlias = Mapping[str, Any] | str | PathLike[str] | Callable[[str], Any]
-MayRead: TypeAlias = Callable[[str], bool]
 
 MAX_FILE_BYTES = 256 << 20
 _TOO_LARGE = f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB"
@@ -74,30 +73,6 @@ def _read_one(source: SessionSource, mention: Mention) -> Program[Result[Session
         return Failure(BadInput(f"there is no session {name}"))
     read: Result[Session, BadInput] = yield Blocking(partial(read_session, mention.session_id), stored)
     return read.map(lambda session: evolve(session, label=mention.label or session.label))
-
-
-def run_session_tool(
-    source: SessionSource | None, history: hosting.Prompt, arguments: object, may_read: MayRead, own_id: str = ""
-) -> Program[str]:
-    """Whatever goes wrong is told to the model, which can try again."""
-    asked = hosting.read_arguments(arguments)
-    if isinstance(asked, Failure):
-        return f"Error: {asked.failure()}."
-    query = asked.unwrap()
-    found: Result[str, BadInput]
-    if query.session_id in ("", own_id):
-        found = yield Blocking(partial(hosting.search_history, history), query)
-    elif not may_read(query.session_id):
-        return (
-            f"Error: the user has not cited session {hosting.quoted(query.session_id)}. Omit session_id for this one."
-        )
-    else:
-        (session,) = yield from read_and_log(source, [Mention(query.session_id)])
-        if isinstance(session, Failure):  # Its message can name a path.
-            return f"Error: session {hosting.quoted(query.session_id)} can't be read."
-        search = partial(search_session, query=query.query, start=query.start, offset=query.offset)
-        found = yield Blocking(search, session.unwrap())
-    return found.value_or(None) or f"Error: {found.failure()}."
 
 
 def list_sessions(

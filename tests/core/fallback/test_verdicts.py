@@ -72,9 +72,16 @@ def test_every_verdict_carries_its_reason_and_numbers(known, tokens, verdict, wo
     assert (given.advice != "") == given.skip
 
 
-def test_exactly_five_reasons_mean_try():
+def test_exactly_six_reasons_mean_try():
     tried = [reason for reason in Reason if not Verdict(S, reason).skip]
-    assert tried == [Reason.FITS, Reason.NO_READING, Reason.NO_CAPACITY, Reason.CATALOG_ONLY, Reason.LAST_RESORT]
+    assert tried == [
+        Reason.FITS,
+        Reason.NO_READING,
+        Reason.NO_CAPACITY,
+        Reason.CATALOG_ONLY,
+        Reason.LAST_RESORT,
+        Reason.SERVER_DECIDES,
+    ]
 
 
 def test_the_default_policy():

@@ -1,10 +1,11 @@
 """Asking Ollama whether a request fits (ADR 0029)."""
 
 import pytest
+from attrs import evolve
 from hypothesis import given
 from hypothesis import strategies as st
 
-from routefit_core import Capacity, Ledger, Route, Spoilt
+from routefit_core import Capacity, Ledger, Route, Source, Spoilt
 from routefit_core.routing import Answered, Probe, Probed, Send, Summarise, Turn
 from routefit_core.routing.state import Owner
 from routefit_core.wire.digests import settings_text
@@ -153,8 +154,8 @@ def test_a_count_that_looks_cut_is_probed_although_the_request_seemed_sure_to_fi
     ("options", "limit"),
     [
         ({}, 512),
-        ({"known": {SMALL: Capacity(1_500)}}, 1_500),
-        ({"known": {SMALL: Capacity(3_000)}}, 3_000),
+        ({"known": {SMALL: Capacity(3_000)}}, 512),
+        ({"known": {SMALL: Capacity(1_500, source=Source.SERVER)}}, 1_500),
         ({"options": {"num_ctx": 1_500}}, 1_500),
         ({"options": {"num_ctx": 99_999}}, 2_048),
     ],
@@ -224,3 +225,24 @@ def test_an_answer_that_was_shown_is_not_probed_afterwards():
 @pytest.mark.parametrize("route", [HOSTED, Route("ollama", "m:cloud"), Route("ollama", "m", "https://ollama.com/v1")])
 def test_a_server_that_would_charge_for_a_probe_gets_none(route):
     assert "?" not in run(TOO_LONG, lambda _: {}, chain=(route,))[1]
+
+
+def test_a_count_overrules_a_yes_to_a_probe_that_was_not_exact():
+    def server(sent):
+        if isinstance(sent, Probe):
+            return evolve(ollama(sent), is_exact=False)
+        return completion("ok", 600) if sent.route == SMALL else ollama(sent)
+
+    state, calls = run([user("a " * 1_500)], server)
+    assert (calls, state.attempts[0].spoilt) == ("ollama? ollama hosted", Spoilt.CUT)
+
+
+def test_a_model_that_takes_more_than_it_lists_is_kept():
+    def mlx(sent):
+        reply = ollama(sent)
+        listing = {"models": [{"name": "big", "context_length": 1_000}]}
+        return evolve(reply, running=listing if sent.wants_window else None) if isinstance(sent, Probe) else reply
+
+    chat = Chat({BIG: 4_000, HOSTED: 1_000_000}, known=False, compaction=None, can_probe=frozenset([BIG]))
+    chat.answer = mlx
+    assert [chat.say("a " * 320).route for _ in range(14)] == [BIG] * 12 + [HOSTED] * 2

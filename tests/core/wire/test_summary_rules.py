@@ -11,7 +11,7 @@ from routefit_core.compaction.views import WHOLE, view_of
 from routefit_core.fallback.evidence import ViewStart
 from routefit_core.references.search import read_arguments, search_history
 from routefit_core.wire.digests import size_of
-from routefit_core.wire.editing import without_bound_thinking
+from routefit_core.wire.editing import unbound
 from routefit_core.wire.prompts import read_request, read_settings
 from routefit_core.wire.replies import Stop, read_response, read_whole_stream
 from routefit_core.wire.summary_rules import for_summary, forces_a_call
@@ -316,7 +316,7 @@ def test_only_thinking_that_was_written_under_this_view_stays():
     ],
 )
 def test_claude_s_thinking_goes_in_each_of_its_forms(message, expected):
-    assert without_bound_thinking(message) == expected
+    assert unbound(message) == expected
 
 
 @pytest.mark.parametrize(
@@ -329,7 +329,7 @@ def test_claude_s_thinking_goes_in_each_of_its_forms(message, expected):
     ],
 )
 def test_reasoning_that_other_providers_want_back_stays(message):
-    assert without_bound_thinking(message) is message
+    assert unbound(message) is message
 
 
 @pytest.mark.parametrize(

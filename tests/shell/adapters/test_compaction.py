@@ -75,7 +75,7 @@ def test_a_summary_is_stored_once_on_an_answer_and_no_worker_pays_for_it_again(f
     host = host_of(framework, provider, mode, ["medium"], compact=EARLY)
     for turn in range(10):
         host.say(said(turn, 500))
-    metadata = [message.get("metadata") or message.get("response_metadata") or {} for message in stored(host)]
+    metadata = [message.get("provider_details") or message.get("response_metadata") or {} for message in stored(host)]
     holders = [at for at, one in enumerate(metadata) if "routefit_summaries" in one]
     written = [
         one for at in holders for one in Summaries.from_json(metadata[at]["routefit_summaries"]).unwrap().written
@@ -272,7 +272,7 @@ def test_a_summary_never_shows_in_the_user_s_stream(framework, provider):
 def test_odd_arguments_for_the_session_tool_come_back_as_text(framework, mode, name, provider):
     provider.arguments = {name: 1}
     assert host_of(framework, provider, mode, lists_session_tool=True).say("use the tool") == "ok"
-    assert provider.requests[-1]["messages"][-1]["content"].startswith(("Error: the arguments", "<session-excerpt>"))
+    assert provider.requests[-1]["messages"][-1]["content"].startswith(("Error: ", "<session-excerpt>"))
 
 
 def test_the_picture_that_pydantic_ai_is_working_from_stays_and_an_older_one_leaves_its_name(provider):

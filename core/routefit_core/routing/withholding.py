@@ -1,0 +1,59 @@
+"""Notice that middleware after routefit keeps words from the model, so that no view or search shows them.
+
+Such middleware can only be seen at work, by holding what was sent against what the model got. See ADR 0026.
+"""
+
+from attrs import evolve
+
+from routefit_core.fallback.evidence import Withheld
+from routefit_core.references.ranking import words_in
+from routefit_core.routing.actions import Send
+from routefit_core.routing.events import Replied
+from routefit_core.routing.state import Progress
+from routefit_core.wire.messages import Speaker
+from routefit_core.wire.prompts import Prompt, Request, read_request
+from routefit_core.wire.replies import Answer
+
+
+def after_a_reply(progress: Progress, sent: Send, event: Replied) -> Progress:
+    """A whole history that reaches the model with all its words shows that nothing is withheld any more."""
+    reached_the_model = isinstance(event.reply, Answer) and bool(event.reply.prompt_tokens)
+    if progress.ledger.withheld and reached_the_model and sent.shaped.view.summary is None:
+        progress = evolve(progress, ledger=evolve(progress.ledger, withheld=Withheld.NOTHING))
+    return noted(progress, sent.prompt, event.received)
+
+
+def noted(progress: Progress, sent: Prompt, received: Request | None) -> Progress:
+    if received is None:
+        return progress
+    withheld = max(progress.ledger.withheld, _withheld(sent, read_request(received).unwrap()))
+    return heeded(evolve(progress, ledger=evolve(progress.ledger, withheld=withheld)))
+
+
+def heeded(progress: Progress) -> Progress:
+    """A mask works on a view as on any text. But middleware that hides a message can't find it inside a view."""
+    if progress.ledger.withheld is Withheld.MESSAGES and progress.turn.compaction:
+        return evolve(progress, turn=evolve(progress.turn, compaction=None))
+    return progress
+
+
+def _withheld(sent: Prompt, received: Prompt) -> Withheld:
+    """A text that has lost over half of its words was hidden, and one that has lost fewer was masked."""
+    before = _speech(sent)
+    after = _speech(received)
+    rewritten = "\n".join(after - before)
+    changed = [text for text in before - after if text not in rewritten]
+    if not changed:
+        return Withheld.NOTHING
+    words_left = set(words_in(rewritten))
+    for words in map(words_in, changed):
+        lost = [word for word in words if word not in words_left]
+        if len(lost) > len(words) / 2:
+            return Withheld.MESSAGES
+    return Withheld.WORDS
+
+
+def _speech(prompt: Prompt) -> set[str]:
+    """Tool results are left out, since what the search gives is one too, and gets the same treatment."""
+    spoken = [entry for entry in prompt.entries if entry.speaker in (Speaker.USER, Speaker.ASSISTANT)]
+    return {text.strip() for entry in spoken for text in entry.texts}

@@ -1,0 +1,141 @@
+"""Nothing that a host keeps from the model, or from the browser, gets there through routefit."""
+
+import asyncio
+import json
+from dataclasses import replace
+
+import pytest
+from anthropic import AsyncAnthropic
+from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_model_call
+from langgraph.checkpoint.memory import InMemorySaver
+from pydantic_ai import Agent, ModelRequest, ModelResponse, TextPart, UserPromptPart
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
+
+from routefit import outcome_of
+from routefit.langchain import RouteFitMiddleware
+from routefit.pydantic_ai import RouteFit
+from routefit_core import CompactionPolicy
+from tests.support.frameworks import LangChain, PydanticAI, thread
+from tests.support.provider import assistant, user
+
+SAID = [user("My card is 4111.") | {"name": "deleted"}, assistant(), user("My card is blue."), assistant()]
+SEARCH = user("use the tool")
+EARLY = CompactionPolicy(at_tokens=1_000)
+
+
+@wrap_model_call
+def hide(request, handler):
+    return handler(request.override(messages=[one for one in request.messages if one.name != "deleted"]))
+
+
+@wrap_model_call
+def mask(request, handler):
+    masked = [one.model_copy(update={"content": one.text.replace("4111", "****")}) for one in request.messages]
+    return handler(request.override(messages=masked))
+
+
+@wrap_model_call
+def remind(request, handler):
+    *earlier, last = request.messages
+    return handler(request.override(messages=[*earlier, last.model_copy(update={"content": f"Note. {last.text}"})]))
+
+
+def agent_with(provider, before=(), after=(), **options):
+    provider.arguments = {"query": "card"}
+    fit = RouteFitMiddleware(compact=EARLY)
+    model = LangChain.model("medium", provider.url)
+    return create_agent(model, [fit.session_tool], middleware=[*before, fit, *after], **options)
+
+
+def found(provider):
+    return provider.requests[-1]["messages"][-1]["content"]
+
+
+@pytest.mark.parametrize(("before", "after"), [([hide], []), ([mask], []), ([mask], [remind])])
+def test_the_search_sees_what_earlier_middleware_left_after_an_interrupt_and_in_a_new_agent(before, after, provider):
+    saver = InMemorySaver()
+    first = agent_with(provider, before, after, checkpointer=saver, interrupt_before=["tools"])
+    first.invoke({"messages": [*SAID, SEARCH]}, thread("a"))
+    agent_with(provider, before, after, checkpointer=saver).invoke(None, thread("a"))
+    assert "blue" in found(provider)
+    assert "4111" not in str(provider.requests)
+
+
+@pytest.mark.parametrize(("later", "is_summarised"), [(hide, False), (mask, True)], ids=["hide", "mask"])
+def test_after_later_middleware_has_withheld_words_no_view_or_search_shows_them(later, is_summarised, provider, caplog):
+    agent, history = agent_with(provider, after=[later]), SAID
+    for said in [*(user(f"{turn} {'x' * 1_500}") for turn in range(6)), SEARCH]:
+        history = agent.invoke({"messages": [*history, said]})["messages"]
+    assert "4111" not in str(provider.requests)
+    assert ("<earlier-conversation>" in str(provider.requests)) == is_summarised
+    assert found(provider).startswith("Error")
+    assert "List RouteFitMiddleware after" in caplog.text
+
+    agent_with(provider, before=[later], after=[]).invoke({"messages": [*history[:6], SEARCH]})
+    assert "blue" in found(provider)
+
+
+def test_the_search_sees_what_pydantic_ai_s_hooks_left(provider):
+    class Hide(AbstractCapability):
+        async def wrap_model_request(self, ctx, *, request_context, handler):
+            return await handler(replace(request_context, messages=request_context.messages[2:]))
+
+    provider.arguments = {"query": "card"}
+    texts = ("My card is 4111.", "My card is blue.")
+    said = [one for text in texts for one in (ModelRequest([UserPromptPart(text)]), ModelResponse([TextPart("ok")]))]
+    fit = RouteFit()
+    agent = Agent(PydanticAI.model("medium", provider.url), tools=[fit.session_tool], capabilities=[Hide(), fit])
+    agent.run_sync("use the tool", message_history=said)
+    assert "blue" in found(provider)
+    assert "4111" not in str(provider.requests)
+
+
+def test_a_summary_is_stored_but_not_streamed_to_the_browser(provider):
+    adapter = pytest.importorskip("pydantic_ai.ui.vercel_ai").VercelAIAdapter
+    roles = ["user", "assistant"] * 10 + ["user"]
+    parts = [{"type": "text", "text": "x" * 400}]
+    said = [{"id": str(at), "role": role, "parts": parts} for at, role in enumerate(roles)]
+    body = json.dumps({"id": "chat", "trigger": "submit-message", "messages": said}).encode()
+    agent, results = Agent(PydanticAI.model("small", provider.url), capabilities=[RouteFit(compact=True)]), []
+
+    async def streamed():
+        run = adapter(agent=agent, run_input=adapter.build_run_input(body))
+        return "".join([one async for one in run.encode_stream(run.run_stream(on_complete=results.append))])
+
+    assert "SUMMARY" not in asyncio.run(streamed())
+    assert b"SUMMARY" in results[0].all_messages_json()
+
+
+def test_pydantic_ai_sends_claude_no_citation_of_a_search_that_a_view_has_dropped(provider):
+    citation = {"type": "web_search_result_location", "cited_text": "So", "encrypted_index": "INDEX"}
+    citation |= {"url": "https://example.com", "title": "A page"}
+    answer = {"id": "m", "type": "message", "role": "assistant", "model": "medium", "stop_reason": "end_turn"}
+    answer |= {"content": [{"type": "text", "text": "So.", "citations": [citation]}]}
+    provider.script("medium", 200, answer | {"usage": {"input_tokens": 1_500, "output_tokens": 1}})
+    model = AnthropicModel("medium", provider=AnthropicProvider(anthropic_client=provider.anthropic(AsyncAnthropic)))
+    agent = Agent(model, capabilities=[RouteFit(compact=EARLY)], model_settings={"max_tokens": 99})
+    history = [ModelRequest([UserPromptPart("Go.")]), ModelResponse([TextPart("x" * 6_000)])]
+
+    async def talk():
+        first = await agent.run("Search.", message_history=history)
+        return await agent.run("And?", message_history=first.all_messages())
+
+    assert outcome_of(asyncio.run(talk()).response).summarised_messages
+    *_, summary_request, view = map(str, provider.requests)
+    assert ("INDEX" in summary_request, "INDEX" in view, "So." in view) == (True, False, True)
+
+
+def test_a_summary_in_pydantic_ai_s_metadata_is_still_read(provider):
+    """Release 0.3.0 stored it there."""
+    host = PydanticAI([("medium", provider.url)], compact=EARLY)
+    for turn in range(3):
+        host.say(f"{turn} {'x' * 4_500}")
+    history = host.history()
+    for answer in history[3::2]:
+        answer.metadata["routefit_summaries"] = answer.provider_details.pop("routefit_summaries")
+    provider.requests.clear()
+    host.agent().run_sync("And?", message_history=history)
+    assert "SUMMARY" in str(provider.requests[0])
