@@ -19,7 +19,15 @@ from routefit_core.routing import memory
 from routefit_core.routing.overview import Observed, Overview, overview, read_saved
 from routefit_core.routing.transitions import may_cut, staged_for, window_to_share, windows_of
 from routefit_core.sessions.codex import CODEX_INDEX, base_of, inherited, titles_in_index
-from routefit_core.sessions.folders import SessionFile, current_files, matching, only_file, title_of, without_ending
+from routefit_core.sessions.folders import (
+    SessionFile,
+    current_files,
+    id_meant_by,
+    matching,
+    only_file,
+    title_of,
+    without_ending,
+)
 from routefit_core.sessions.reading import OtherTool, first_row, read_session_bytes
 from routefit_core.wire.catalogs import Catalog, catalog_capacity, profile_capacity, read_genai_prices, read_models_dev
 from routefit_core.wire.chat_form import as_chat
@@ -59,7 +67,7 @@ __all__ = [
     "read_models_dev", "has_no_listing", "native_listing", "next_page",
     # Reading a folder of sessions (ADR 0024)
     "without_ending", "SessionFile", "current_files", "only_file", "read_session_bytes", "OtherTool", "first_row",
-    "base_of", "inherited", "title_of", "CODEX_INDEX", "titles_in_index", "matching",
+    "base_of", "inherited", "title_of", "CODEX_INDEX", "titles_in_index", "matching", "id_meant_by",
     # What `routefit plan` shows
     "Observed", "Overview", "overview", "read_saved",
     # Outside data, and arguments

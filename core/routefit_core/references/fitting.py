@@ -1,8 +1,7 @@
 """Fit a session, or a part of one that remembers its place, into a byte budget. ADR 0007 has the rules."""
 
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 from attrs import evolve, field, frozen
@@ -13,7 +12,9 @@ from routefit_core.sessions.session import Message, Session
 from routefit_core.wire.prompts import utf8_bytes
 
 _USEFUL_BYTES = 160  # A smaller excerpt is made only when it is the last that fits.
-_SHARES = 16  # A message is oversized past this part of the budget.
+_SHORT_BYTES = 400  # A message of a few sentences is short in any budget.
+_SHARES = 16  # Until its turn to grow, a message takes at most this part of the budget.
+_PINNED_SHARES = 4  # The newest message and the opening request start with this part.
 _OPENING_BUDGET_BYTES = 2_048  # A smaller budget is better spent on the newest messages alone.
 _WIDEST_BYTES = 6  # One character, escaped.
 _SURROGATES = re.compile("[\ud800-\udfff]")
@@ -76,19 +77,25 @@ def fit_session(session: Session, max_bytes: int) -> Result[Snapshot, BadInput]:
     )
     messages = [message for message in session.messages if message.text]
     if (data := _whole(opening, messages, max_bytes)) is not None:
-        return Success(
-            Snapshot(session.id, data.decode(), len(data), len(messages), tuple(range(1, len(messages) + 1)))
-        )
+        every_number = tuple(range(1, len(messages) + 1))
+        return Success(_snapshot(session, data, len(messages), every_number, ()))
     # Every entry ends in a comma. The last one's byte pays for the closing bracket, which leaves the brace.
-    room = _Room(messages, max_bytes - len(opening) - len(b"[}"))
-    if messages:
-        room.fill(share=max(_USEFUL_BYTES, max_bytes // _SHARES), keeps_opening=max_bytes >= _OPENING_BUDGET_BYTES)
-    if not room.kept:
+    room = _Filling(messages, max_bytes - len(opening) - len(b"[}"))
+    entries_by_index = room.fill(max_bytes) if messages else {}
+    if not entries_by_index:
         return Failure(BadInput(f"{max_bytes:,} bytes is too small a budget to show session {quoted(session.id)}"))
-    *entries, last = (room.kept[index] for index in sorted(room.kept))
-    data = b"".join([opening, b"[", *entries, last[:-1], b"]}"])
-    kept, cut = (tuple(index + 1 for index in sorted(indexes)) for indexes in (room.kept, room.shortened))
-    return Success(Snapshot(session.id, data.decode(), len(data), len(messages), kept, cut))
+    indexes = sorted(entries_by_index)
+    entries = b"".join([entries_by_index[index] for index in indexes])
+    data = b"%b[%b]}" % (opening, entries.removesuffix(b","))
+    kept = tuple([index + 1 for index in indexes])
+    cut = tuple(index + 1 for index in sorted(room.shortened))
+    return Success(_snapshot(session, data, len(messages), kept, cut))
+
+
+def _snapshot(session: Session, data: bytes, total: int, kept: tuple[int, ...], cut: tuple[int, ...]) -> Snapshot:
+    return Snapshot(
+        session_id=session.id, text=data.decode(), size_bytes=len(data), total_messages=total, kept=kept, cut=cut
+    )
 
 
 def _whole(opening: bytes, messages: Sequence[Message], max_bytes: int) -> bytes | None:
@@ -105,31 +112,39 @@ def _whole(opening: bytes, messages: Sequence[Message], max_bytes: int) -> bytes
     return data if len(data) <= max_bytes else None
 
 
-class _Room:
-    """The scratch state of one fit: the entries chosen so far, by position, and the bytes left."""
+class _Filling:
+    """The scratch state of one fit. Messages are known by their index, and each chosen one has an allowance."""
 
-    def __init__(self, messages: Sequence[Message], left: int) -> None:
+    def __init__(self, messages: Sequence[Message], room_bytes: int) -> None:
         self.messages = messages
-        self.left = left
-        self.kept: dict[int, bytes] = {}
+        self.free_bytes = room_bytes
+        self.whole: dict[int, bytes] = {}
+        self.allowances: dict[int, int] = {}  # Of the chosen messages that are not whole
         self.shortened: list[int] = []
 
-    def fill(self, share: int, *, keeps_opening: bool) -> None:
-        newest = len(self.messages) - 1
-        checkpoints = [index for index, message in enumerate(self.messages) if message.checkpoint and index < newest]
-        requests = (index for index, one in enumerate(self.messages) if one.role == "user" and not one.checkpoint)
-        pinned = dict.fromkeys([newest, *islice(requests, keeps_opening), *reversed(checkpoints)])
-        older = (index for index in range(newest, -1, -1) if index not in pinned)
-        oversized = self._keep_smallest(self._admit(list(pinned)))
-        if oversized:
-            held = max(self.left // 2, _USEFUL_BYTES * len(oversized))
-        else:
-            oversized = self._keep_until_one_is_too_big(older)
-            held = max(min(self.left // 2, share), _USEFUL_BYTES)
-        oversized += self._keep_short(older, held, share)
-        rest = self._keep_smallest(oversized)
-        for done, index in enumerate(rest):
-            self._keep_within(index, self.left // (len(rest) - done))
+    def fill(self, max_bytes: int) -> dict[int, bytes]:
+        """Give the entry of each message that is kept."""
+        share_bytes = max(_SHORT_BYTES, max_bytes // _SHARES)
+        newest = [len(self.messages) - 1]
+        opening = _opening_request(self.messages) if max_bytes >= _OPENING_BUDGET_BYTES else []
+        summaries = _summaries(self.messages)
+        for index in (*newest, *opening, *summaries[:1]):
+            self._allow(index, _USEFUL_BYTES)
+        for index in (*newest, *opening):
+            self._allow(index, max(_SHORT_BYTES, max_bytes // _PINNED_SHARES))
+        self._grow(newest)
+
+        has_every_request = self._take(_requests(self.messages), share_bytes)
+        has_every_summary = self._take(summaries, share_bytes)
+        if has_every_request and has_every_summary and self._take(_ending_answers(self.messages), share_bytes):
+            self._take(reversed(range(len(self.messages))), share_bytes)
+        return self._with_excerpts()
+
+    def _take(self, rank: Iterable[int], share_bytes: int) -> bool:
+        """Say whether all of a rank had room. To go on past one that has none would let an older message outlive it."""
+        has_room = all(self._allow(index, share_bytes) for index in rank)
+        self._grow(list(self.allowances))
+        return has_room
 
     def _entry(self, index: int, limit: int) -> bytes | None:
         """A whole message, if it takes at most `limit` bytes. A huge one is never encoded."""
@@ -139,60 +154,73 @@ class _Room:
         entry = _OPENING[message.role] + json_text(message.text) + b"},"
         return entry if len(entry) <= limit else None
 
-    def _keep(self, index: int, entry: bytes) -> None:
-        self.kept[index] = entry
-        self.left -= len(entry)
+    def _allow(self, index: int, most_bytes: int) -> bool:
+        """Let a message have all that it needs, up to `most_bytes`. Say whether there was room for that."""
+        had_bytes = self.allowances.get(index, 0)
+        if index in self.whole or had_bytes >= most_bytes:
+            return True
+        limit = min(most_bytes, had_bytes + self.free_bytes)
+        if self._keep_whole(index, limit):
+            return True
+        is_the_only_hope = not (self.whole or self.allowances) and _excerpt(self.messages[index], limit)
+        if limit >= _USEFUL_BYTES or is_the_only_hope:
+            self.allowances[index] = limit
+            self.free_bytes -= limit - had_bytes
+        return limit == most_bytes
 
-    def _admit(self, pinned: list[int]) -> list[int]:
-        """Choose the pinned messages that can each have a useful part of the room, newest first."""
-        admitted, left = list[int](), self.left
-        for index in pinned:
-            if left <= len(_OPENING["user"]):
-                break
-            entry = self._entry(index, min(left, _USEFUL_BYTES))
-            if entry or left >= _USEFUL_BYTES or (not admitted and _excerpt(self.messages[index], left)):
-                admitted.append(index)
-                left -= len(entry) if entry else _USEFUL_BYTES
-        return admitted
+    def _grow(self, indexes: Iterable[int]) -> None:
+        """Make whole each of these messages for which there is room. A huge paste waits, and evicts nothing."""
+        for index in indexes:
+            if index in self.allowances:
+                self._keep_whole(index, self.allowances[index] + self.free_bytes)
 
-    def _keep_smallest(self, indexes: list[int]) -> list[int]:
-        """Keep whole each message that is within an equal share of the room. Return the others, smallest first."""
-        whole = {index: self._entry(index, self.left) for index in indexes}
-        by_size = sorted(indexes, key=lambda index: len(whole[index] or b"") or self.left + 1)
-        for done, index in enumerate(by_size):
-            entry = whole[index]
-            if entry is None or len(entry) > self.left // (len(by_size) - done):
-                return by_size[done:]
-            self._keep(index, entry)
-        return []
+    def _keep_whole(self, index: int, limit: int) -> bool:
+        entry = self._entry(index, limit)
+        if entry:
+            self.whole[index] = entry
+            self.free_bytes -= len(entry) - self.allowances.pop(index, 0)
+        return entry is not None
 
-    def _keep_until_one_is_too_big(self, older: Iterator[int]) -> list[int]:
-        for index in older:
-            if (entry := self._entry(index, self.left)) is None:
-                return [index]
-            self._keep(index, entry)
-        return []
-
-    def _keep_short(self, older: Iterator[int], held: int, share: int) -> list[int]:
-        """Go on past an oversized message with the room that is not held for it. Return any further ones."""
-        oversized = []
-        for index in older:
-            entry = self._entry(index, share)
-            if (len(entry) if entry else share) > self.left - held:
-                break
+    def _with_excerpts(self) -> dict[int, bytes]:
+        """The messages that are not whole divide the free bytes. What one does not use passes to the later ones."""
+        entries = dict(self.whole)
+        shortest_first = sorted(self.allowances, key=lambda index: len(self.messages[index].text))
+        for done, index in enumerate(shortest_first):
+            allowed_bytes = self.allowances[index]
+            limit = allowed_bytes + self.free_bytes // (len(shortest_first) - done)
+            entry = self._entry(index, limit)
+            if entry is None and (entry := _excerpt(self.messages[index], limit)):
+                self.shortened.append(index)
             if entry:
-                self._keep(index, entry)
-            else:
-                oversized.append(index)
-                held += share
-        return oversized
+                entries[index] = entry
+            self.free_bytes += allowed_bytes - len(entry or b"")
+        return entries
 
-    def _keep_within(self, index: int, limit: int) -> None:
-        if entry := self._entry(index, limit):
-            self._keep(index, entry)
-        elif entry := _excerpt(self.messages[index], limit):
-            self._keep(index, entry)
-            self.shortened.append(index)
+
+def _is_request(message: Message) -> bool:
+    return message.role == "user" and not message.checkpoint
+
+
+def _opening_request(messages: Sequence[Message]) -> list[int]:
+    return next(([index] for index, message in enumerate(messages) if _is_request(message)), [])
+
+
+def _summaries(messages: Sequence[Message]) -> list[int]:
+    """The newest, and then the older ones that cost little. The newest stands for the others too."""
+    indexes = [index for index, message in enumerate(messages) if message.checkpoint][::-1]
+    return indexes[:1] + [index for index in indexes[1:] if len(messages[index].text) <= _SHORT_BYTES]
+
+
+def _requests(messages: Sequence[Message]) -> Iterator[int]:
+    """Newest first."""
+    return (index for index in reversed(range(len(messages))) if _is_request(messages[index]))
+
+
+def _ending_answers(messages: Sequence[Message]) -> Iterator[int]:
+    """Newest first. The model's other messages only tell of its work between tool calls."""
+    for index in _requests(messages):
+        if index and messages[index - 1].role == "assistant" and not messages[index - 1].checkpoint:
+            yield index - 1
 
 
 def _excerpt(message: Message, limit: int) -> bytes | None:
@@ -246,7 +274,8 @@ class Excerpt:
 
 def whole(session: Session) -> Excerpt:
     """A title can be a whole pasted prompt, and must not take the conversation's room."""
-    label, cwd = _at_most(session.label, _MOST_LABEL_CHARS), _at_most(session.cwd, _MOST_CWD_CHARS)
+    label = _at_most(session.label, _MOST_LABEL_CHARS)
+    cwd = _at_most(session.cwd, _MOST_CWD_CHARS)
     said = [message for message in session.messages if message.text]
     return Excerpt(evolve(session, messages=said, label=label, cwd=cwd), len(said), range(1, len(said) + 1))
 

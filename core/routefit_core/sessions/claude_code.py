@@ -5,14 +5,17 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from attrs import define
+from attrs import define, frozen
 
 from routefit_core.sessions.session import Message, Role, Session, expect_no_message, spoken, texts_in
+from routefit_core.wire.messages import result_texts
 from routefit_core.wire.shapes import Record, dig, entries, fields, text_of
 
 TITLE_MARK = b'-title"'
 _TITLE_KEYS = {"custom-title": "customTitle", "ai-title": "aiTitle"}  # The strongest is first.
 _MOST_WAITING = 64
+_TEAM_LEAD = "team-lead"
+_PLAN_APPROVED = "User has approved"
 _SUMMARY_OPENING = "This session is being continued from a previous conversation that ran out of context."
 _REJECTION = re.compile(
     r"(?:The user doesn't want to proceed with this tool use|Permission for this tool use was denied)\."
@@ -45,6 +48,12 @@ class _Speech:
     is_local_command: bool = False
     next_row: str | None = None  # For a queued prompt, the message that followed it
     is_handed_over: bool = False  # For a queued prompt, whether the model got it in the middle of a turn
+
+
+@frozen
+class _Call:
+    tool: str = ""
+    plan: str = ""
 
 
 @define
@@ -81,12 +90,17 @@ def read(session_id: str, rows: Iterable[Record]) -> Session:
         elif kind == "queue-operation":
             main.queue.apply(row)
         elif "parentUuid" in row or kind in ("user", "assistant", "system"):
-            is_aside = row.get("isSidechain") or row.get("teamName") or row.get("parent_tool_use_id")
-            (aside if is_aside else main).add(number, row)
+            (aside if _is_another_agent_s(row) else main).add(number, row)
     tree = aside if aside.leaf and not main.leaf else main
     branch = tree.live_branch()
     label = next(filter(None, map(labels.get, [*_TITLE_KEYS, *reversed(branch)])), None)
     return Session(session_id, tuple(_messages(tree.said_on(branch))), label, cwd or None, number - 1)
+
+
+def _is_another_agent_s(row: Record) -> bool:
+    """Once a session has started a team, its own rows have the team's name too."""
+    is_a_teammate_s = row.get("teamName") and row.get("agentName") not in (None, "", _TEAM_LEAD)
+    return bool(is_a_teammate_s or row.get("isSidechain") or row.get("parent_tool_use_id"))
 
 
 class _Tree:
@@ -94,7 +108,7 @@ class _Tree:
         self.nodes: dict[str, _Node] = {}
         self.leaf: str | None = None
         self.queue = _Queue()
-        self.tool_names: dict[str, str] = {}
+        self.calls: dict[str, _Call] = {}
 
     def add(self, number: int, row: Record) -> None:
         uuid, previous = text_of(row.get("uuid")) or f"row {number}", next(reversed(self.nodes), None)
@@ -102,11 +116,13 @@ class _Tree:
         if row.get("subtype") == "compact_boundary":
             parent = text_of(row.get("logicalParentUuid")) or previous
         parts = [fields(part) for part in entries(dig(row, "message", "content"))]
-        self.tool_names |= {text_of(part.get("id")): text_of(part["name"]) for part in parts if "name" in part}
+        for call in (part for part in parts if "name" in part):
+            plan = text_of(dig(call, "input", "plan"))
+            self.calls[text_of(call.get("id"))] = _Call(tool=text_of(call["name"]), plan=plan)
         results = [part for part in parts if part.get("type") == "tool_result"]
         said: list[_Speech] = []
         for result in results:
-            said += _said_in_result(row, result, self.tool_names.get(text_of(result.get("tool_use_id")), ""))
+            said += _said_in_result(row, result, self.calls.get(text_of(result.get("tool_use_id")), _Call()))
         said = [one for one in (*said, _said_in(row)) if one.text]
         if known := self.nodes.get(uuid):  # A row that is written again keeps its place in the file.
             known.parent, known.said = parent, said
@@ -202,14 +218,18 @@ def _is_from_the_user(record: Record) -> bool:
     return not record.get("isMeta") and dig(record, "origin", "kind") in (None, "human")
 
 
-def _said_in_result(row: Record, result: Record, tool: str) -> Iterator[_Speech]:
-    """The user's answers, or reason for a rejection. An MCP server words its own errors, so could imitate that."""
-    if tool == "AskUserQuestion":
+def _said_in_result(row: Record, result: Record, call: _Call) -> Iterator[_Speech]:
+    """The user's answers, a plan that they approved, or their reason for a rejection."""
+    if call.tool == "AskUserQuestion":
         for question, answer in fields(dig(row, "toolUseResult", "answers")).items():
             note = dig(row, "toolUseResult", "annotations", question, "notes")
             yield _Speech("assistant", text_of(question))
             yield _Speech("user", "\n".join(filter(None, map(text_of, [answer, *entries(answer), note]))))
-    is_own_error = result.get("is_error") and ("toolDenialKind" in row or not tool.startswith("mcp__"))
+    if call.tool == "ExitPlanMode" and "".join(result_texts(result)).startswith(_PLAN_APPROVED):
+        as_approved = text_of(dig(row, "toolUseResult", "plan"))  # The user may have edited it.
+        yield _Speech("assistant", as_approved or call.plan)
+    # An MCP server words its own errors, so it could imitate a rejection.
+    is_own_error = result.get("is_error") and ("toolDenialKind" in row or not call.tool.startswith("mcp__"))
     if is_own_error and (rejection := _REJECTION.match(text_of(result.get("content")))):
         yield _Speech("user", rejection["words"])
 

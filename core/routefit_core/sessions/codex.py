@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from returns.result import Failure, Result, Success, safe
 
 from routefit_core.errors import BadInput, as_number, quoted
+from routefit_core.sessions import codex_speech
 from routefit_core.sessions.session import BadItem, Message, Session, expect_no_message, role_of, spoken, texts_in
+from routefit_core.wire.messages import result_texts
 from routefit_core.wire.shapes import Record, dig, entries, fields, json_values, text_of
 
 CODEX_INDEX = "session_index.jsonl"
@@ -16,16 +18,7 @@ _EVENT_ROLES = {"user_message": "user", "agent_message": "assistant"}
 _ITEM_ROLES = {"usermessage": "user", "agentmessage": "assistant"}
 _SUMMARY_OPENING = "Another language model started to solve this problem"
 _OUT_OF_REACH = "its history_base, which is out of reach; cite it by id from a folder that holds both, such as ~/.codex"
-_INJECTED = re.compile(
-    r"\s*+(?:<(environment_context|\w*instructions|skill|user_shell_command|user_action|turn_aborted|hook_prompt"
-    r"|subagent_notification|recommended_plugins|goal_context|heartbeat|codex_\w+|realtime_\w+)[\s>].*</\1>\s*+\Z"
-    r"|# AGENTS\.md instructions(?: for |\n)|</?image(?: [^>]*)?>\Z"
-    r"|Warning: (?:apply_patch was requested via|The maximum number of unified exec processes))",
-    re.DOTALL | re.IGNORECASE,
-)
-_EDITOR_CONTEXT = re.compile(
-    r"\A\s*# (?:Context from my IDE setup|Files mentioned by the user):.*?\n## My request(?: for Codex)?:\s*", re.DOTALL
-)
+_DELEGATING_TOOLS = ("create_thread", "send_message_to_thread")
 _CWD = re.compile(r"<environment_context>\s*+(?:<cwd>|Current working directory: )([^<\n]+)")
 
 
@@ -36,22 +29,53 @@ class _History:
         self.messages: list[Message] = []
         self.has_speech = False
         self._turn_starts: list[int] = []
+        self._goal = ""
+        self._is_making_a_goal = False
+        self._questions: dict[str, object] = {}  # The arguments of each open `request_user_input`, by its call's id
 
     def add(self, speaker: object, content: object) -> None:
-        if (role := role_of(speaker)) is None:
-            return
-        texts = texts_in(content)
+        role = role_of(speaker)
         if role == "assistant":
-            self.messages += spoken("assistant", texts)
-        else:
-            typed = [_EDITOR_CONTEXT.sub("", text) for text in texts if not _INJECTED.match(text)]
-            if not typed and texts and len(texts) >= len(entries(content)):  # Not even an image is the user's.
-                return
-            is_summary = any(text.startswith(_SUMMARY_OPENING) for text in typed)
-            if not is_summary:
-                self._turn_starts.append(len(self.messages))
-            self.messages += spoken("user", typed, checkpoint=is_summary)
+            self.messages += spoken("assistant", map(codex_speech.without_memory_citations, texts_in(content)))
+            self.has_speech = True
+        elif role == "user":
+            self._add_in_the_user_s_role(content)
+
+    def _add_in_the_user_s_role(self, content: object) -> None:
+        texts = texts_in(content)
+        for goal in filter(None, map(codex_speech.goal_in, texts)):
+            self.set_goal(goal)
+            self.has_speech = True
+        typed = [words for words in map(codex_speech.typed_in, texts) if words is not None]
+        has_an_image = len(entries(content)) > len(texts)
+        if texts and not (typed or has_an_image):
+            return
+        is_summary = any(text.startswith(_SUMMARY_OPENING) for text in typed)
+        if not is_summary:
+            self._turn_starts.append(len(self.messages))
+        self.messages += spoken("user", typed, checkpoint=is_summary)
         self.has_speech = True
+
+    def set_goal(self, goal: str) -> None:
+        """Codex repeats a goal in a message and at each change of its status. The model can also set one itself."""
+        if goal and goal != self._goal and not self._is_making_a_goal:
+            self.messages += spoken("user", [f"/goal {goal}"])
+        self._goal = goal
+
+    def add_tool_item(self, item: Record) -> None:
+        """The user also speaks in the results of a few of Codex's own tools."""
+        call_id = text_of(item.get("call_id"))
+        if item.get("type") == "function_call":
+            self._is_making_a_goal = item.get("name") == "create_goal"
+            if item.get("name") == "request_user_input":
+                self._questions[call_id] = item.get("arguments")
+        elif item.get("type") == "function_call_output":
+            self._is_making_a_goal = False
+            output = "".join(result_texts(item))
+            if call_id in self._questions:
+                self.messages += codex_speech.questions_and_answers(self._questions.pop(call_id), output)
+            elif item.get("name") in _DELEGATING_TOOLS and (task := codex_speech.delegated_task(output)):
+                self.add("user", task)
 
     def compact(self, compaction: Record) -> None:
         """The replacement history repeats earlier messages. Only its summary is new, and that may not be readable."""
@@ -78,35 +102,67 @@ def recognises(row: Record) -> bool:
 
 def read(session_id: str, rows: Iterable[Record]) -> Session:
     """Read what the model was sent. Events repeat that for display, so they count only in a log with nothing else."""
-    sent, shown = _History(), _History()
-    title, cwd, number = "", "", 0
+    log = _Log()
+    number = 0
     for number, row in enumerate(rows, 1):
         if number == 1 and (base := base_of(row)):
             raise BadInput(f"this Codex rollout continues {quoted(base.get('thread_id'))}, {_OUT_OF_REACH}")
-        kind, payload = row.get("type"), fields(row.get("payload", row))  # Early rows have no envelope.
-        event = text_of(payload.get("type")) if kind == "event_msg" else ""
+        log.take(row)
+    history = log.sent if log.sent.has_speech else log.shown
+    return Session(
+        session_id, history.messages, label=log.title or None, cwd=log.cwd or None, captured_through=number - 1
+    )
+
+
+class _Log:
+    """What the rows so far have given: the history that the model was `sent`, and the one that the user was `shown`."""
+
+    def __init__(self) -> None:
+        self.sent = _History()
+        self.shown = _History()
+        self.title = ""
+        self.cwd = ""
+
+    def take(self, row: Record) -> None:
+        kind = row.get("type")
+        payload = fields(row.get("payload", row))  # Early rows have no envelope.
         if kind in ("session_meta", "turn_context"):
-            cwd = text_of(payload.get("cwd")) if base_of(row) or not cwd else cwd  # A fork can work elsewhere.
+            if base_of(row) or not self.cwd:  # A fork can work elsewhere.
+                self.cwd = text_of(payload.get("cwd"))
         elif kind in ("response_item", "message", None) and _is_message(payload):
-            sent.add(payload.get("role"), payload.get("content"))
-            cwd = cwd or next((found[1] for found in map(_CWD.match, texts_in(payload.get("content"))) if found), "")
+            self.sent.add(payload.get("role"), payload.get("content"))
+            self.cwd = self.cwd or _cwd_in(payload.get("content"))
         elif kind == "compacted":
-            sent.compact(payload)
-            shown.compact(payload)
-        elif event == "thread_rolled_back":
-            sent.roll_back(payload.get("num_turns"))
-            shown.roll_back(payload.get("num_turns"))
-        elif event == "thread_name_updated":
-            title = text_of(payload.get("thread_name"))
-        elif event in _EVENT_ROLES:
-            shown.add(_EVENT_ROLES[event], payload.get("message"))
-        elif event == "item_completed":
-            item = fields(payload.get("item"))
-            if role := _ITEM_ROLES.get(text_of(item.get("type")).lower()):
-                shown.add(role, item.get("content", item.get("text")))
+            self.sent.compact(payload)
+            self.shown.compact(payload)
+        elif kind == "event_msg":
+            self._take_event(row, payload)
         else:
             expect_no_message(row)
-    return Session(session_id, (sent if sent.has_speech else shown).messages, title or None, cwd or None, number - 1)
+            self.sent.add_tool_item(payload)
+
+    def _take_event(self, row: Record, event: Record) -> None:
+        kind = text_of(event.get("type"))
+        if kind == "thread_rolled_back":
+            self.sent.roll_back(event.get("num_turns"))
+            self.shown.roll_back(event.get("num_turns"))
+        elif kind == "thread_goal_updated":
+            self.sent.set_goal(text_of(dig(event, "goal", "objective")))
+            self.shown.set_goal(text_of(dig(event, "goal", "objective")))
+        elif kind == "thread_name_updated":
+            self.title = text_of(event.get("thread_name"))
+        elif kind in _EVENT_ROLES:
+            self.shown.add(_EVENT_ROLES[kind], event.get("message"))
+        elif kind == "item_completed":
+            item = fields(event.get("item"))
+            if role := _ITEM_ROLES.get(text_of(item.get("type")).lower()):
+                self.shown.add(role, item.get("content", item.get("text")))
+        else:
+            expect_no_message(row)
+
+
+def _cwd_in(content: object) -> str:
+    return next((found[1] for found in map(_CWD.match, texts_in(content)) if found), "")
 
 
 def base_of(first_row: Record) -> Record:

@@ -104,6 +104,17 @@ def only_file(files: Collection[SessionFile]) -> SessionFile | None:
     return found[0] if found else None
 
 
+def id_meant_by(start: str, files: Iterable[SessionFile]) -> str:
+    """An id that is given in full, or else the only one that starts so. If none does, it is given back as it is."""
+    ids = sorted({file.id for file in files if start and file.id.startswith(start)})
+    if start in ids or not ids:
+        return start
+    if len(ids) > 1:
+        first, second = map(quoted, ids[:2])
+        raise BadInput(f"{len(ids):,} sessions' ids start with {quoted(start)}, such as {first} and {second}")
+    return ids[0]
+
+
 def title_of(session: Session, indexed: str = "") -> str | None:
     """Its title in an index, its own, or its first prompt. A bare command such as `/init` is the last resort."""
     prompts = [one.text for one in session.messages if one.role == "user" and not one.checkpoint]

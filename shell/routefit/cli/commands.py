@@ -15,10 +15,27 @@ from typing import NoReturn, cast
 from routefit.cli import report
 from routefit.runtime.effects import run
 from routefit.services.capacity import catalogs_from, look_up, services_from
-from routefit.services.sources import list_sessions, naming, read_each, read_file, read_stream
-from routefit_core import BadInput, BudgetPolicy, Capacity, Mention, Reading, Route, RoutefitError, Session, hosting
+from routefit.services.sources import full_id, list_sessions, naming, read_each, read_file, read_stream
+from routefit_core import (
+    BadInput,
+    BudgetPolicy,
+    Capacity,
+    Mention,
+    Reading,
+    Route,
+    RoutefitError,
+    Session,
+    find_mentions,
+    hosting,
+)
 
 _ROUTE_HELP = "PROVIDER/MODEL, with =WINDOW in tokens to declare its window"
+_SESSION_HELP = "a file, - for standard input, or a folder and then mentions, ids or the starts of ids in it"
+_HAND_OVER = """To hand a Claude Code session to Codex:
+  routefit sessions ~/.claude/projects
+  routefit reference --max-bytes 60000 ~/.claude/projects 5b1f | codex exec "Finish this work."
+"""
+_ANY_ROUTE = "any/any"  # With --max-bytes, no window is looked up.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,11 +72,21 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="routefit", description="Size references and check a fallback chain, with no key or network.")
+    parser = _Parser(
+        prog="routefit",
+        description="Size references and check a fallback chain, with no key or network.",
+        epilog=_HAND_OVER,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action="version", version=f"routefit {version('routefit')}")
     commands = parser.add_subparsers(dest="command", required=True)
     plan = commands.add_parser("plan", help="show each route's window, verdict and reference budget")
-    reference = commands.add_parser("reference", help="print the block that one route would get")
+    reference = commands.add_parser(
+        "reference",
+        help="print the block that one route would get",
+        epilog=_HAND_OVER,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     sessions = commands.add_parser("sessions", help="list the sessions in a folder, and the mention that cites each")
     sessions.add_argument("folder", metavar="FOLDER", help="such as ~/.claude/projects, ~/.codex or ~/.dsh/sessions")
     sessions.add_argument(
@@ -70,7 +97,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--reading", action="append", default=[], help="ROUTE=TOKENS, or ROUTE=@FILE with a saved response or error"
     )
     plan.add_argument("--json", action="store_true", help="print JSON")
-    reference.add_argument("--route", action="append", required=True, help=_ROUTE_HELP)
+    reference.add_argument("--route", action="append", help=f"{_ROUTE_HELP}; not needed with --max-bytes")
     for command, count in ((plan, "*"), (reference, "+")):
         command.add_argument(
             "--fraction",
@@ -82,9 +109,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         command.add_argument(
             "--catalog", metavar="FILE", help="a models.dev api.json, asked before the built-in catalog"
         )
-        command.add_argument(
-            "names", metavar="SESSION", nargs=count, help="a file, - for standard input, or a folder and ids in it"
-        )
+        command.add_argument("names", metavar="SESSION", nargs=count, help=_SESSION_HELP)
     parser.set_defaults(reading=[])
 
     arguments, rest = parser.parse_known_args(argv)
@@ -105,7 +130,9 @@ def _list(arguments: argparse.Namespace) -> None:
 def _size(arguments: argparse.Namespace) -> None:
     max_bytes = None if arguments.max_bytes is None else _number(arguments.max_bytes, "--max-bytes", 1)
     policy = BudgetPolicy(fraction=arguments.fraction, max_bytes=max_bytes)
-    chain = _chain(arguments.route)
+    if not arguments.route and max_bytes is None:
+        raise BadInput("give --route, or --max-bytes (see routefit reference --help)")
+    chain = _chain(arguments.route or [_ANY_ROUTE])
     is_block = arguments.command == "reference"
     if is_block and len(chain) > 1:
         raise BadInput("reference takes one --route")
@@ -178,14 +205,21 @@ def _sessions(names: Sequence[str]) -> Sequence[Session]:
         folder, *ids = names
         if not ids:
             raise BadInput(f"{folder!r} is a folder: put a session's id after it (see routefit sessions)")
-        mentions = [Mention(session_id) for session_id in dict.fromkeys(ids)]
+        mentions = [Mention(session_id) for session_id in dict.fromkeys(_id_in(folder, name) for name in ids)]
         return [hosting.value_of(read) for read in run(read_each(folder, mentions))]
+    if names and find_mentions(names[0]):
+        raise BadInput("put the session's folder before its mention, as for routefit sessions")
     by_id: dict[str, str] = {}
     for name in names:
         session_id = "stdin" if name == "-" else hosting.without_ending(Path(name).name) or Path(name).stem
         if os.path.realpath(first := by_id.setdefault(session_id, name)) != os.path.realpath(name):
             raise BadInput(f"{first!r} and {name!r} would both be session {hosting.quoted(session_id)}")
     return [_from_file(session_id, name) for session_id, name in by_id.items()]
+
+
+def _id_in(folder: str, name: str) -> str:
+    mentions = find_mentions(name)
+    return mentions[0].session_id if mentions else full_id(folder, name)
 
 
 def _from_file(session_id: str, name: str) -> Session:

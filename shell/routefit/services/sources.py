@@ -94,6 +94,11 @@ def list_sessions(
     return Success(hosting.matching(found, words, os.path.abspath(os.path.expanduser(cwd))))
 
 
+def full_id(folder: str | PathLike[str], start: str) -> str:
+    """For the command line only. A mention must name its session in full, so that it never comes to mean another."""
+    return hosting.id_meant_by(start, _session_files(_root(folder)))
+
+
 def _listed(root: Path, file: SessionFile, files: list[SessionFile], titles: dict[str, str]) -> ListedSession | None:
     try:
         with open(os.path.join(root, *file.parts), "rb") as opened, _content_of(opened) as content:

@@ -43,7 +43,7 @@ def test_staged_text_that_no_guard_touches_gives_the_same_block(session, max_byt
 
 def test_a_smaller_fit_keeps_the_numbers_of_the_whole_session():
     prompt, _ = staged_and_placed(Session("a", [Message("user", "x" * 99)] * 50), 2_000)
-    assert "It has 50 messages. Left out: 1-46." in rendered(prompt, 580)[0].references.block
+    assert "It has 50 messages. Left out: 1-47." in rendered(prompt, 580)[0].references.block
 
 
 def test_a_guard_may_change_any_word_or_digit_and_no_source_can_leave_the_stage():

@@ -27,9 +27,17 @@ ANSWERS = {"answers": {"Size?": "Big", "Colour?": "Red"}, "annotations": {"Colou
 OPENING = [row("user", "q", None, "Q"), row("assistant", "a", "q", blocks("A"))]
 QA = ["user: Q", "assistant: A"]
 ANSWER = row("assistant", "z", "a", "Z")
+PLAN = row("assistant", "p", "a", [{"type": "tool_use", "id": "p", "name": "ExitPlanMode", "input": {"plan": "P"}}])
 CLAUDE_CODE = {
     "rewind": ([row("user", "b", "a", "dead"), row("user", "c", "a", "live")], [*QA, "user: live"]),
     "subagent": ([row("user", "b", None, "task", isSidechain=True)], QA),
+    "team": (
+        [row("user", "b", "a", "B", teamName="t"), row("user", "c", None, "task", teamName="t", agentName="helper")],
+        [*QA, "user: B"],
+    ),
+    "approved plan": ([PLAN, result("p", "User has approved your plan.")], [*QA, "assistant: P"]),
+    "edited plan": ([PLAN, result("p", "User has approved it", toolUseResult={"plan": "E"})], [*QA, "assistant: E"]),
+    "rejected plan": ([PLAN, result("p", REJECTED, is_error=True)], [*QA, "user: No,\nB"]),
     "repeated row": ([ANSWER, *OPENING], [*QA, "assistant: Z"]),
     "missing parent": ([row("progress", "p", "lost"), row("user", "b", "p", "B")], [*QA, "user: B"]),
     "split reply": (

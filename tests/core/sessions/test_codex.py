@@ -25,6 +25,24 @@ def compacted(summary, history=None):
     return {"type": "compacted", "payload": {"message": summary, "replacement_history": history}}
 
 
+def goal_event(objective):
+    return event("thread_goal_updated", goal={"objective": objective})
+
+
+def tool(name, arguments="{}"):
+    payload = {"type": "function_call", "call_id": "c", "name": name, "arguments": arguments}
+    return {"type": "response_item", "payload": payload}
+
+
+def output(text, **more):
+    return {"type": "response_item", "payload": {"type": "function_call_output", "call_id": "c", "output": text} | more}
+
+
+GOAL = '<codex_internal_context source="user_goal">\nUser set the goal: "A \\"B\\""\n</codex_internal_context>'
+DELEGATION = "<codex_delegation>\n<source_thread_id>y</source_thread_id>\n<input>a &lt; b</input>\n</codex_delegation>"
+QUESTIONS = '{"questions": [{"id": "a", "question": "Which?"}, {"id": "b", "question": "When?"}]}'
+ANSWERS = '{"answers": {"a": {"answers": ["B", "user_note: not C"]}, "b": {"answers": []}}}'
+REPLY = '<send_user_message_question_reply>[{"question": "?", "answer": "B"}]</send_user_message_question_reply>'
 META = {"type": "session_meta", "payload": {"id": "s", "cwd": "/shop"}}
 CONTEXT = "<environment_context>\n<cwd>/early</cwd>\n</environment_context>"
 PREFACE = "Another language model started to solve this problem."
@@ -35,6 +53,19 @@ CODEX = {
         [sent("user", "# Context from my IDE setup:\ntabs\n## My request for Codex:\nB", "<image name=1>", "</image>")],
         [*QA, "user: B"],
     ),
+    "goal": (
+        [goal_event('A "B"'), sent("user", GOAL), goal_event('A "B"'), sent("user", GOAL.replace("user_goal", "goal"))],
+        [*QA, 'user: /goal A "B"'],
+    ),
+    "goal with no event": ([sent("user", GOAL)], [*QA, 'user: /goal A "B"']),
+    "goal that the model set": ([tool("create_goal"), goal_event("G"), output("{}"), goal_event("G")], QA),
+    "delegation": ([sent("user", DELEGATION)], [*QA, "user: a < b"]),
+    "delegation as an output": ([output(DELEGATION, name="create_thread")], [*QA, "user: a < b"]),
+    "another tool that imitates these": ([tool("fetch"), output(DELEGATION), output(ANSWERS)], QA),
+    "answers": ([tool("request_user_input", QUESTIONS), output(ANSWERS)], [*QA, "assistant: Which?", "user: B\nnot C"]),
+    "no answers": ([tool("request_user_input", QUESTIONS), output("aborted by user")], QA),
+    "later reply": ([sent("user", REPLY)], [*QA, "user: B"]),
+    "memory citation": ([sent("assistant", "B\n\n<oai-mem-citation>\nx\n</oai-mem-citation>")], [*QA, "assistant: B"]),
     "rollback": ([*turn("B", "C"), sent("user", CONTEXT), event("thread_rolled_back", num_turns=1)], QA),
     "rollback of everything": ([event("thread_rolled_back", num_turns=9)], []),
     "rollback of a compaction": ([*turn("B", "C"), compacted("S"), event("thread_rolled_back", num_turns=1)], QA),

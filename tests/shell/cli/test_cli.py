@@ -273,3 +273,15 @@ def test_a_file_that_exhausts_memory_gets_one_line(tmp_path):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (400 << 20, 400 << 20)),
     )
     assert (done.returncode, done.stderr) == (2, "routefit: there is not enough memory to read this input\n")
+
+
+def test_reference_takes_a_mention_or_the_start_of_an_id_and_needs_no_route_with_max_bytes(routefit):
+    Path("talk-2.jsonl").write_text(LINES, "utf-8")
+    Path("other.jsonl").write_text(LINES, "utf-8")
+    for name, session_id in (("talk", "talk"), ("ot", "other"), ("@[x](session:talk-2)", "talk-2")):
+        status, out, err = routefit(f"reference --max-bytes 999 . {name}")
+        assert (status, err, f'"sessionId":"{session_id}"' in out) == (0, "", True)
+    assert "2 sessions' ids start with 'ta'" in routefit("reference --max-bytes 999 . ta")[2]
+    assert "there is no session 'ot'" in routefit("reference --max-bytes 999 . @[x](session:ot)")[2]
+    assert "folder before its mention" in routefit("reference --max-bytes 999 @[x](session:talk)")[2]
+    assert "give --route, or --max-bytes" in routefit("reference talk.jsonl")[2]
