@@ -13,7 +13,7 @@ from routefit.runtime.effects import Program, arun, run, run_either_way
 from routefit.services.capacity import CapacityOption, CatalogOption, catalogs_from, look_up, services_from
 from routefit.services.sources import SessionSource, expect_source, read_each
 from routefit_core import BadInput, BudgetPolicy, LookupFailed, Mention, Missing, References, Route
-from routefit_core.hosting import collect, expect, references_for, select_sources
+from routefit_core._internal import collect, distinct_mentions, expect, references_for
 
 Prepared: TypeAlias = Result[References | None, BadInput | LookupFailed]
 Listener: TypeAlias = Callable[[Any, Any, Callable[[Any], Any]], Any]
@@ -28,7 +28,8 @@ class Waterfall:
 
     def listen(self, listener: Listener, *, outermost: bool = False) -> Callable[[], object]:
         """Add a listener inside the earlier ones, or outside them. Return a function that removes it."""
-        key, listeners = object(), self._outer if outermost else self._inner
+        key = object()
+        listeners = self._outer if outermost else self._inner
         listeners[key] = listener
         return lambda: listeners.pop(key, None)
 
@@ -74,7 +75,8 @@ class RouteObserver(AbstractContextManager["RouteObserver"]):
 
     def close(self) -> None:
         """Stop listening and forget every agent."""
-        remove, self._remove = self._remove, None
+        remove = self._remove
+        self._remove = None
         if remove:
             remove()
         self._noted.clear()
@@ -88,7 +90,8 @@ class RouteObserver(AbstractContextManager["RouteObserver"]):
     def _note(self, agent: object, assembly: Any, proceed: Callable[[Any], Any]) -> Program[Any]:
         result = yield proceed(assembly)
         if agent is not None and self._remove:
-            key, noted = id(agent), self._noted
+            key = id(agent)
+            noted = self._noted
             try:
                 alive = weakref.ref(agent, lambda _: noted.pop(key, None))
             except TypeError:
@@ -140,7 +143,7 @@ class ReferencePreparer:
 
     def _prepare(self, route: Route | None, cited: Iterable[Mention | str], agent: object) -> Program[Prepared]:
         route = self._selected(route, agent)
-        selected = select_sources(cited, max_sources=self._budget.max_sources, own_id=self._session_id)
+        selected = distinct_mentions(cited, max_sources=self._budget.max_sources, own_id=self._session_id)
         if not (mentions := selected.value_or(())):
             return selected.map(lambda _: None)
         lookup = (yield from look_up(self._services, route)) if self._budget.needs_capacity else Missing.SERVICE

@@ -32,7 +32,8 @@ from routefit_core import (
     Served,
     Summaries,
 )
-from routefit_core.hosting import as_cited, as_told, has_cited, read_arguments, read_request, value_of
+from routefit_core._internal import as_cited, value_of
+from routefit_core.hosting import as_told, has_cited, read_arguments, read_request
 from routefit_core.routing import Answered, Done, Mentions, Replied, Send, State, Summarise, Summarised, Turn, begin
 
 ResponseT = TypeVar("ResponseT", covariant=True)
@@ -100,7 +101,13 @@ class Router(Generic[ResponseT]):
         if summaries is not None and not isinstance(summaries, Summaries):
             raise BadInput("summaries must be a Summaries: open stored text with Summaries.from_json(text).unwrap()")
         expect_source(sessions)
-        return Conversation(self, ledger or Ledger(), summaries or Summaries(), sessions, session_id)
+        return Conversation(
+            router=self,
+            ledger=ledger or Ledger(),
+            summaries=summaries or Summaries(),
+            sessions=sessions,
+            session_id=session_id,
+        )
 
 
 @define(eq=False, repr=False, slots=False)
@@ -226,15 +233,15 @@ class Conversation(Generic[ResponseT]):
         return self._send(evolve(turn, only_summarises=True))
 
     def _stream(self, turn: Turn, *, is_async: bool) -> Program[Result[Stream, NoRoute | BadInput]]:
-        sources: list[tuple[Send, SenderStream]] = []
+        upstreams: list[tuple[Send, SenderStream]] = []
 
         def call(sent: Send | Summarise) -> Program[Answered | Replied | Suspended]:
             stream = yield self._router._senders[sent.route](sent.route, {**sent.request, "stream": True})
-            source = SenderStream(stream, is_async=is_async)
+            upstream = SenderStream(stream, is_async=is_async)
             if isinstance(sent, Summarise):
-                return Answered((yield from source.read_all()))
-            sources.append((sent, source))
-            return (yield from source.open())
+                return Answered((yield from upstream.read_all()))
+            upstreams.append((sent, upstream))
+            return (yield from upstream.open())
 
         driver = self._driver(evolve(turn, is_stream=True))
         outcome = yield from driver.drive(call)
@@ -242,5 +249,7 @@ class Conversation(Generic[ResponseT]):
             return outcome.result
         # An answer of last resort comes from an earlier call than the last.
         served = driver.state.served
-        answering = [(sent, source) for sent, source in sources if served is None or source.last is served.response]
+        answering = [
+            (sent, upstream) for sent, upstream in upstreams if served is None or upstream.last is served.response
+        ]
         return Success(Stream(driver, *answering[-1]))

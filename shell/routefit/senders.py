@@ -10,7 +10,8 @@ from routefit.router import ReadySender, Sender
 from routefit.runtime.effects import Program, run_either_way
 from routefit.services.probing import prober_through, send_probe
 from routefit_core import BadInput, Route
-from routefit_core.hosting import as_chat, is_junk, names_setting
+from routefit_core._internal import is_junk, names_setting
+from routefit_core.hosting import as_chat
 from routefit_core.routing import Probe
 
 if TYPE_CHECKING:

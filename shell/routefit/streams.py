@@ -21,12 +21,12 @@ class Stream(Iterator[Any], AsyncIterator[Any], AbstractAsyncContextManager["Str
     known from the start, and `served` once the last event has been read.
     """
 
-    def __init__(self, driver: Driver, sent: Send, source: "SenderStream") -> None:
+    def __init__(self, driver: Driver, sent: Send, upstream: "SenderStream") -> None:
         self.route = sent.route
         self.request: Request = sent.request
         self.history = sent.shaped.history.as_list
         self._driver = driver
-        self._source = source
+        self._upstream = upstream
 
     @property
     def served(self) -> Served[Any] | None:
@@ -34,18 +34,18 @@ class Stream(Iterator[Any], AsyncIterator[Any], AbstractAsyncContextManager["Str
         return self._driver.state.served
 
     def _next(self) -> Program[Any]:
-        if self._source.unread:
-            return self._source.unread.popleft()
-        if self._source.closed:
+        if self._upstream.unread:
+            return self._upstream.unread.popleft()
+        if self._upstream.closed:
             return _END
-        event = yield from self._source.next()
+        event = yield from self._upstream.next()
         if event is _END:
-            yield from self._driver.feed(self._source.replied(committed=True))
+            yield from self._driver.feed(self._upstream.replied(committed=True))
         return event
 
     def _close(self) -> Program[None]:
-        self._source.unread.clear()
-        yield from self._source.close()
+        self._upstream.unread.clear()
+        yield from self._upstream.close()
 
     def __next__(self) -> Any:
         if (event := run(self._next())) is _END:
@@ -58,7 +58,7 @@ class Stream(Iterator[Any], AsyncIterator[Any], AbstractAsyncContextManager["Str
         return event
 
     def __enter__(self) -> Self:
-        if self._source.is_async:
+        if self._upstream.is_async:
             raise TypeError("this stream is async: use `async with`")
         return self
 
@@ -113,7 +113,8 @@ class SenderStream:
         if event is _END:
             yield from self.close()
         else:
-            self._so_far, self.last = self._so_far.after(event), event
+            self._so_far = self._so_far.after(event)
+            self.last = event
         return event
 
     def close(self) -> Program[None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -9,7 +10,7 @@ from itertools import count
 from time import sleep
 
 from routefit import Router
-from routefit_core import Ledger
+from routefit_core import Ledger, Route, routing
 from routefit_core.fallback.evidence import Counted
 from tests.support.provider import LARGE, SMALL, assistant, chunk, user
 from tests.support.simulation import counted, too_long
@@ -132,3 +133,17 @@ def test_tasks_cancelled_at_every_await_leave_no_open_stream_and_nothing_retaine
     countdowns.clear()
     gc.collect()
     assert len(alive) == 0
+
+
+def test_the_steps_of_a_very_long_history_run_outside_the_event_loop(monkeypatch):
+    threads, step = set(), routing.step
+    monkeypatch.setattr(routing, "step", lambda *given: threads.add(threading.current_thread()) or step(*given))
+
+    async def answer(_route, _request):
+        return "ok"
+
+    for length, is_in_the_loop in ((999, True), (1_001, False)):
+        threads.clear()
+        chat = Router({Route("local", "m"): answer}).conversation()
+        asyncio.run(chat.asend({"messages": [{"role": "user", "content": "Hello."}] * length})).unwrap()
+        assert (threading.main_thread() in threads) == is_in_the_loop

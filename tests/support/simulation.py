@@ -22,8 +22,8 @@ from routefit_core.routing import (
     begin,
     step,
 )
+from routefit_core.routing.frameworks import offer, out_of_routes
 from routefit_core.routing.state import Owner
-from routefit_core.routing.transitions import offer, out_of_routes
 from routefit_core.wire.digests import digests_of
 from routefit_core.wire.prompts import read_request
 

@@ -161,4 +161,5 @@ def _mostly_repeats(text: str, instruction: str) -> bool:
     """Small models often promise a summary in the instruction's own words. Pairs of words are compared."""
     asked = set(pairwise(words_in(instruction)))
     pairs = list(pairwise(words_in(text)))
-    return 2 * sum(pair in asked for pair in pairs) > len(pairs)
+    repeated = [pair for pair in pairs if pair in asked]
+    return len(repeated) > len(pairs) / 2

@@ -13,6 +13,7 @@ from routefit_core.fallback.evidence import Counted, Cut, Evidence, Habits, Over
 from routefit_core.fallback.preflight import own_capacity
 from routefit_core.fallback.verdicts import DEFAULT_ROUTING, RoutingPolicy
 from routefit_core.routes import Capacity, Lookup, Reading, Route
+from routefit_core.wire.prompts import MOST_BYTES_PER_TOKEN
 
 _INSTRUCTION = (
     "What facts, names, numbers, decisions, rules and open tasks has this conversation had so far? Give a summary as "
@@ -28,8 +29,7 @@ _ENOUGH_TURNS_TOKENS = 600  # A small model needs about this much of them to ans
 _TASK_ROOMS = 3  # The current task may take three times the usual share of the earlier turns.
 _NEXT_EXCHANGE_SHARE = 10  # A summary is written while a tenth of the window is still free for the next exchange.
 _UNKNOWN_WINDOW_TOKENS = 8_192
-_USUAL_BYTES_PER_TOKEN = Fraction(3)
-_MOST_BYTES_PER_TOKEN = Fraction(6)
+_USUAL_BYTES_PER_TOKEN = Fraction(3)  # Between prose and code, until the route has counted this conversation
 _LONGEST_WAIT_MESSAGES = 8
 
 
@@ -102,7 +102,7 @@ DEFAULT_COMPACTION = CompactionPolicy()
 
 
 @frozen
-class Room:
+class Sizing:
     """A route's limit, if anything shows it, and how many bytes of this conversation it makes a token of."""
 
     limit_tokens: int | None
@@ -119,21 +119,24 @@ class Room:
         return self.limit_tokens and self.in_bytes(self.limit_tokens)
 
 
-def room_of(capacity: Capacity | None, evidence: Evidence | None, too_many_bytes: int | None) -> Room:
+def sizing_of(capacity: Capacity | None, evidence: Evidence | None, too_many_bytes: int | None) -> Sizing:
     """Size a route by its own counts. `too_many_bytes` is the least that it has just failed to take."""
-    limit_tokens, ratio = capacity.limit_tokens if capacity else None, _USUAL_BYTES_PER_TOKEN
+    limit_tokens = capacity.limit_tokens if capacity else None
+    ratio = _USUAL_BYTES_PER_TOKEN
     if evidence and (sketch := evidence.fingerprint.sketch):
-        finding, size_bytes = evidence.finding, sketch.size.text_bytes
+        finding = evidence.finding
+        size_bytes = sketch.size.text_bytes
         if isinstance(finding, Counted):
             ratio = Fraction(size_bytes, finding.tokens)
         elif isinstance(finding, Cut) or (isinstance(finding, Overflowed) and not finding.output_tokens):
             too_many_bytes = min(size_bytes, too_many_bytes or size_bytes)
         if isinstance(finding, Overflowed) and finding.prompt_alone and limit_tokens:
             ratio = Fraction(size_bytes, limit_tokens + finding.excess_tokens)
-    ratio = min(max(ratio, Fraction(1)), _MOST_BYTES_PER_TOKEN)
+    ratio = min(max(ratio, Fraction(1)), Fraction(MOST_BYTES_PER_TOKEN))
+    # A limit that is over twice what the route has just failed to take is wrong.
     if too_many_bytes and (limit_tokens is None or limit_tokens * ratio > 2 * too_many_bytes):
         limit_tokens = int(too_many_bytes / ratio) + 1
-    return Room(limit_tokens, ratio)
+    return Sizing(limit_tokens, ratio)
 
 
 def summary_due(
@@ -172,5 +175,5 @@ def is_due(
 
 def is_waiting(habits: Habits, length: int) -> bool:
     """A route whose summary failed is not asked again until the history has grown by 2, then 4, then 8 messages."""
-    wait = min(1 << min(habits.summary_failures, 8), _LONGEST_WAIT_MESSAGES)
+    wait = min(2 ** min(habits.summary_failures, _LONGEST_WAIT_MESSAGES), _LONGEST_WAIT_MESSAGES)
     return habits.summary_failed_at < length < habits.summary_failed_at + wait

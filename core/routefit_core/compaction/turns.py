@@ -1,7 +1,7 @@
 """Read a history as the lines that a view could show: the user's words, the start of each answer, and kept tools."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from attrs import field, frozen
 
@@ -36,22 +36,29 @@ def lines_of(history: Prompt, kept_tools: Collection[str]) -> list[Line]:
     structured = answer_tools(history)
     results = results_by_call(history) if _calls_any(said, kept_tools) else {}
     lines: list[Line] = []
-    last_words = -1  # The number of the user's latest message
+    start = 0  # The number of the first message since the user last spoke
     for number, entry in enumerate(said):
         for index, call in enumerate(entry.calls):
             if tool_name(call) in kept_tools:
                 lines += _call_and_result(said, Place(number, index), results)
         if entry.speaker is not Speaker.USER or not (entry.is_typed or entry.is_summary):
             continue
-        since = said[last_words + 1 : number + 1]
-        if (answer := _ending_answer(since, structured)) is not None:
-            lines.append(_line(said, Shown(Label.ANSWER, last_words + 1 + answer)))
-        had_no_answer = not any(one.speaker is Speaker.ASSISTANT for one in since)
-        is_unsure = answer is None and any(one.results for one in since)
-        is_unsure = is_unsure or (had_no_answer and bool(lines) and lines[-1].label is Label.USER_OR_TOOL)
+        since = said[start : number + 1]
+        answer = _ending_answer(since, structured)
+        if answer is not None:
+            lines.append(_line(said, Shown(Label.ANSWER, start + answer)))
+        is_unsure = answer is None and _follows_a_tool(since, lines)
         lines += _user_lines(entry, number, Label.USER_OR_TOOL if is_unsure else Label.USER)
-        last_words = number
+        start = number + 1
     return lines
+
+
+def _follows_a_tool(since: Sequence[Entry], lines: Sequence[Line]) -> bool:
+    """A tool's content may come in the user's role after its result, in one message or in several."""
+    if any(entry.results for entry in since):
+        return True
+    had_an_answer = any(entry.speaker is Speaker.ASSISTANT for entry in since)
+    return not had_an_answer and bool(lines) and lines[-1].label is Label.USER_OR_TOOL
 
 
 def lines_for(history: Prompt, shown: Iterable[Shown]) -> list[Line]:

@@ -64,25 +64,33 @@ def view_of(history: Prompt, summary: Summary | None, last: ViewStart | None, mo
     if summary is None and last is None and most_bytes is None:
         return View(history)
     start = history.position_after(summary.length) if summary else history.head_length
-    tail: list[Line] = list(enumerate(history.messages[start:], start))
     result_bytes = _fair_share(history.entries_from(start), most_bytes) if most_bytes else None
-    if result_bytes:
-        tail = [(position, _with_shorter_results(message, result_bytes)) for position, message in tail]
-
     record = _record_of(history, summary, most_bytes) if summary else None
     digest = _digest_of(summary, record, result_bytes)
     began_at = last.history_length if last and last.digest == digest else len(history.messages)
-    older = max(0, began_at - start)  # Thinking and citations are valid only under the view that they were written in.
-    tail = [*unbound_lines(tail[:older]), *tail[older:]]
 
+    lines = _tail(history, start, began_at, result_bytes)
     is_lossy = result_bytes is not None
     if summary and record:
-        tail = _with_record(history, summary, record, tail)
-        was_shrunk = most_bytes is not None and record != _record_of(history, summary, None)
-        is_lossy = is_lossy or was_shrunk or not summary.is_complete
-    lines = [*enumerate(history.messages[: history.head_length]), *tail]
+        lines = _with_record(history, summary, record, lines)
+        is_lossy = is_lossy or _loses_things(history, summary, record, most_bytes)
+    lines = [*enumerate(history.messages[: history.head_length]), *lines]
     prompt = history.with_lines(lines) if lines else history
     return View(prompt=prompt, summary=summary, digest=digest, is_lossy=is_lossy, result_bytes=result_bytes)
+
+
+def _tail(history: Prompt, start: int, began_at: int, result_bytes: int | None) -> list[Line]:
+    """The messages from `start` on. Those before `began_at` were written under another view."""
+    tail: list[Line] = list(enumerate(history.messages[start:], start))
+    if result_bytes:
+        tail = [(position, _with_shorter_results(message, result_bytes)) for position, message in tail]
+    older = max(0, began_at - start)
+    return [*unbound_lines(tail[:older]), *tail[older:]]  # Their thinking and citations are not valid under this one.
+
+
+def _loses_things(history: Prompt, summary: Summary, record: _Record, most_bytes: int | None) -> bool:
+    was_shrunk = most_bytes is not None and record != _record_of(history, summary, None)
+    return was_shrunk or not summary.is_complete
 
 
 def shortened(text: str, max_bytes: int) -> str:
@@ -134,7 +142,8 @@ def _with_record(history: Prompt, summary: Summary, record: _Record, tail: list[
             standing.append((position, history.messages[position]))
 
     newest_words = _leading_user_messages(tail)
-    origin, message = None, editing.user_message(record.text, history.messages, history.key)
+    origin = None
+    message = editing.user_message(record.text, history.messages, history.key)
     if newest_words:
         origin, first = newest_words[0]
         message = editing.with_text(first, record.text, history.key)

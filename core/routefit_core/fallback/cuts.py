@@ -5,29 +5,42 @@ that cuts the text is measured in units, and its own counts say how many tokens 
 """
 
 import re
+from fractions import Fraction
 
 from attrs import frozen
 
-from routefit_core.fallback.evidence import Counted, Cut, Draft, Evidence, Habits, Window, is_about
-from routefit_core.routes import Capacity, Missing, Route, Source
+from routefit_core.fallback.evidence import Counted, Cut, Draft, Evidence, Habits, is_about, power_of_two
+from routefit_core.routes import Capacity, Missing, Route
 from routefit_core.wire.digests import settings_text, size_of
 from routefit_core.wire.messages import Entry
 from routefit_core.wire.ollama import is_ollama
-from routefit_core.wire.prompts import fewest_tokens, system_entries, text_bytes, utf8_bytes
+from routefit_core.wire.prompts import PROSE_BYTES_PER_TOKEN, fewest_tokens, system_entries, text_bytes, utf8_bytes
 from routefit_core.wire.replies import Answer, Stop
 
-LEAST_WINDOW_TOKENS = 1_024
-_TEMPLATE_TOKENS = 256
-_MESSAGE_TOKENS = 32
-_OPAQUE_TOKENS = 8_192
-_HONEST_BYTES_PER_TOKEN = 4
-_NEXT_TO_NO_OUTPUT_TOKENS = 16
+LEAST_WINDOW_TOKENS = 1_024  # Hardly any model is run with less.
+_USUAL_WINDOW_TOKENS = 2_048  # The least that Ollama has had as its default
+
+# For the most that a request can take
+_TEMPLATE_TOKENS = 256  # A chat template's own text
+_MESSAGE_TOKENS = 32  # Its marks around one message
+_OPAQUE_TOKENS = 8_192  # An image, a file or a model's reasoning, whose size no text shows
+
+# For judging a count. A clock, or a gateway's choice of upstream, moves an honest one a little.
+_LEAST_SLACK_TOKENS = 8
+_SLACK_SHARE = 128
+_MOST_SLACK_TOKENS = 128
+_NEXT_TO_NO_OUTPUT_TOKENS = 16  # An answer that ran out of room this soon had none.
+_WELL_PAST = Fraction(11, 10)  # A count this far past a limit is no matter of rounding.
+
+# For estimates
 FIRST_SCALE = 1_000
 """A scale is the tokens that a route makes of 1,000 units."""
-_LEAST_SCALE, _MOST_SCALE = 500, 3_000
-_PRIOR_UNITS = 256
+_LEAST_SCALE = 500  # No tokenizer is outside these two, so a wrong count can't teach much.
+_MOST_SCALE = 3_000
+_PRIOR_UNITS = 256  # The old scale weighs as much as a text of this size.
 _MESSAGE_UNITS = 4
-_USUAL_WINDOW_TOKENS = 2_048
+_DOUBT_AT_A_KNOWN_LIMIT = Fraction(10, 9)  # The count is a tenth short of the estimate.
+_DOUBT_AT_A_GUESSED_LIMIT = Fraction(33, 32)  # Nothing else would show a cut there, so 3% is enough.
 _WORD = r" ?(?:[A-Za-z][a-z]{0,10}|[\u0080-\u07ff]{1,3})"
 _MARKS = r" ?(?:[-=_*#.]{4,32}|[!-/:-@\[-`{-~]{1,3})"
 _UNIT = re.compile(rf"{_WORD}|{_MARKS}|\s{{1,16}}|.")
@@ -42,7 +55,7 @@ class Baseline:
 
     def least_tokens(self, unless_within: int) -> int:
         """The lower bound. It leaves out the added text, and saves a scan, if that is too short to pass this number."""
-        if text_bytes(self.added) <= (unless_within - self.tokens) * _HONEST_BYTES_PER_TOKEN:
+        if text_bytes(self.added) <= (unless_within - self.tokens) * PROSE_BYTES_PER_TOKEN:
             return self.tokens
         return self.tokens + fewest_tokens(self.added)
 
@@ -52,7 +65,8 @@ def baseline_for(evidence: Evidence | None, draft: Draft) -> Baseline | None:
     if evidence is None or not isinstance(finding := evidence.finding, Counted | Cut):
         return None
     tokens = finding.least_tokens if isinstance(finding, Cut) else finding.tokens + finding.missing_tokens
-    earlier, prompt = evidence.fingerprint, draft.prompt
+    earlier = evidence.fingerprint
+    prompt = draft.prompt
     if draft.may_have_shrunk(earlier):
         return None
     if draft.extends(earlier):
@@ -72,24 +86,30 @@ def from_nothing(draft: Draft) -> Baseline:
 
 def most_tokens(draft: Draft, evidence: Evidence | None, habits: Habits) -> int:
     """The most that a request can take. No token is shorter than a byte."""
-    prompt, count = draft.prompt, evidence.finding if evidence and not habits.has_rough_counts else None
+    prompt = draft.prompt
+    count = evidence.finding if evidence and not habits.has_rough_counts else None
     if evidence and isinstance(count, Counted) and not count.is_doubtful and draft.extends(evidence.fingerprint):
         added = prompt.entries_from(evidence.fingerprint.length)
-        tokens = count.tokens + count.missing_tokens + text_bytes(added)
+        text_tokens = count.tokens + count.missing_tokens + text_bytes(added)
     else:
-        added, tokens = prompt.entries, _TEMPLATE_TOKENS + size_of(prompt).text_bytes
-    return tokens + sum(_MESSAGE_TOKENS + _OPAQUE_TOKENS * (one.has_media or one.has_reasoning) for one in added)
+        added = prompt.entries
+        text_tokens = _TEMPLATE_TOKENS + size_of(prompt).text_bytes
+    opaque = [entry for entry in added if entry.has_media or entry.has_reasoning]
+    return text_tokens + _MESSAGE_TOKENS * len(added) + _OPAQUE_TOKENS * len(opaque)
 
 
 def no_window_explains(tokens: int, draft: Draft, earlier: Evidence | None) -> bool:
-    """A server keeps the newest message, and drops no more than it must. So no cut leaves a count this small."""
-    served_tokens = earlier.finding.tokens if earlier and isinstance(earlier.finding, Counted) else 0
-    window_tokens, said = max(served_tokens, LEAST_WINDOW_TOKENS), draft.prompt.entries
-    if tokens < min(LEAST_WINDOW_TOKENS // 4, fewest_tokens(said[-1:])):
+    """Say whether a count is too small to come from a cut. A server that cuts still fills most of its window."""
+    said = draft.prompt.entries
+    is_tiny = tokens < LEAST_WINDOW_TOKENS // 4
+    if is_tiny and tokens < fewest_tokens(said[-1:]):  # Every server keeps the newest message.
         return True
     if any(entry.has_media or entry.has_reasoning for entry in said):  # Such a message may be of any size.
         return False
-    return 2 * tokens < window_tokens and tokens + max(utf8_bytes(entry.text) for entry in said) < window_tokens
+    served_tokens = earlier.finding.tokens if earlier and isinstance(earlier.finding, Counted) else 0
+    window_tokens = max(served_tokens, LEAST_WINDOW_TOKENS)
+    had_room_for_any_message = tokens + max(utf8_bytes(entry.text) for entry in said) < window_tokens
+    return tokens < window_tokens / 2 and had_room_for_any_message
 
 
 def judge_count(
@@ -99,18 +119,17 @@ def judge_count(
     if not draft.is_whole:  # The server may shorten this prompt as the host has asked it to.
         return Counted(tokens)
     least_tokens = (baseline or from_nothing(draft)).least_tokens(unless_within=tokens)
-    # A clock, or a gateway's choice of upstream, moves an honest count a little.
-    slack_tokens = 8 + min(tokens // 128, 120)
+    slack_tokens = min(_LEAST_SLACK_TOKENS + tokens // _SLACK_SHARE, _MOST_SLACK_TOKENS)
     # A prompt that takes the very last token of the window was cut to it.
     fills_window = isinstance(capacity, Capacity) and tokens == capacity.window_tokens
     if fills_window or tokens < least_tokens - slack_tokens:
         return Cut(max(least_tokens, tokens + slack_tokens + 1))
-    return Counted(tokens, answer.output_tokens or 0, max(0, least_tokens - tokens))
+    return Counted(tokens, answer_tokens=answer.output_tokens or 0, missing_tokens=max(0, least_tokens - tokens))
 
 
 def is_empty_from_a_full_window(answer: Answer, asked_tokens: int | None, is_nearly_full: bool, limit: int = 0) -> bool:
     """A reasoning model that spent the output it was given also ends with no text, and is not meant."""
-    if answer.stop is Stop.WINDOW_FULL or (limit and (answer.prompt_tokens or 0) > limit * 11 // 10):
+    if answer.stop is Stop.WINDOW_FULL or (limit and (answer.prompt_tokens or 0) > limit * _WELL_PAST):
         return True
     written = answer.output_tokens
     if answer.stop is not Stop.LENGTH or (asked_tokens is not None and (written or 0) >= asked_tokens):
@@ -148,30 +167,28 @@ def scale_of(route: Route, evidence: Evidence | None, habits: Habits) -> int | N
 
 def estimate_of(draft: Draft, baseline: Baseline | None, scale: int) -> Estimate:
     added = baseline.added if baseline else draft.prompt.entries
-    texts = [entry.text for entry in added] + ([] if baseline else [settings_text(draft.prompt.settings)])
+    texts = [entry.text for entry in added]
+    if baseline is None:
+        texts.append(settings_text(draft.prompt.settings))
     units = sum(len(_UNIT.findall(text)) for text in texts) + _MESSAGE_UNITS * len(added)
     is_plain_text = not any(entry.has_media or entry.has_reasoning for entry in added)
-    return Estimate(baseline.tokens if baseline else 0, units, scale, is_plain_text)
-
-
-def cutting_limit(window: Window) -> int | None:
-    """Where the route would cut. The most that it lately served is rounded up to a power of two, as windows are."""
-    is_observed = window.recent and window.likely and window.likely.source is Source.OBSERVED
-    return _power_of_two(window.likely_tokens) if is_observed else window.trusted_tokens
+    return Estimate(
+        counted_tokens=baseline.tokens if baseline else 0, units=units, scale=scale, is_plain_text=is_plain_text
+    )
 
 
 def is_doubtful(tokens: int, estimate: Estimate, limit_tokens: int | None, earlier: Evidence | None) -> bool:
-    """Say whether a count may hide a cut: it is a window to the token, or stops under one that the estimate passed."""
-    if tokens >= max(_USUAL_WINDOW_TOKENS, limit_tokens or 0) and tokens.bit_count() == 1:
+    """Say whether a count may hide a cut, on a route that is known to cut at `limit_tokens`, or somewhere."""
+    is_exactly_a_window = tokens == power_of_two(tokens) and tokens >= max(_USUAL_WINDOW_TOKENS, limit_tokens or 0)
+    if is_exactly_a_window:
         return True
     if limit_tokens is not None:
-        return estimate.tokens > max(limit_tokens, tokens * 10 // 9)
+        return estimate.tokens > limit_tokens and estimate.tokens > tokens * _DOUBT_AT_A_KNOWN_LIMIT
+
+    # With no limit known, the window is guessed to be the least power of two that holds every count so far.
     last = earlier.finding if earlier and isinstance(earlier.finding, Counted) else Counted(0)
-    window_tokens = _power_of_two(max(last.tokens, _USUAL_WINDOW_TOKENS))
-    if tokens > window_tokens and last.is_doubtful:
-        return False  # The window that was feared is not there, so it is the estimate that was wrong.
-    return estimate.tokens > max(window_tokens, _power_of_two(tokens), tokens * 33 // 32)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+    last_guess_tokens = power_of_two(max(last.tokens, _USUAL_WINDOW_TOKENS))
+    if last.is_doubtful and tokens > last_guess_tokens:
+        return False  # The route has passed the window that was feared, so it is the estimate that is wrong.
+    guess_tokens = max(last_guess_tokens, power_of_two(tokens))
+    return estimate.tokens > guess_tokens and estimate.tokens > tokens * _DOUBT_AT_A_GUESSED_LIMIT

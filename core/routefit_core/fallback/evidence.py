@@ -12,14 +12,14 @@ from routefit_core.wire.digests import Digests, Size, message_digests, shows_who
 from routefit_core.wire.messages import Speaker, read_entry
 from routefit_core.wire.prompts import Prompt, utf8_bytes
 
-_RETRY_SECONDS = 300
+_RETRY_SECONDS = 300  # An unexplained failure is only a guess at an overflow, so it is soon tested again.
 _MOST_SKIPS = 16
-_ADVICE_LIFETIMES = 24
+_ADVICE_LIFETIMES = 24  # An old limit bars no route, but still says when to summarise: for a day, by default.
 
 
 @frozen
 class Sketch:
-    """Enough to recognise a conversation that has changed: its last settled message's digest, and its size."""
+    """Enough to recognise a conversation that has changed: a digest of its last message but one, and its size."""
 
     anchor: str
     size: Size
@@ -30,7 +30,8 @@ class Fingerprint:
     """A request's digest and its number of messages.
 
     `may_shrink` says that it ended in a turn with text that a chat template drops once the user speaks again.
-    `settled` is its digest without its last message and its clock, and `last_bytes` the size of that message.
+    `settled` is its digest without its last message and without the digits of its system text, which may be a clock.
+    `last_bytes` the size of that message.
     """
 
     digest: str
@@ -62,14 +63,22 @@ class Draft:
         # A host may take media out of a message that has been answered, and no byte count shows what that saves.
         settled = None if last.has_media else self.digests.settled(length)
         may_shrink = not last.opens_turn and self._turn_may_shrink()
-        return Fingerprint(digest, length, may_shrink, settled, utf8_bytes(last.text), sketch)
+        return Fingerprint(
+            digest=digest,
+            length=length,
+            may_shrink=may_shrink,
+            settled=settled,
+            last_bytes=utf8_bytes(last.text),
+            sketch=sketch,
+        )
 
     def sketch(self) -> Sketch | None:
         if self.digests is None:
             return None
         newest = list(islice(message_digests(self.prompt), 2))
         is_first_message = len(self.prompt.messages) - self.prompt.head_length < 2
-        return Sketch(newest[0 if is_first_message else 1], size_of(self.prompt))
+        # Hosts often rewrite the last message once it has been answered, so the one before it is surer.
+        return Sketch(anchor=newest[0 if is_first_message else 1], size=size_of(self.prompt))
 
     def extends(self, earlier: Fingerprint) -> bool:
         """The proof: this request equals the earlier one, or only adds messages to it."""
@@ -86,10 +95,11 @@ class Draft:
         return self.digests.settled(earlier.length) == earlier.settled
 
     def resembles(self, earlier: Fingerprint, spare_bytes: int = 0) -> bool:
-        """It still has the earlier request's last settled message, and is no smaller but for `spare_bytes`."""
+        """It still has the earlier request's last message but one, and is no smaller but for `spare_bytes`."""
         if self.digests is None or earlier.sketch is None:
             return False
-        before, now = earlier.sketch.size, size_of(self.prompt)
+        before = earlier.sketch.size
+        now = size_of(self.prompt)
         return (
             now.text_bytes + spare_bytes >= before.text_bytes
             and now.non_ascii_bytes + spare_bytes >= before.non_ascii_bytes
@@ -150,7 +160,9 @@ class Failing:
     skips_left: int = 0
 
     def again(self) -> "Failing":
-        return Failing(self.times + 1, min(2 << min(self.times, _MOST_SKIPS), _MOST_SKIPS))
+        """The route is passed over for 4 steps, then 8, and then 16 at a time."""
+        times = self.times + 1
+        return Failing(times=times, skips_left=min(2 ** min(times, _MOST_SKIPS), _MOST_SKIPS))
 
 
 Finding: TypeAlias = Counted | Overflowed | Cut | Failing
@@ -272,6 +284,12 @@ class Window:
         return self.likely.limit_tokens if self.likely else 0
 
     @property
+    def cutting_tokens(self) -> int | None:
+        """Where the route would cut. The most that it lately served is rounded up to a power of two, as windows are."""
+        is_observed = self.recent and self.likely and self.likely.source is Source.OBSERVED
+        return power_of_two(self.likely_tokens) if is_observed else self.trusted_tokens
+
+    @property
     def is_stated(self) -> bool:
         """Whether the server itself has lately told its window."""
         return self.recent is not None and self.recent.is_stated
@@ -285,10 +303,23 @@ def window_of(lookup: Capacity | Missing, limit: LearnedLimit | None, now: int, 
     recent = limit if is_fresh(limit.taken_at, now, policy.evidence_seconds) else None
     if limit.is_stated:
         stated = with_stated_limit(lookup, limit.tokens)
-        return Window(lookup, stated if recent else lookup, stated, recent)
-    # What was served is a little under the window, so a trusted window that is not far above it is the better number.
-    is_confirmed = reported and reported.may_skip and reported.limit_tokens < 2 * limit.tokens
-    return Window(lookup, lookup, reported if is_confirmed else Capacity(limit.tokens, source=Source.OBSERVED), recent)
+        return Window(lookup=lookup, current=stated if recent else lookup, likely=stated, recent=recent)
+    is_confirmed = reported and reported.may_skip and confirms(limit.tokens, reported.limit_tokens)
+    likely = reported if is_confirmed else Capacity(limit.tokens, source=Source.OBSERVED)
+    return Window(lookup=lookup, current=lookup, likely=likely, recent=recent)
+
+
+def confirms(served_tokens: int, limit_tokens: int) -> bool:
+    """The last count before an overflow is a little under the window, so it agrees with any limit up to twice that."""
+    return limit_tokens < 2 * served_tokens
+
+
+def power_of_two(least: int) -> int:
+    """
+    >>> power_of_two(2_048), power_of_two(2_049)
+    (2048, 4096)
+    """
+    return 1 << (least - 1).bit_length()
 
 
 def has_more_room(lookup: Capacity | Missing, then_reported: int | None, limit: LearnedLimit | None) -> bool:
@@ -312,7 +343,8 @@ def finding_for(evidence: Evidence | None, draft: Draft, now: int, policy: Routi
         if not (finding.skips_left and evidence.passed_over and is_recent):
             return None
     if isinstance(finding, Overflowed) and not finding.prompt_alone:
-        before, asked = finding.output_tokens, draft.prompt.settings.output_tokens
+        before = finding.output_tokens
+        asked = draft.prompt.settings.output_tokens
         # A request that names no output gets the server's default, which can't be compared with a number.
         if asked != before and (asked is None or before is None or asked < before):
             return None
@@ -321,7 +353,8 @@ def finding_for(evidence: Evidence | None, draft: Draft, now: int, policy: Routi
 
 def is_about(evidence: Evidence, draft: Draft) -> bool:
     """Say whether a request is the same conversation as the evidence's, and no smaller."""
-    fingerprint, finding = evidence.fingerprint, evidence.finding
+    fingerprint = evidence.fingerprint
+    finding = evidence.finding
     # No token is shorter than a byte, so losing fewer bytes than the excess can't have made room.
     spare_bytes = finding.excess_tokens if isinstance(finding, Overflowed) else 0
     is_same = draft.extends(fingerprint) or draft.resembles(fingerprint, spare_bytes)

@@ -208,7 +208,8 @@ def read(text: str | bytes) -> Stored:
 
 def _from_version_1(text: str | bytes) -> Stored:
     old_rows = msgspec.json.decode(text, type=_Version1).evidence
-    evidence, limits = [], []
+    evidence = []
+    limits = []
     for old in old_rows:
         key = Route(*old.route).key
         row = EvidenceRow(route=key, digest=old.digest, length=old.length, at=old.at, shrinks=old.mid_turn, v1=True)
@@ -239,14 +240,24 @@ def evidence_row(evidence: Evidence) -> EvidenceRow:
     if fingerprint.settled:
         row.settled = SettledRow(digest=fingerprint.settled, last_bytes=fingerprint.last_bytes)
     if sketch := fingerprint.sketch:
-        size = SizeRow(sketch.size.text_bytes, sketch.size.non_ascii_bytes, sketch.size.opaque_messages)
+        size = SizeRow(
+            text_bytes=sketch.size.text_bytes,
+            non_ascii_bytes=sketch.size.non_ascii_bytes,
+            opaque_messages=sketch.size.opaque_messages,
+        )
         row.sketch = SketchRow(anchor=sketch.anchor, size=size)
     match finding := evidence.finding:
         case Counted():
-            row.counted = CountedRow(finding.tokens, finding.answer_tokens, finding.missing_tokens)
+            row.counted = CountedRow(
+                tokens=finding.tokens, answer_tokens=finding.answer_tokens, missing_tokens=finding.missing_tokens
+            )
             row.doubtful = finding.is_doubtful
         case Overflowed():
-            row.refused = RefusedRow(finding.prompt_alone, finding.output_tokens, finding.excess_tokens)
+            row.refused = RefusedRow(
+                prompt_alone=finding.prompt_alone,
+                output_tokens=finding.output_tokens,
+                excess_tokens=finding.excess_tokens,
+            )
         case Cut():
             row.cut = finding.least_tokens
         case Failing():
@@ -329,7 +340,8 @@ def limit_of(row: LimitRow) -> LearnedLimit:
 
 
 def habits_row(habits: Habits) -> HabitsRow:
-    cap, size = habits.output_cap, habits.last_size
+    cap = habits.output_cap
+    size = habits.last_size
     return HabitsRow(
         route_key=habits.route_key,
         taken_at=habits.taken_at,
@@ -344,7 +356,8 @@ def habits_row(habits: Habits) -> HabitsRow:
 
 
 def habits_of(row: HabitsRow) -> Habits:
-    cap, size = row.output_cap, row.last_size
+    cap = row.output_cap
+    size = row.last_size
     return Habits(
         route_key=row.route_key,
         taken_at=row.taken_at,

@@ -153,8 +153,9 @@ class Compaction:
 
     def __str__(self) -> str:
         routes = ", ".join(dict.fromkeys(str(call.route) for call in self.calls))
+        writers = f" on {routes}" if routes else ""
         notes = [
-            self.messages and f"{self.messages:,} messages summarised" + f" on {routes}" * bool(routes),
+            self.messages and f"{self.messages:,} messages summarised{writers}",
             self.failures and not self.messages and f"a summary failed ({self.failures[-1]})",
             self.is_partial and "some messages left out with no summary",
             self.result_bytes and f"tool results cut to {self.result_bytes:,} bytes",

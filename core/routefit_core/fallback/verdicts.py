@@ -3,7 +3,7 @@
 from enum import StrEnum
 from fractions import Fraction
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from routefit_core.errors import Advises, BadInput, Remedy, at_least, exact_share
 from routefit_core.routes import Capacity, Lookup, Reading, Route, Source
@@ -131,30 +131,41 @@ def judge(
 ) -> Verdict:
     """Judge one route. `lookup`, `reading` and `barred`, a reason from earlier calls, must be that route's own."""
     capacity = lookup if isinstance(lookup, Capacity) else None
-    limit = capacity.limit_tokens if capacity else None
     if pin is not None and route != pin:
         return Verdict(route, Reason.NOT_PINNED)
     if has_images and is_blind(capacity):
         return Verdict(route, Reason.NO_VISION)
     if barred or reading is None:
-        return Verdict(route, barred or Reason.NO_READING, limit_tokens=limit)
-    required = policy.required_tokens(reading)
+        return Verdict(route, barred or Reason.NO_READING, limit_tokens=capacity.limit_tokens if capacity else None)
+    required_tokens = policy.required_tokens(reading)
     if capacity is None:
-        return Verdict(route, Reason.NO_CAPACITY, reading.tokens, required)
-    reason = Reason.TOO_FULL if policy.is_past(reading, capacity) else Reason.FITS
-    if summary_tokens is not None and capacity.source is Source.REFUSAL:
+        return Verdict(route, Reason.NO_CAPACITY, tokens=reading.tokens, required_tokens=required_tokens)
+    verdict = Verdict(
+        route,
+        Reason.TOO_FULL if policy.is_past(reading, capacity) else Reason.FITS,
+        tokens=reading.tokens,
+        required_tokens=required_tokens,
+        limit_tokens=capacity.limit_tokens,
+    )
+    if summary_tokens is not None:
+        verdict = _for_a_summary(verdict, reading, capacity, summary_tokens, policy)
+    return evolve(verdict, reason=Reason.CATALOG_ONLY) if verdict.skip and not capacity.may_skip else verdict
+
+
+def _for_a_summary(
+    usual: Verdict, prefix: Reading, capacity: Capacity, summary_tokens: int, policy: RoutingPolicy
+) -> Verdict:
+    """A summary has its own test of room, which takes the place of the threshold. See ADR 0019."""
+    if capacity.source is Source.REFUSAL:
         # A refusal's limit may be an input cap, which leaves the room for output unknown.
-        if reading.tokens <= capacity.limit_tokens:
-            reason, required = Reason.FITS, reading.tokens
-    elif summary_tokens is not None:
-        with_summary = reading.tokens + summary_tokens + policy.summary_margin_tokens
-        if with_summary <= capacity.window_tokens and with_summary - summary_tokens <= capacity.limit_tokens:
-            reason, required, limit = Reason.FITS, with_summary, capacity.window_tokens
-        elif with_summary > capacity.window_tokens:
-            reason, required, limit = Reason.NO_SUMMARY_ROOM, with_summary, capacity.window_tokens
-    if reason is not Reason.FITS and not capacity.may_skip:
-        reason = Reason.CATALOG_ONLY
-    return Verdict(route, reason, reading.tokens, required, limit)
+        fits = prefix.tokens <= capacity.limit_tokens
+        return evolve(usual, reason=Reason.FITS, required_tokens=prefix.tokens) if fits else usual
+    input_tokens = prefix.tokens + policy.summary_margin_tokens
+    total_tokens = input_tokens + summary_tokens
+    with_summary = evolve(usual, required_tokens=total_tokens, limit_tokens=capacity.window_tokens)
+    if total_tokens > capacity.window_tokens:
+        return evolve(with_summary, reason=Reason.NO_SUMMARY_ROOM)
+    return evolve(with_summary, reason=Reason.FITS) if input_tokens <= capacity.limit_tokens else usual
 
 
 def is_blind(lookup: Lookup | None) -> bool:

@@ -79,7 +79,8 @@ def render_citations(
     at_most: int | None = None,
 ) -> Result[tuple[Placed, ...], BadInput]:
     """Render each citation for a route. After a refusal, each source gets `at_most` bytes."""
-    budget, placed = reference_budget(capacity, policy).unwrap(), []
+    budget = reference_budget(capacity, policy).unwrap()
+    placed = []
     for citation in citations:
         if own := tuple(excerpts[one.session_id] for one in citation.mentions if one.session_id in excerpts):
             rendered = _rendered(own, budget, min(sendable_bytes(budget, len(own)), at_most or budget.max_bytes))
@@ -98,7 +99,9 @@ def with_blocks(prompt: Prompt, placed: Iterable[Placed]) -> Prompt:
 
 def _rendered(excerpts: Iterable[Excerpt], budget: Budget, each_bytes: int) -> Result[References, BadInput]:
     fitted = collect(excerpt.fitted(each_bytes) for excerpt in excerpts)
-    return fitted.map(lambda snapshots: References(_block(snapshots), snapshots, budget, each_bytes))
+    return fitted.map(
+        lambda snapshots: References(block=_block(snapshots), snapshots=snapshots, budget=budget, max_bytes=each_bytes)
+    )
 
 
 def _block(snapshots: Sequence[Snapshot]) -> str:

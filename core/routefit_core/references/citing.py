@@ -95,7 +95,7 @@ def as_cited(given: object) -> tuple[Mention, ...]:
     return tuple(one if isinstance(one, Mention) else Mention(str(one)) for one in sources)
 
 
-def select_sources(
+def distinct_mentions(
     cited: Iterable[Mention | str], *, max_sources: int, own_id: str | None = None
 ) -> Result[tuple[Mention, ...], BadInput]:
     """Merge repeated mentions and ids, keeping the first. Citing oneself or too many sessions is an error."""
@@ -120,7 +120,8 @@ class Citation:
 
 def entering_positions(prompt: Prompt) -> list[int]:
     """The user's messages that no model has answered. A prefill may follow them."""
-    positions, last = [], len(prompt.messages) - 1
+    positions = []
+    last = len(prompt.messages) - 1
     for at in range(last, -1, -1):
         entry = prompt.entry(at)
         if _is_typed(entry):
@@ -158,8 +159,11 @@ def with_ids(citations: list[Citation], new: Sequence[int], cited: Iterable[Ment
     """Add the host's own citations to the newest message."""
     mentions = as_cited(cited)
     if citations and citations[-1].is_new:
-        return [*citations[:-1], Citation(citations[-1].position, citations[-1].mentions + mentions, True)]
-    return [*citations, Citation(max(new), mentions, True)]
+        return [
+            *citations[:-1],
+            Citation(position=citations[-1].position, mentions=citations[-1].mentions + mentions, is_new=True),
+        ]
+    return [*citations, Citation(position=max(new), mentions=mentions, is_new=True)]
 
 
 def checked_citations(
@@ -168,7 +172,7 @@ def checked_citations(
     """Merge repeats. A fault in the new citations is a failure. An earlier one with a fault was never served."""
 
     def select(mentions: Iterable[Mention]) -> Result[tuple[Mention, ...], BadInput]:
-        return select_sources(mentions, max_sources=policy.max_sources, own_id=own_id)
+        return distinct_mentions(mentions, max_sources=policy.max_sources, own_id=own_id)
 
     given = list(citations)
     if isinstance(new := select(one for citation in given if citation.is_new for one in citation.mentions), Failure):

@@ -225,7 +225,8 @@ def _ending_answers(messages: Sequence[Message]) -> Iterator[int]:
 
 def _excerpt(message: Message, limit: int) -> bytes | None:
     """An entry of at most `limit` bytes with the message's head and tail, or `None` if they don't fit."""
-    text, opening = message.text, _OPENING[message.role]
+    text = message.text
+    opening = _OPENING[message.role]
     total_bytes = utf8_bytes(text)
     room = limit - len(opening) - len(json_text(_marker(total_bytes))) - len(b"},")
     if room < 2 * _WIDEST_BYTES:
@@ -244,7 +245,8 @@ def _end(text: str, room: int, *, from_tail: bool) -> tuple[str, int]:
         cost = len(json_text(piece)) - len(b'""')
         if used + cost > room:
             break
-        taken, used = taken + len(piece), used + cost
+        taken = taken + len(piece)
+        used = used + cost
     return (text[len(text) - taken :] if from_tail else text[:taken]), used
 
 

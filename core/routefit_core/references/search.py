@@ -83,10 +83,12 @@ def read_arguments(arguments: object) -> Result[ToolQuery, BadInput]:
     known = SESSION_TOOL["parameters"]["properties"]
     if given and given.keys().isdisjoint(known):
         return Failure(BadInput(f"the arguments must be among {', '.join(known)}"))
-    session_id, query = given.get("session_id") or "", given.get("query") or ""
-    start, offset = as_number(given.get("start") or 1), as_number(given.get("offset") or 0)
+    session_id = given.get("session_id") or ""
+    query = given.get("query") or ""
+    start = as_number(given.get("start") or 1)
+    offset = as_number(given.get("offset") or 0)
     if isinstance(session_id, str) and isinstance(query, str) and isinstance(start, int) and isinstance(offset, int):
-        return Success(ToolQuery(session_id, query, start, offset))
+        return Success(ToolQuery(session_id=session_id, query=query, start=start, offset=offset))
     return Failure(BadInput("session_id and query must be text, and start and offset whole numbers"))
 
 
@@ -106,7 +108,7 @@ def search_session(
     if not isinstance(query, str):
         return Failure(BadInput(f"query must be text, not {quoted(query)}"))
     said = [_Said(message.role, message.text) for message in session.messages if message.text]
-    return _search(said, ToolQuery(session.id, query, start, offset), _OPENING, max_bytes)
+    return _search(said, ToolQuery(session_id=session.id, query=query, start=start, offset=offset), _OPENING, max_bytes)
 
 
 def answer_in(history: Prompt, asked: ToolQuery, *, is_cited: bool) -> str | None:
@@ -149,7 +151,8 @@ def _unescaped(text: str) -> str:
 
 
 def _search(said: Sequence[_Said], asked: ToolQuery, opening: str, max_bytes: int) -> Result[str, BadInput]:
-    start, offset = asked.start, asked.offset
+    start = asked.start
+    offset = asked.offset
     if type(start) is not int or not 1 <= start <= len(said) or type(offset) is not int or offset < 0:
         return Failure(BadInput(f"start must be from 1 to {len(said)}, and offset at least 0"))
     room_bytes = max_bytes - len(opening) - len(_CLOSING) - _FOOTER_BYTES

@@ -31,6 +31,15 @@ _FIELD = re.compile(rf"\s?{STAGE_MARK}(\w+)([^{STAGE_MARK}]*){STAGE_MARK}\s?")
 _ROLES: dict[str, Literal["user", "assistant"]] = {"user": "user", "assistant": "assistant"}
 
 
+@frozen(repr=False)
+class _Field:
+    """One part of staged text: a session's id, label or folder, or a message."""
+
+    name: str
+    notes: list[str]
+    text: str
+
+
 @frozen
 class Unstaged:
     """A prompt without its staged text, that text as the guards left it, and the position of its message."""
@@ -44,7 +53,7 @@ class Unstaged:
         found = citing.find_citations(self.prompt, citing.entering_positions(self.prompt)) if self.excerpts else []
         mentioned = {one.session_id for one in mentions_of(found)}
         others = tuple(citing.Mention(name) for name in self.excerpts if name not in mentioned)
-        return [*found, citing.Citation(self.position, others, False)] if others else found
+        return [*found, citing.Citation(position=self.position, mentions=others, is_new=False)] if others else found
 
 
 def citations_to_stage(
@@ -80,18 +89,21 @@ def staged(prompt: Prompt, placed: Sequence[Placed]) -> Prompt:
 
 def unstaged(prompt: Prompt) -> Unstaged:
     excerpts: dict[str, Excerpt] = {}
-    messages, position = list(prompt.messages), 0
+    messages = list(prompt.messages)
+    position = 0
     for at, entry in enumerate(prompt.entries):
         if entry.speaker is Speaker.USER and (stages := [stage for text in entry.texts for stage in stages_in(text)]):
             excerpts.update((one.session.id, one) for stage in stages for one in _excerpts(stage))
-            messages[at], position = with_changed_speech(messages[at], partial(without_blocks, only_staged=True)), at
+            messages[at] = with_changed_speech(messages[at], partial(without_blocks, only_staged=True))
+            position = at
     is_same = messages == list(prompt.messages)
     return Unstaged(prompt if is_same else evolve(prompt, messages=tuple(messages)), excerpts, position)
 
 
 def with_served_blocks(history: Prompt, served: Iterable[Placed]) -> Prompt:
     """A stored history, with the blocks that were served in the place of its staged text."""
-    left, blocks = unstaged(history), {one.excerpts[0].session.id: one.references.block for one in served}
+    left = unstaged(history)
+    blocks = {one.excerpts[0].session.id: one.references.block for one in served}
     prompt = left.prompt
     for citation in left.citations():
         if block := next((blocks[one.session_id] for one in citation.mentions if one.session_id in blocks), None):
@@ -120,7 +132,8 @@ def after_a_stopped_run(history: Prompt, *, reached_a_model: bool | None) -> Pro
     left = unstaged(history)
     if reached_a_model:
         return left.prompt
-    messages, withdraw = list(left.prompt.messages), partial(citing.withdraw_mentions, session_ids=left.excerpts)
+    messages = list(left.prompt.messages)
+    withdraw = partial(citing.withdraw_mentions, session_ids=left.excerpts)
     stopped_run = evolve(left.prompt, messages=left.prompt.messages[: position + 1])
     for citation in citing.find_citations(stopped_run, [position]):
         messages[citation.position] = with_changed_speech(messages[citation.position], withdraw)
@@ -139,26 +152,47 @@ def _fields(excerpt: Excerpt, snapshot: Snapshot) -> Iterator[str]:
     checkpoints = {number for number, one in zip(excerpt.numbers, session.messages, strict=True) if one.checkpoint}
     cut = set(snapshot.cut)
     for number, said in zip(snapshot.kept, json.loads(snapshot.text)["conversation"], strict=True):
-        yield field(
-            said["role"], said["text"], f" {number}" + " cut" * (number in cut) + " summary" * (number in checkpoints)
-        )
+        notes = f" {number}"
+        if number in cut:
+            notes += " cut"
+        if number in checkpoints:
+            notes += " summary"
+        yield field(said["role"], said["text"], notes)
 
 
 def _excerpts(stage: str) -> Iterator[Excerpt]:
-    pieces = _FIELD.split(stage)[1:]
-    fields = list(zip(pieces[::3], map(str.split, pieces[1::3]), pieces[2::3], strict=True))
-    starts = [at for at, (name, _, _) in enumerate(fields) if name == "session"]
-    for start, end in zip(starts, [*starts[1:], len(fields)], strict=False):
-        (_, counts, session_id), *rest = fields[start:end]
-        named = {name: text for name, _, text in rest}
-        said = [(name, notes, text) for name, notes, text in rest if name in _ROLES and text]
-        numbers: list[int] = []
-        for _, notes, _ in said:  # A guard may have changed the digits too.
-            numbers.append(max(_number(notes, 0) or 0, numbers[-1] + 1 if numbers else 1))
-        messages = tuple(Message(_ROLES[name], text, "summary" in notes) for name, notes, text in said)
-        cut = frozenset(number for number, (_, notes, _) in zip(numbers, said, strict=True) if "cut" in notes)
-        session = Session(session_id, messages, named.get("label"), named.get("cwd"), _number(counts, 1))
-        yield Excerpt(session, max([_number(counts, 0) or 0, *numbers]), tuple(numbers), cut)
+    """Read back what `_fields` wrote. Each session starts with a field of that name."""
+    _, *pieces = _FIELD.split(stage)  # For each field, its name, its notes and its text
+    sessions: list[list[_Field]] = []
+    for name, notes, text in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
+        if name == "session":
+            sessions.append([])
+        if sessions:
+            sessions[-1].append(_Field(name=name, notes=notes.split(), text=text))
+    return map(_excerpt_of, sessions)
+
+
+def _excerpt_of(fields: Sequence[_Field]) -> Excerpt:
+    opening, *rest = fields
+    texts = {field.name: field.text for field in rest}
+    said = [field for field in rest if field.name in _ROLES and field.text]
+    numbers: list[int] = []
+    for field in said:  # A guard may have changed the digits too, so the numbers are kept rising.
+        least = numbers[-1] + 1 if numbers else 1
+        numbers.append(max(_number(field.notes, 0) or 0, least))
+    session = Session(
+        opening.text,
+        tuple(Message(_ROLES[field.name], field.text, checkpoint="summary" in field.notes) for field in said),
+        label=texts.get("label"),
+        cwd=texts.get("cwd"),
+        captured_through=_number(opening.notes, 1),
+    )
+    return Excerpt(
+        session=session,
+        total_messages=max([_number(opening.notes, 0) or 0, *numbers]),
+        numbers=tuple(numbers),
+        cut=frozenset(number for number, field in zip(numbers, said, strict=True) if "cut" in field.notes),
+    )
 
 
 def _number(words: Sequence[str], at: int) -> int | None:

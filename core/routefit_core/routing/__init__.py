@@ -25,8 +25,9 @@ from routefit_core.routing.actions import (
     Summarised,
 )
 from routefit_core.routing.events import Answered, Event, Loaded, Probed, Raised, Replied
+from routefit_core.routing.frameworks import offer, out_of_routes
 from routefit_core.routing.state import Mentions, Owner, Turn
-from routefit_core.routing.transitions import begin, offer, out_of_routes, step
+from routefit_core.routing.transitions import begin, step
 
 __all__ = [
     "Action", "Answered", "Done", "Event", "Loaded", "LookUp", "Mentions", "Owner", "Paused", "Probe", "Probed",

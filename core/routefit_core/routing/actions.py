@@ -19,6 +19,8 @@ from routefit_core.routing.state import Call, Progress, Shaped, Turn, Writing
 from routefit_core.wire.ollama import mark_for, with_mark
 from routefit_core.wire.prompts import Prompt
 
+_MANY_MESSAGES = 1_000
+
 
 @frozen
 class LookUp:
@@ -143,6 +145,11 @@ class State:
     @property
     def attempts(self) -> tuple[Attempt, ...]:
         return self.progress.attempts
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether the history is so long that a step may take more than a few milliseconds."""
+        return any(len(one.prompt.messages) > _MANY_MESSAGES for one in self.progress.histories.values())
 
     @property
     def summary_failures(self) -> tuple[Failed, ...]:

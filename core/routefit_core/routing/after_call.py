@@ -1,5 +1,7 @@
 """Assess a route's reply: learn from it, and accept it or fall back. ADRs 0013 and 0022 have the rules."""
 
+from fractions import Fraction
+
 from attrs import evolve
 
 from routefit_core.compaction.timing import is_due
@@ -17,6 +19,7 @@ from routefit_core.fallback.evidence import (
     OutputCap,
     Overflowed,
     ViewStart,
+    confirms,
 )
 from routefit_core.fallback.outcomes import Compaction, Failed, Served, Spoilt
 from routefit_core.routes import Reading, Route
@@ -24,7 +27,7 @@ from routefit_core.routing.actions import Send
 from routefit_core.routing.before_call import prepare_call, surely_fits
 from routefit_core.routing.events import Replied
 from routefit_core.routing.retries import remedy_for
-from routefit_core.routing.state import Call, CutAnswer, Fit, Progress
+from routefit_core.routing.state import Call, CutAnswer, ProbeStatus, Progress
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.prompts import read_request, text_bytes
 from routefit_core.wire.refusals import Refusal
@@ -32,21 +35,28 @@ from routefit_core.wire.replies import Answer
 from routefit_core.wire.wordings import RefusalKind
 
 SILENT_OVERFLOW = Refusal(RefusalKind.CONTEXT_OVERFLOW)
+_DENSEST_TOKENS_PER_BYTE = Fraction(2, 3)  # As in tables of numbers
 Assessed = tuple[Progress, Served[object] | Failed]
 
 
 def assess(progress: Progress, sent: Send, event: Replied, reply: Answer | Refusal) -> Assessed:
     call = as_received(progress, sent.call, event)
-    if call.offered is None:  # What the other routes refused may no longer be what they would get.
+    if call.offered is None:  # It was trimmed, so what the other routes refused may no longer be what they would get.
         progress = _without_bars(progress, [route for route in progress.turn.chain if route != sent.route])
     if isinstance(reply, Refusal):
-        return _refused(progress, sent, call, event, reply, Spoilt.WOULD_CUT if reply is SILENT_OVERFLOW else None)
-    if reply.is_empty and not event.committed:
-        tokens, likely, asked_tokens = reply.prompt_tokens, call.window.likely, call.prompt.settings.output_tokens
-        is_nearly_full = bool(tokens and likely and progress.turn.policy.is_past(Reading(sent.route, tokens), likely))
-        if cuts.is_empty_from_a_full_window(reply, asked_tokens, is_nearly_full, call.window.likely_tokens):
-            return _refused(progress, sent, call, event, SILENT_OVERFLOW, Spoilt.EMPTY)
+        spoilt = Spoilt.WOULD_CUT if reply is SILENT_OVERFLOW else None
+        return _refused(progress, sent, call, event, reply, spoilt)
+    if reply.is_empty and not event.committed and _had_no_room_to_answer(progress, call, reply):
+        return _refused(progress, sent, call, event, SILENT_OVERFLOW, Spoilt.EMPTY)
     return _answered(progress, sent, call, event, reply)
+
+
+def _had_no_room_to_answer(progress: Progress, call: Call, answer: Answer) -> bool:
+    capacity = call.window.likely
+    reading = Reading(call.route, answer.prompt_tokens or 0)
+    is_nearly_full = capacity is not None and progress.turn.policy.is_past(reading, capacity)
+    asked_tokens = call.prompt.settings.output_tokens
+    return cuts.is_empty_from_a_full_window(answer, asked_tokens, is_nearly_full, call.window.likely_tokens)
 
 
 def as_received(progress: Progress, call: Call, event: Replied) -> Call:
@@ -54,26 +64,35 @@ def as_received(progress: Progress, call: Call, event: Replied) -> Call:
     if event.received is None:
         return call
     received = prepare_call(progress, call.route, read_request(event.received).unwrap(), may_probe=False)
-    fit = Fit.CANNOT_ASK if call.fit is Fit.NOT_YET_ASKED else call.fit  # A probe is of what the model gets.
+    probe_status = (
+        ProbeStatus.CANNOT_ASK if call.probe_status is ProbeStatus.NOT_YET_ASKED else call.probe_status
+    )  # A probe is of what the model gets.
     is_trimmed = text_bytes(received.prompt.entries) < text_bytes(call.prompt.entries)
-    return evolve(received, fit=fit, offered=None if is_trimmed else call.draft)
+    return evolve(received, probe_status=probe_status, offered=None if is_trimmed else call.draft)
 
 
 def finding_of_count(progress: Progress, call: Call, answer: Answer, tokens: int) -> Counted | Cut:
-    """The server's own word comes first, then a count that can be judged, and then an estimate."""
-    evidence, habits = progress.ledger.get(call.route), progress.ledger.habits_of(call.route)
-    finding = cuts.judge_count(tokens, answer, call.draft, call.baseline, call.window.current)
-    if call.fit is Fit.TOO_LONG:
-        return finding if isinstance(finding, Cut) else Cut(tokens + 1)
-    if isinstance(finding, Cut):
-        may_be_honest = call.estimate is None and call.fit is Fit.CANNOT_ASK  # It is not known to cut.
-        fits = call.fit is Fit.FITS or (may_be_honest and surely_fits(progress, call, call.window.trusted_tokens or 0))
-        is_rough = fits or habits.has_rough_counts or cuts.no_window_explains(tokens, call.draft, evidence)
-        return Counted(tokens, is_rough=True) if is_rough else finding
-    if call.estimate is None or call.fit in (Fit.FITS, Fit.LIKELY_FITS):
-        return finding
-    is_doubtful = cuts.is_doubtful(tokens, call.estimate, cuts.cutting_limit(call.window), evidence)
-    return evolve(finding, is_doubtful=is_doubtful)
+    """Say whether the route read the whole prompt. A probe decides first, then the count, and then an estimate."""
+    by_the_count = cuts.judge_count(tokens, answer, call.draft, call.baseline, call.window.current)
+    if call.probe_status is ProbeStatus.TOO_LONG:
+        return by_the_count if isinstance(by_the_count, Cut) else Cut(least_tokens=tokens + 1)
+    if isinstance(by_the_count, Cut):
+        return Counted(tokens, is_rough=True) if _is_only_miscounted(progress, call, tokens) else by_the_count
+    if call.estimate is None or call.probe_status in (ProbeStatus.FITS, ProbeStatus.LIKELY_FITS):
+        return by_the_count
+    earlier = progress.ledger.get(call.route)
+    is_doubtful = cuts.is_doubtful(tokens, call.estimate, call.window.cutting_tokens, earlier)
+    return evolve(by_the_count, is_doubtful=is_doubtful)
+
+
+def _is_only_miscounted(progress: Progress, call: Call, tokens: int) -> bool:
+    """A count is too low for the whole prompt. But some gateways only guess at their counts, and cut nothing."""
+    if call.probe_status is ProbeStatus.FITS or progress.ledger.habits_of(call.route).has_rough_counts:
+        return True
+    is_known_to_cut = call.estimate is not None or call.probe_status is not ProbeStatus.CANNOT_ASK
+    if not is_known_to_cut and surely_fits(progress, call, call.window.trusted_tokens or 0):
+        return True
+    return cuts.no_window_explains(tokens, call.draft, progress.ledger.get(call.route))
 
 
 def with_stated_limits(progress: Progress, route: Route, refusal: Refusal) -> Progress:
@@ -91,41 +110,55 @@ def after_a_skip(progress: Progress, route: Route) -> Progress:
 
 
 def _answered(progress: Progress, sent: Send, call: Call, event: Replied, answer: Answer) -> Assessed:
-    route, tokens = sent.route, answer.prompt_tokens
+    tokens = answer.prompt_tokens
     if progress.turn.compaction and progress.turn.compaction.at_tokens:
-        progress = progress.with_habits(route, last_size=_last_size(progress, sent, call, tokens))
-    if tokens is None and call.fit is not Fit.TOO_LONG:
-        progress = progress if sent.shaped.view.is_lossy else _without_bars(progress, [route])
+        progress = progress.with_habits(sent.route, last_size=_last_size(progress, sent, call, tokens))
+    if tokens is None and call.probe_status is not ProbeStatus.TOO_LONG:
+        if not sent.shaped.view.is_lossy:  # With no count, all that is known is that the route took the request.
+            progress = _without_bars(progress, [sent.route])
         return _accepted(progress, sent, _served(progress, sent, event, answer))
+
     finding = finding_of_count(progress, call, answer, tokens or 0)
     if isinstance(finding, Counted) and finding.is_rough:
-        progress = progress.with_habits(route, has_rough_counts=True)
+        progress = progress.with_habits(sent.route, has_rough_counts=True)
     progress = _learn(progress, sent, call, finding)
     served = _served(progress, sent, event, answer)
-    if isinstance(finding, Cut):
-        remedy, spoilt, served = Remedy.COMPACT, Spoilt.CUT, evolve(served, rollover_due=True, summary_due=True)
-    elif finding.is_doubtful:  # An estimate may cost a call, but nothing more, so it starts no compaction.
-        remedy, spoilt = Remedy.DECLARE_WINDOW, Spoilt.DOUBTFUL
-    else:
+    if isinstance(finding, Counted) and not finding.is_doubtful:
         return _accepted(progress, sent, served)
+    return _spoilt(progress, sent, event, evolve(served, truncated=True), is_proven=isinstance(finding, Cut))
+
+
+def _spoilt(progress: Progress, sent: Send, event: Replied, served: Served[object], *, is_proven: bool) -> Assessed:
+    """Fall back from an answer whose prompt was cut, or may have been. It is kept in case no route does better."""
+    if is_proven:  # A mere doubt may cost a call, but starts no compaction.
+        served = evolve(served, rollover_due=True, summary_due=True)
     if event.committed:
-        return _accepted(progress, sent, evolve(served, truncated=True))
-    failed = Failed(route, evolve(SILENT_OVERFLOW, prompt_tokens=tokens), event.response, remedy, spoilt)
-    cut = CutAnswer(evolve(served, truncated=True), failed)
-    return progress if progress.cut and progress.cut.wholeness >= cut.wholeness else evolve(progress, cut=cut), failed
+        return _accepted(progress, sent, served)
+    failed = Failed(
+        route=sent.route,
+        refusal=evolve(SILENT_OVERFLOW, prompt_tokens=served.reading.tokens if served.reading else None),
+        error=event.response,
+        remedy=Remedy.COMPACT if is_proven else Remedy.DECLARE_WINDOW,
+        spoilt=Spoilt.CUT if is_proven else Spoilt.DOUBTFUL,
+    )
+    cut = CutAnswer(served, failed)
+    if progress.cut is None or cut.wholeness > progress.cut.wholeness:
+        progress = evolve(progress, cut=cut)
+    return progress, failed
 
 
 def _last_size(progress: Progress, sent: Send, received: Call, tokens: int | None) -> LastSize | None:
     """Where evidence can't say when `at_tokens` is passed, this does. With no count at all, it goes by the bytes."""
     if (tokens and received.offered) or not sent.call.draft.is_whole:
         return None
-    tokens = tokens or progress.room(sent.route).in_tokens(size_of(received.prompt).text_bytes)
+    tokens = tokens or progress.sizing(sent.route).in_tokens(size_of(received.prompt).text_bytes)
     return LastSize(tokens=tokens, text_bytes=size_of(sent.prompt).text_bytes)
 
 
 def _accepted(progress: Progress, sent: Send, served: Served[object]) -> Assessed:
     """Note which routes were passed over, and when this view began: only thinking from then on is valid in it."""
-    chain, shaped = progress.turn.chain, sent.shaped
+    chain = progress.turn.chain
+    shaped = sent.shaped
     if progress.attempts and progress.turn.pin is None:
         for route in chain[: chain.index(sent.route)]:
             if (evidence := progress.ledger.get(route)) and not evidence.passed_over:
@@ -138,20 +171,22 @@ def _accepted(progress: Progress, sent: Send, served: Served[object]) -> Assesse
 
 
 def _served(progress: Progress, sent: Send, event: Replied, answer: Answer) -> Served[object]:
-    policy, view, report = progress.turn.policy, sent.shaped.view, progress.report
+    policy = progress.turn.policy
+    view = sent.shaped.view
+    report = progress.report
     reading = Reading(sent.route, answer.prompt_tokens) if answer.prompt_tokens else None
     capacity = progress.window(sent.route).likely
     if view.is_lossy:
         is_partial = view.summary is not None and not view.summary.is_complete
         report = evolve(report, result_bytes=view.result_bytes, is_partial=is_partial)
     return Served(
-        sent.route,
-        event.response,
-        sent.request,
-        sent.verdict,
-        progress.attempts,
-        sent.references,
-        reading,
+        route=sent.route,
+        response=event.response,
+        request=sent.request,
+        verdict=sent.verdict,
+        attempts=progress.attempts,
+        references=sent.references,
+        reading=reading,
         rollover_due=bool(reading and capacity and policy.is_past(reading, capacity)),
         truncated=view.is_lossy,
         capacity=capacity,
@@ -165,47 +200,78 @@ def _served(progress: Progress, sent: Send, event: Replied, answer: Answer) -> S
 def _refused(
     progress: Progress, sent: Send, call: Call, event: Replied, refusal: Refusal, spoilt: Spoilt | None
 ) -> Assessed:
-    """Rate limits, output caps and outages say nothing about the conversation."""
-    route, excess_tokens, earlier = sent.route, refusal.excess_tokens, progress.ledger.get(sent.route)
-    if refusal.is_overflow and excess_tokens is not None and excess_tokens >= 0:
-        progress = _learn(progress, sent, call, Overflowed(prompt_alone=True, excess_tokens=excess_tokens))
-    elif refusal.is_overflow:
-        progress = _learn(progress, sent, call, Overflowed(False, call.prompt.settings.output_tokens))
-    elif refusal.is_unexplained:
-        last = earlier.finding if earlier and earlier.passed_over else None
-        progress = _learn(progress, sent, call, last.again() if isinstance(last, Failing) else Failing())
-    elif route in progress.unprobed:  # The server is down, which says nothing of its probe either.
+    route = sent.route
+    if finding := _finding_of_refusal(refusal, call, progress.ledger.get(route)):
+        progress = _learn(progress, sent, call, finding)
+    elif route in progress.unprobed:  # The server is down, so its probe was not to blame either.
         progress = progress.with_habits(route, probe_failed_at=None)
     remedy = Remedy.COMPACT if spoilt else remedy_for(refusal, call.prompt)
-    return with_stated_limits(progress, route, refusal), Failed(route, refusal, event.response, remedy, spoilt)
+    return with_stated_limits(progress, route, refusal), Failed(
+        route=route, refusal=refusal, error=event.response, remedy=remedy, spoilt=spoilt
+    )
+
+
+def _finding_of_refusal(refusal: Refusal, call: Call, earlier: Evidence | None) -> Finding | None:
+    """Rate limits, output caps and outages say nothing about the conversation."""
+    if refusal.is_overflow:
+        if refusal.excess_tokens is not None and refusal.excess_tokens >= 0:
+            return Overflowed(prompt_alone=True, excess_tokens=refusal.excess_tokens)
+        return Overflowed(prompt_alone=False, output_tokens=call.prompt.settings.output_tokens)
+    if not refusal.is_unexplained:
+        return None
+    # Failures count as a row only if another route served each time. Otherwise the request may be at fault.
+    if earlier and earlier.passed_over and isinstance(earlier.finding, Failing):
+        return earlier.finding.again()
+    return Failing()
 
 
 def _learn(progress: Progress, sent: Send, call: Call, finding: Finding) -> Progress:
     """A view that loses things is for one step only, so what the route showed about the whole one still stands."""
     ledger = progress.ledger.with_limit(call.route, _limit_after(progress, call, finding))
-    # A sketch takes a scan of the whole request, so it is made only for a finding that can decide something.
-    marks = (call.window.likely_tokens // 2, progress.compaction.at_tokens)
-    can_decide = not isinstance(finding, Counted) or any(finding.tokens > mark for mark in marks if mark)
+    # A sketch takes a scan of the whole request. A count that is far from any limit decides nothing, and needs none.
+    limits = filter(None, (call.window.likely_tokens // 2, progress.compaction.at_tokens))
+    can_decide = not isinstance(finding, Counted) or any(finding.tokens > limit for limit in limits)
     fingerprint = call.draft.fingerprint(call.offered.sketch() if call.offered and can_decide else None)
     if fingerprint and not sent.shaped.view.is_lossy:
-        reported_tokens, scale = call.window.reported_tokens, _scale(call, finding)
-        evidence = Evidence(call.route.key, fingerprint, finding, progress.turn.now, reported_tokens, scale=scale)
+        reported_tokens = call.window.reported_tokens
+        scale = _scale(call, finding)
+        evidence = Evidence(
+            route_key=call.route.key,
+            fingerprint=fingerprint,
+            finding=finding,
+            taken_at=progress.turn.now,
+            reported_tokens=reported_tokens,
+            scale=scale,
+        )
         ledger = ledger.with_evidence(call.route, evidence)
     return evolve(progress, ledger=ledger)
 
 
 def _limit_after(progress: Progress, call: Call, finding: Finding) -> LearnedLimit | None:
-    limit, earlier = progress.ledger.limit(call.route), progress.ledger.get(call.route)
+    limit = progress.ledger.limit(call.route)
     if isinstance(finding, Counted) and limit and finding.tokens > limit.tokens:
         # A larger count disproves a stated limit. An observed one was only ever a lower bound, and moves up.
         return None if limit.is_stated else evolve(limit, tokens=finding.tokens)
-    if isinstance(finding, Overflowed | Cut) and earlier and isinstance(earlier.finding, Counted) and call.baseline:
-        served = earlier.finding.tokens
-        # The last count is near the window only if little was added to it.
-        is_near = served >= max(cuts.LEAST_WINDOW_TOKENS, text_bytes(call.baseline.added) * 2 // 3)
-        if is_near and not (limit and limit.is_stated and limit.tokens < 2 * served):
-            return LearnedLimit(call.route.key, served, progress.turn.now, False, call.window.reported_tokens)
-    return limit
+    served_tokens = _count_just_before(progress, call) if isinstance(finding, Overflowed | Cut) else None
+    if served_tokens is None or (limit and limit.is_stated and confirms(served_tokens, limit.tokens)):
+        return limit
+    return LearnedLimit(
+        route_key=call.route.key,
+        tokens=served_tokens,
+        taken_at=progress.turn.now,
+        is_stated=False,
+        reported_tokens=call.window.reported_tokens,
+    )
+
+
+def _count_just_before(progress: Progress, call: Call) -> int | None:
+    """The route's last count before a request that was too long. It is near the window if little was added to it."""
+    earlier = progress.ledger.get(call.route)
+    if not (earlier and isinstance(earlier.finding, Counted) and call.baseline):
+        return None
+    most_added_tokens = int(text_bytes(call.baseline.added) * _DENSEST_TOKENS_PER_BYTE)
+    is_near = earlier.finding.tokens >= max(cuts.LEAST_WINDOW_TOKENS, most_added_tokens)
+    return earlier.finding.tokens if is_near else None
 
 
 def _scale(call: Call, finding: Finding) -> int | None:

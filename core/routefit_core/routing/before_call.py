@@ -14,14 +14,14 @@ from routefit_core.references.citing import Citation, checked_citations, find_ci
 from routefit_core.routes import UNNAMED, Capacity, Reading, Route, Source
 from routefit_core.routing.actions import Probe
 from routefit_core.routing.events import Probed
-from routefit_core.routing.state import Call, Fit, Mentions, Progress, Shaped, Try
+from routefit_core.routing.state import Call, Mentions, ProbeStatus, Progress, Shaped, Try
 from routefit_core.wire.digests import digests_of
 from routefit_core.wire.listings import read_listing
 from routefit_core.wire.ollama import is_hosted, is_ollama, mark_for, read_probe
 from routefit_core.wire.prompts import Prompt
 
-LEAST_OUTPUT_TOKENS = 16
-_PROBE_PAUSE_SECONDS = 3_600
+LEAST_OUTPUT_TOKENS = 16  # The Responses API allows no less.
+_PROBE_PAUSE_SECONDS = 3_600  # A server that does not know the probe evaluates it, so that is seldom tried.
 _LEAST_TRAINED_TOKENS = 2_048  # No chat model was trained for less.
 _SMALLEST_WINDOW_TOKENS = 512  # Nobody runs Ollama with less.
 _BARS = {
@@ -32,7 +32,8 @@ _BARS = {
 
 
 def citations_to_read(progress: Progress, prompt: Prompt) -> Result[tuple[Citation, ...], BadInput]:
-    turn, new = progress.turn, newest_position(prompt, is_vouched=True)
+    turn = progress.turn
+    new = newest_position(prompt, is_vouched=True)
     citations = find_citations(prompt, new, trusts_roles=True) if turn.mentions is Mentions.READ else []
     if turn.cited and not new:
         return Failure(BadInput("sessions are cited, but the request does not end in a user message"))
@@ -51,10 +52,13 @@ def citations_for(progress: Progress, route: Route) -> list[Citation]:
 
 
 def shape(progress: Progress, current: Try) -> Result[Shaped, BadInput]:
-    route, summary = current.route, _summary_of(progress, current)
-    history, placed = progress.history(route), tuple[Placed, ...]()
+    route = current.route
+    summary = _summary_of(progress, current)
+    history = progress.history(route)
+    placed = tuple[Placed, ...]()
     if excerpts := progress.histories[route].excerpts or progress.excerpts:
-        citations, capacity = _in_view(citations_for(progress, route), history, summary), progress.window(route).current
+        citations = _in_view(citations_for(progress, route), history, summary)
+        capacity = progress.window(route).current
         rendered = render_citations(citations, excerpts, capacity, progress.turn.budget, current.reference_bytes)
         if isinstance(rendered, Failure):
             return Failure(rendered.failure())
@@ -67,17 +71,25 @@ def prepare_call(progress: Progress, route: Route, prompt: Prompt, *, may_probe:
     """Gather what is known of a request on its route. One that is known to cut gets a probe, or else an estimate."""
     if route.model == UNNAMED:
         prompt = evolve(prompt, settings=evolve(prompt.settings, leaves_evidence=False))
-    evidence, fit, estimate = progress.ledger.get(route), Fit.CANNOT_ASK, None
+    evidence = progress.ledger.get(route)
     draft = findings.Draft(prompt, digests_of(prompt, [evidence.fingerprint.length] if evidence else ()))
-    baseline = cuts.baseline_for(evidence, draft)
-    if (scale := cuts.scale_of(route, evidence, progress.ledger.habits_of(route))) and draft.is_whole:
-        # The count of a request that may have been cut is only a lower bound, so no estimate builds on it.
-        is_exact = evidence and isinstance(evidence.finding, findings.Counted) and not evidence.finding.is_doubtful
-        if may_probe and prompt.messages and _can_probe(progress, route):
-            fit = Fit.NOT_YET_ASKED
-        else:
-            estimate = cuts.estimate_of(draft, baseline if is_exact else None, scale)
-    return Call(route, progress.window(route), draft, baseline, estimate, fit, draft)
+    call = Call(
+        route=route,
+        window=progress.window(route),
+        draft=draft,
+        baseline=cuts.baseline_for(evidence, draft),
+        estimate=None,
+        probe_status=ProbeStatus.CANNOT_ASK,
+        offered=draft,
+    )
+    scale = cuts.scale_of(route, evidence, progress.ledger.habits_of(route))
+    if scale is None or not draft.is_whole:
+        return call
+    if may_probe and prompt.messages and _can_probe(progress, route):
+        return evolve(call, probe_status=ProbeStatus.NOT_YET_ASKED)
+    # The count of a request that may have been cut is only a lower bound, so no estimate builds on it.
+    is_exact = evidence and isinstance(evidence.finding, findings.Counted) and not evidence.finding.is_doubtful
+    return evolve(call, estimate=cuts.estimate_of(draft, call.baseline if is_exact else None, scale))
 
 
 def judge_route(progress: Progress, call: Call) -> Verdict:
@@ -126,7 +138,7 @@ def _if_outgrown(progress: Progress, call: Call, verdict: Verdict) -> Verdict | 
 
 def _is_up_to_the_server(call: Call, verdict: Verdict) -> bool:
     """Ollama lists some models with less than they take, so a probe outranks its listing. It outranks no host."""
-    if call.fit is not Fit.NOT_YET_ASKED or verdict.reason not in (Reason.TOO_FULL, Reason.OUTGROWN):
+    if call.probe_status is not ProbeStatus.NOT_YET_ASKED or verdict.reason not in (Reason.TOO_FULL, Reason.OUTGROWN):
         return False
     return isinstance(call.window.current, Capacity) and call.window.current.source is not Source.DECLARED
 
@@ -134,7 +146,7 @@ def _is_up_to_the_server(call: Call, verdict: Verdict) -> bool:
 def _if_it_may_cut(progress: Progress, call: Call, verdict: Verdict) -> Verdict | None:
     if call.estimate is None or progress.turn.summary_tokens is not None:
         return None
-    limit_tokens = cuts.cutting_limit(call.window)
+    limit_tokens = call.window.cutting_tokens
     required_tokens = progress.turn.policy.required_tokens(Reading(call.route, call.estimate.tokens))
     if limit_tokens is None or required_tokens <= limit_tokens:
         return None
@@ -160,7 +172,7 @@ def surely_fits(progress: Progress, call: Call, limit_tokens: int) -> bool:
 
 
 def needs_probe(progress: Progress, call: Call) -> bool:
-    return call.fit is Fit.NOT_YET_ASKED and not surely_fits(progress, call, _sure_limit_tokens(call))
+    return call.probe_status is ProbeStatus.NOT_YET_ASKED and not surely_fits(progress, call, _sure_limit_tokens(call))
 
 
 def _sure_limit_tokens(call: Call) -> int:
@@ -175,7 +187,7 @@ def _sure_limit_tokens(call: Call) -> int:
     return limit_tokens if is_listed else min(limit_tokens, _SMALLEST_WINDOW_TOKENS)
 
 
-def after_probe(progress: Progress, probe: Probe, event: Probed) -> tuple[Progress, Fit]:
+def after_probe(progress: Progress, probe: Probe, event: Probed) -> tuple[Progress, ProbeStatus]:
     route = probe.route
     call = probe.waiting.call
     listed = read_listing(event.running, route.model)
@@ -185,15 +197,16 @@ def after_probe(progress: Progress, probe: Probe, event: Probed) -> tuple[Progre
         progress = progress.with_stated_limit(route, listed.limit_tokens)
     if fits is None:
         progress = progress.with_habits(route, probe_failed_at=progress.turn.now)
-        return evolve(progress, unprobed=progress.unprobed | {route}), Fit.CANNOT_ASK
+        return evolve(progress, unprobed=progress.unprobed | {route}), ProbeStatus.CANNOT_ASK
     if not fits:
-        return progress, Fit.TOO_LONG
+        return progress, ProbeStatus.TOO_LONG
     # Ollama only guesses at an image's size when it chooses what to drop.
-    return progress, Fit.FITS if event.is_exact and not call.prompt.has_images else Fit.LIKELY_FITS
+    return progress, ProbeStatus.FITS if event.is_exact and not call.prompt.has_images else ProbeStatus.LIKELY_FITS
 
 
 def _can_probe(progress: Progress, route: Route) -> bool:
-    turn, habits = progress.turn, progress.ledger.habits_of(route)
+    turn = progress.turn
+    habits = progress.ledger.habits_of(route)
     is_paused = habits.probe_failed_at is not None and findings.is_fresh(
         habits.probe_failed_at, turn.now, _PROBE_PAUSE_SECONDS
     )

@@ -91,10 +91,10 @@ def _renewed(progress: Progress, in_hand: Route, summary: Summary) -> Summary:
 def _record(
     progress: Progress, route: Route, history: Prompt, *, length: int, digest_length: int, parts: tuple[str | Gap, ...]
 ) -> Summary:
-    room = progress.room(route)
-    other_tokens = room.in_tokens(size_of(history).text_bytes - text_bytes(history.said[:length]))
-    room_bytes = room.in_bytes(progress.compaction.turns_tokens(room.limit_tokens, other_tokens))
-    task_bytes = room.in_bytes(progress.compaction.task_tokens(room.limit_tokens))
+    sizing = progress.sizing(route)
+    other_tokens = sizing.in_tokens(size_of(history).text_bytes - text_bytes(history.said[:length]))
+    room_bytes = sizing.in_bytes(progress.compaction.turns_tokens(sizing.limit_tokens, other_tokens))
+    task_bytes = sizing.in_bytes(progress.compaction.task_tokens(sizing.limit_tokens))
     brief = brief_of(
         history, length, room_bytes=room_bytes, task_bytes=task_bytes, keep_tools=progress.compaction.keep_tools
     )

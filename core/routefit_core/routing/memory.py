@@ -46,6 +46,10 @@ class Memory(msgspec.Struct, kw_only=True, omit_defaults=True):
     step_keys: tuple[str, ...] = ()
     misses: int = 0
 
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return self.turn_keys + self.step_keys
+
     def __repr__(self) -> str:
         return "Memory()"
 
@@ -200,36 +204,38 @@ def _with_stored_summaries(progress: Progress, visit: Visit, found: Found) -> Pr
 
 def changes_for(state: State, visit: Visit, found: Found | None) -> Changes:
     """Store the state under the step's own key, and delete the records that no retry will ask for."""
-    own = found.memory if found and not found.is_look_alike else None
-    earlier_turns = own.turn_keys if own else ()
-    earlier_steps = own.step_keys if own else ()
-    # Older records hold a voided summary too.
-    turn_keys, step_keys = ((), ()) if state.dropped else (earlier_turns, earlier_steps)
-    if visit.length < len(visit.history.content) or not visit.answers:
-        turn_keys = _with_newest(turn_keys, visit.own_key)
-    else:
-        step_keys = _with_newest(step_keys, visit.own_key)
+    earlier = found.memory if found and not found.is_look_alike else None
+    # Once a summary is void, no earlier record is kept, since those hold it too.
+    memory = _memory_of(state, visit, None if state.dropped else earlier, misses=found.misses if found else 0)
+    writes = {visit.own_key: _json(memory)}
+    writes |= dict.fromkeys(filter(None, [visit.id_key, visit.opening_key]), visit.own_key)
+    if found is None or earlier is None:
+        return Changes(writes=writes, deletions=())
+    has_a_new_wait = state.ledger.pacing.wasted > found.ledger.pacing.wasted
+    if has_a_new_wait and found.key != visit.own_key and found.key in memory.keys:
+        # If this turn is cancelled, the host's ledger still names the last record, so the wait goes there too.
+        writes[found.key] = _json(msgspec.structs.replace(earlier, ledger=memory.ledger))
+    return Changes(writes=writes, deletions=tuple(key for key in earlier.keys if key not in memory.keys))
+
+
+def _memory_of(state: State, visit: Visit, earlier: Memory | None, misses: int) -> Memory:
     content = visit.history.content
+    turn_keys = earlier.turn_keys if earlier else ()
+    step_keys = earlier.step_keys if earlier else ()
+    opens_a_turn = visit.length < len(content) or not visit.answers
     # Many conversations open with the same words, so that record never holds the summaries of a longer one.
     summaries = state.summaries if visit.answers else Summaries(tuple(state.summaries.of(visit.history)))
-    memory = Memory(
+    return Memory(
         version=_VERSION,
         ledger=state.ledger.to_json(),
         summaries=summaries.to_json(),
         opening=content.message_digest(0),
         last_answer=content.message_digest(visit.answers[0]) if visit.answers else None,
         last_result=content.telling_result(visit.length),
-        turn_keys=turn_keys,
-        step_keys=step_keys,
-        misses=found.misses if found else 0,
+        turn_keys=_with_newest(turn_keys, visit.own_key) if opens_a_turn else turn_keys,
+        step_keys=step_keys if opens_a_turn else _with_newest(step_keys, visit.own_key),
+        misses=misses,
     )
-    kept = {*turn_keys, *step_keys}
-    writes = {visit.own_key: _json(memory)}
-    writes |= dict.fromkeys(filter(None, [visit.id_key, visit.opening_key]), visit.own_key)
-    if found and found.key in kept - {visit.own_key} and state.ledger.pacing.wasted > found.ledger.pacing.wasted:
-        # If this turn is cancelled, the host's ledger still names the last record, so the wait goes there too.
-        writes[found.key] = _json(msgspec.structs.replace(found.memory, ledger=memory.ledger))
-    return Changes(writes=writes, deletions=tuple(key for key in (*earlier_turns, *earlier_steps) if key not in kept))
 
 
 def _resembles(memory: Memory, visit: Visit) -> bool:

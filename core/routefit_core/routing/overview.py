@@ -74,5 +74,11 @@ def overview(
     reading = observed if isinstance(observed, Reading) else None
     verdict = judge(route, capacity, reading, barred=Reason.REFUSED_BEFORE if overflow else None)
     return references_for(sessions, capacity, policy, capped=capped).map(
-        lambda block: Overview(capacity, observed, verdict, block, sendable_bytes(block.budget, max(1, len(sessions))))
+        lambda block: Overview(
+            capacity=capacity,
+            observed=observed,
+            verdict=verdict,
+            references=block,
+            send_bytes=sendable_bytes(block.budget, max(1, len(sessions))),
+        )
     )

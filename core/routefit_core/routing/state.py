@@ -8,9 +8,9 @@ from typing import Any
 from attrs import evolve, field, frozen
 
 from routefit_core.compaction.summaries import Summaries, Summary, Void
-from routefit_core.compaction.timing import DEFAULT_COMPACTION, CompactionPolicy, Room, room_of
+from routefit_core.compaction.timing import DEFAULT_COMPACTION, CompactionPolicy, Sizing, sizing_of
 from routefit_core.compaction.views import View
-from routefit_core.errors import MAX_COUNT
+from routefit_core.errors import MAX_COUNT, BadInput, is_count, quoted
 from routefit_core.fallback.cuts import Baseline, Estimate
 from routefit_core.fallback.evidence import Draft, LearnedLimit, Window, window_of
 from routefit_core.fallback.ledger import Ledger
@@ -75,6 +75,21 @@ class Turn:
     only_summarises: bool = False
 
     @property
+    def problem(self) -> BadInput | None:
+        if not self.chain:
+            return BadInput("the chain has no route")
+        if self.pin is not None and self.pin not in self.chain:
+            named = self.pin if isinstance(self.pin, Route) else quoted(self.pin)
+            return BadInput(f"the request is pinned to {named}, which is not a Route of the chain")
+        if self.only_summarises and not self.compaction:
+            return BadInput("a summary can only be used with compact=True")
+        if self.summary_tokens is not None and self.pin is None:
+            return BadInput("a summary must be pinned to the route that holds its prefix")
+        if self.summary_tokens is not None and not is_count(self.summary_tokens):
+            return BadInput(f"summary_tokens must be a positive whole number, not {quoted(self.summary_tokens)}")
+        return None
+
+    @property
     def may_lower_output(self) -> bool:
         """Not if a route that the host keeps to itself may take all of it."""
         return not (self.is_open and self.owner is Owner.ROUTEFIT)
@@ -128,7 +143,7 @@ class Shaped:
     view: View
 
 
-class Fit(Enum):
+class ProbeStatus(Enum):
     """What the server itself has said about a request's size."""
 
     CANNOT_ASK = auto()
@@ -151,7 +166,7 @@ class Call:
     draft: Draft
     baseline: Baseline | None
     estimate: Estimate | None
-    fit: Fit
+    probe_status: ProbeStatus
     offered: Draft | None
 
     @property
@@ -255,16 +270,16 @@ class Progress:
         lookup = self.lookups.get(route, Missing.CAPACITY)
         return window_of(lookup, self.ledger.limit(route), self.turn.now, self.turn.policy)
 
-    def room(self, route: Route) -> Room:
-        return room_of(self.window(route).likely, self.ledger.get(route), self.too_many_bytes.get(route))
+    def sizing(self, route: Route) -> Sizing:
+        return sizing_of(self.window(route).likely, self.ledger.get(route), self.too_many_bytes.get(route))
 
     def room_tokens(self, route: Route) -> float:
         """For comparing routes. One whose limit is unknown may be the largest."""
-        return self.room(route).limit_tokens or inf
+        return self.sizing(route).limit_tokens or inf
 
     def reserve_tokens(self, route: Route) -> int:
         """The tokens that are kept for a summary that is to fit this route."""
-        return self.compaction.reserve_tokens(self.room(route).limit_tokens)
+        return self.compaction.reserve_tokens(self.sizing(route).limit_tokens)
 
     def with_habits(self, route: Route, **changes: Any) -> "Progress":
         return evolve(self, ledger=self.ledger.with_habits(route, self.turn.now, **changes))
@@ -273,7 +288,13 @@ class Progress:
         return evolve(self, ledger=evolve(self.ledger, pacing=pacing))
 
     def with_stated_limit(self, route: Route, tokens: int) -> "Progress":
-        stated = LearnedLimit(route.key, tokens, self.turn.now, True, self.window(route).reported_tokens)
+        stated = LearnedLimit(
+            route_key=route.key,
+            tokens=tokens,
+            taken_at=self.turn.now,
+            is_stated=True,
+            reported_tokens=self.window(route).reported_tokens,
+        )
         return evolve(self, ledger=self.ledger.with_limit(route, stated))
 
     def with_too_long(self, call: Call) -> "Progress":

@@ -22,7 +22,7 @@ from routefit_core.routing.after_call import SILENT_OVERFLOW, as_received, findi
 from routefit_core.routing.events import Replied
 from routefit_core.routing.keeping import new_summary
 from routefit_core.routing.retries import may_be_size, remedy_for
-from routefit_core.routing.state import Call, Fit, Output, Progress, Writing
+from routefit_core.routing.state import Call, Output, ProbeStatus, Progress, Writing
 from routefit_core.routing.summary_calls import instruction_for, piece_call, whole_call
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.prompts import Prompt, text_bytes, utf8_bytes
@@ -52,7 +52,7 @@ def writers_for(progress: Progress) -> tuple[Route, ...]:
 def start_summary(progress: Progress, route: Route, length: int) -> Writing | None:
     """Build on the summary that reaches furthest, whichever route it is for. `None` means that too little is new."""
     history = progress.history(route)
-    most_bytes = (progress.room(route).limit_bytes or inf) / _MOST_BASE_SHARE
+    most_bytes = (progress.sizing(route).limit_bytes or inf) / _MOST_BASE_SHARE
     usable = [one for one in progress.summaries_of(route) if one.length <= length]
     usable = [one for one in usable if utf8_bytes(one.text) <= most_bytes]
     base = max(reversed(usable), key=lambda one: (one.length, one.is_complete), default=None)
@@ -94,7 +94,9 @@ def after_summary_call(progress: Progress, sent: Summarise, event: Replied) -> t
     else:
         refusal = UNEXPLAINED if isinstance(reply, Bug) else reply
         progress = with_stated_limits(progress, sent.route, refusal)
-        outcome = Failed(sent.route, refusal, event.response, remedy_for(refusal, sent.prompt))
+        outcome = Failed(
+            route=sent.route, refusal=refusal, error=event.response, remedy=remedy_for(refusal, sent.prompt)
+        )
     progress = evolve(progress, report=report, summary_calls=progress.summary_calls + 1)
     if isinstance(outcome, str):
         return _after_text(progress, sent, outcome)
@@ -119,7 +121,9 @@ def _after_text(progress: Progress, sent: Summarise, text: str) -> tuple[Progres
 def _text_or_failure(progress: Progress, sent: Summarise, event: Replied, answer: Answer) -> str | Failed:
     call = as_received(progress, sent.call, event)
     if _lost_words(sent.prompt, call.prompt) or not _was_read_whole(progress, call, answer):
-        return Failed(sent.route, SILENT_OVERFLOW, event.response, Remedy.COMPACT, Spoilt.CUT)
+        return Failed(
+            route=sent.route, refusal=SILENT_OVERFLOW, error=event.response, remedy=Remedy.COMPACT, spoilt=Spoilt.CUT
+        )
     text = asking.usable_summary(
         answer,
         instruction=instruction_for(progress, sent.writing),
@@ -148,7 +152,11 @@ def _was_read_whole(progress: Progress, call: Call, answer: Answer) -> bool:
     if not isinstance(count, Counted) or count.is_doubtful:
         return False
     # Only an answer's count can show that a route's counts are rough. A summary's may be the one that was cut.
-    return not count.is_rough or call.fit is Fit.FITS or progress.ledger.habits_of(call.route).has_rough_counts
+    return (
+        not count.is_rough
+        or call.probe_status is ProbeStatus.FITS
+        or progress.ledger.habits_of(call.route).has_rough_counts
+    )
 
 
 def _after_failure(progress: Progress, sent: Summarise, failed: Failed) -> tuple[Progress, Writing]:

@@ -10,12 +10,11 @@ from routefit_core.routing.actions import Summarise
 from routefit_core.routing.before_call import judge_route, prepare_call, shape
 from routefit_core.routing.state import Call, Output, Progress, Try, Writing
 from routefit_core.wire.digests import size_of
-from routefit_core.wire.prompts import Prompt, text_bytes, utf8_bytes
+from routefit_core.wire.prompts import PROSE_BYTES_PER_TOKEN, Prompt, text_bytes, utf8_bytes
 from routefit_core.wire.summary_rules import for_summary, is_safe_to_ask
 
 _REASONING_TOKENS = 4_096  # A model may reason before it writes, and pays for that out of the same limit.
 _MOST_OUTPUT_TOKENS = 16_384  # Under what Anthropic's SDK allows without a stream.
-_PROSE_BYTES_PER_TOKEN = 4
 _SAFETY_FACTOR = Fraction(11, 10)  # New text may be denser than what the route has counted.
 _SPARE_SHARE_OF_RESERVE = 3  # The instruction asks for few enough words that a third of the reserve can be missing.
 
@@ -35,16 +34,16 @@ def whole_call(progress: Progress, writing: Writing) -> Summarise | None:
     verdict = judge_route(progress, call)
     # The threshold keeps room for a next turn. This call has just been sized to what is really left.
     is_too_long = verdict.needs_compaction and verdict.reason is not Reason.TOO_FULL
-    return None if is_too_long else Summarise(call, None, writing)
+    return None if is_too_long else Summarise(call=call, piece=None, writing=writing)
 
 
 def piece_call(progress: Progress, writing: Writing) -> Summarise | None:
     """The largest piece that the writer has room for, starting from half of its window."""
     history = progress.history(writing.route)
     own_history = progress.history(writing.writer)
-    room = progress.room(writing.writer)
-    limit_bytes = room.limit_bytes or 2 * size_of(history).text_bytes  # With no known limit, all is one piece.
-    limit_bytes -= room.in_bytes(own_history.settings.thinking_tokens)
+    sizing = progress.sizing(writing.writer)
+    limit_bytes = sizing.limit_bytes or 2 * size_of(history).text_bytes  # With no known limit, all is one piece.
+    limit_bytes -= sizing.in_bytes(own_history.settings.thinking_tokens)
     limit_bytes = min(limit_bytes, progress.too_many_bytes.get(writing.writer, limit_bytes))
     piece_bytes = limit_bytes // 2 - utf8_bytes(writing.summary.text)
     while piece_bytes >= asking.LEAST_PIECE_BYTES:
@@ -58,7 +57,7 @@ def piece_call(progress: Progress, writing: Writing) -> Summarise | None:
 
 
 def instruction_for(progress: Progress, writing: Writing) -> str:
-    return progress.compaction.instruction_for(progress.room(writing.route).limit_tokens)
+    return progress.compaction.instruction_for(progress.sizing(writing.route).limit_tokens)
 
 
 def _sized_call(progress: Progress, writing: Writing, prompt: Prompt, *, is_piece: bool) -> Call | None:
@@ -86,10 +85,10 @@ def _sized_call(progress: Progress, writing: Writing, prompt: Prompt, *, is_piec
 
 def _free_tokens(progress: Progress, writing: Writing, call: Call) -> float:
     """What the writer's window has left after this request: its last count, and an estimate of the text since."""
-    room = progress.room(writing.writer)
+    sizing = progress.sizing(writing.writer)
     counted_tokens = call.baseline.tokens if call.baseline else 0
     new_bytes = text_bytes(call.baseline.added) if call.baseline else size_of(call.prompt).text_bytes
     instruction_bytes = utf8_bytes(instruction_for(progress, writing))  # Prose, however dense the conversation is
-    new_tokens = (new_bytes - instruction_bytes) / room.bytes_per_token + instruction_bytes / _PROSE_BYTES_PER_TOKEN
+    new_tokens = (new_bytes - instruction_bytes) / sizing.bytes_per_token + instruction_bytes / PROSE_BYTES_PER_TOKEN
     used_tokens = counted_tokens + int(int(new_tokens) * _SAFETY_FACTOR) + progress.turn.policy.summary_margin_tokens
     return progress.room_tokens(writing.writer) - used_tokens

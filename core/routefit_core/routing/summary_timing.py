@@ -66,7 +66,8 @@ def route_for_an_asked_summary(progress: Progress, in_hand: Route) -> Route:
 
 
 def _need_of(progress: Progress, call: Call, *, is_full: bool) -> _Need:
-    turn, compaction = progress.turn, progress.compaction
+    turn = progress.turn
+    compaction = progress.compaction
     count = _last_count(progress, call)
     if is_full or _is_past_at_tokens(progress, call, count):
         return _Need.FORCED
@@ -117,12 +118,12 @@ def _is_worth_it(progress: Progress, route: Route, *, wins_back: bool, may_wait:
     if may_wait and _drops_the_newest_words(history, trial):
         return False
 
-    room = progress.room(route)
+    sizing = progress.sizing(route)
     new_size = size_of(view_of(shaped.history, trial, None, None).prompt)
-    window_bytes = room.limit_bytes or size_of(history).text_bytes
+    window_bytes = sizing.limit_bytes or size_of(history).text_bytes
     if wins_back and new_size.text_bytes > _WORTHWHILE * window_bytes:
         return False
-    likely_summary_bytes = room.in_bytes(progress.reserve_tokens(route)) // 2
+    likely_summary_bytes = sizing.in_bytes(progress.reserve_tokens(route)) // 2
     return new_size.weight_bytes + likely_summary_bytes <= _WORTHWHILE * size_of(shaped.view.prompt).weight_bytes
 
 

@@ -4,27 +4,22 @@ The first try of a queue is in hand. Its route is looked up, and any cited sessi
 which may take `Summarise` calls, and is judged. It is then sent, after a `Probe` if the route is Ollama. An accepted
 reply ends the turn. Otherwise the route may join the queue again, in a later round, and the next try begins.
 
-If a framework walks the chain, `offer` and `out_of_routes` take the place of the queue (ADR 0020).
+If a framework walks the chain, the functions in `frameworks` take the place of the queue.
 """
-
-from collections.abc import Iterable, Mapping
-from typing import assert_never
 
 from attrs import evolve
 from returns.result import Failure, Result, Success
 
 from routefit_core.compaction.boundaries import boundaries_of
 from routefit_core.compaction.summaries import Summaries
-from routefit_core.errors import BadInput, is_count, quoted
-from routefit_core.fallback.cuts import scale_of
-from routefit_core.fallback.evidence import Draft, Window, window_of
+from routefit_core.errors import BadInput
+from routefit_core.fallback.evidence import Draft
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Attempt, Failed, MessageTooLong, NoRoute, Served, Spoilt
-from routefit_core.fallback.verdicts import Reason, RoutingPolicy, Verdict
-from routefit_core.references.block import Placed, excerpts_of, mentions_of, render_citations
-from routefit_core.references.budget import BudgetPolicy
-from routefit_core.references.staging import Unstaged, staged, unstaged
-from routefit_core.routes import Capacity, Lookup, LookupFailed, Missing, Route, Source, checked, with_asked_window
+from routefit_core.fallback.verdicts import Reason, Verdict
+from routefit_core.references.block import excerpts_of, mentions_of
+from routefit_core.references.staging import Unstaged, unstaged
+from routefit_core.routes import Capacity, Lookup, LookupFailed, Missing, Route, checked, with_asked_window
 from routefit_core.routing import before_call, keeping, retries, summarising, summary_timing, withholding
 from routefit_core.routing.actions import (
     Done,
@@ -40,12 +35,12 @@ from routefit_core.routing.actions import (
 )
 from routefit_core.routing.after_call import SILENT_OVERFLOW, after_a_skip, assess
 from routefit_core.routing.events import Answered, Event, Loaded, Probed, Raised, Replied
-from routefit_core.routing.state import Fit, Mentions, Owner, Progress, Round, Shaped, Try, Turn, Writing
+from routefit_core.routing.state import Mentions, Owner, ProbeStatus, Progress, Round, Shaped, Try, Turn, Writing
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.editing import user_message
 from routefit_core.wire.messages import Speaker
 from routefit_core.wire.ollama import mark_for, with_mark
-from routefit_core.wire.prompts import Prompt, Request, read_request
+from routefit_core.wire.prompts import Prompt, read_request
 from routefit_core.wire.refusals import read_error
 from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, read_response, read_whole_stream
 
@@ -68,20 +63,31 @@ def begin(turn: Turn, ledger: Ledger, summaries: Summaries = _NO_SUMMARIES) -> S
     if turn.compaction:
         ledger = evolve(ledger, pacing=ledger.pacing.at_next_step())
     read = _read_history(turn, turn.request)
-    if problem := read.failure() if isinstance(read, Failure) else _problem(turn):
-        return State(Progress(turn, ledger, summaries, summaries), Done(Failure(problem)))
-    histories = {route: read.unwrap() for route in turn.chain if route not in turn.requests}
-    progress = Progress(turn, ledger, summaries, summaries, histories, tuple(map(Try, turn.chain)))
+    problem = read.failure() if isinstance(read, Failure) else turn.problem
+    if problem:
+        nothing_done = Progress(turn=turn, ledger=ledger, summaries=summaries, first_summaries=summaries)
+        return State(nothing_done, Done(Failure(problem)))
+    history = read.unwrap()
+    progress = Progress(
+        turn=turn,
+        ledger=ledger,
+        summaries=summaries,
+        first_summaries=summaries,
+        histories={route: history for route in turn.chain if route not in turn.requests},
+        queue=tuple(map(Try, turn.chain)),
+    )
     if turn.mentions is not Mentions.READ and not turn.cited:
         return next_try(progress)
-    if isinstance(cited := before_call.citations_to_read(progress, read.unwrap().prompt), Failure):
+    cited = before_call.citations_to_read(progress, history.prompt)
+    if isinstance(cited, Failure):
         return State(progress, Done(cited))
     return next_try(evolve(progress, citations=cited.unwrap()))
 
 
 def step(state: State, event: Event) -> State:
     """Take what came of `state.action`, and give the next state."""
-    progress, action = state.progress, state.action
+    progress = state.progress
+    action = state.action
     if isinstance(action, LookUp) and isinstance(event, (Capacity, Missing, LookupFailed)):
         return _looked_up(progress, action.route, checked(event, action.route))
     if isinstance(action, Send) and isinstance(event, (Answered, Raised, Replied)):
@@ -103,7 +109,8 @@ def step(state: State, event: Event) -> State:
 def next_try(progress: Progress) -> State:
     if not progress.queue:
         return _end(progress)
-    turn, route = progress.turn, progress.queue[0].route
+    turn = progress.turn
+    route = progress.queue[0].route
     if turn.pin is not None and turn.pin != route:
         return _move_on(progress, Verdict(route, Reason.NOT_PINNED))
     if route not in progress.histories:
@@ -128,21 +135,6 @@ def _between_turns(history: Prompt) -> Prompt:
     return evolve(history, messages=(*history.messages, user_message(".", history.messages, history.key)))
 
 
-def _problem(turn: Turn) -> BadInput | None:
-    if not turn.chain:
-        return BadInput("the chain has no route")
-    if turn.pin is not None and turn.pin not in turn.chain:
-        named = turn.pin if isinstance(turn.pin, Route) else quoted(turn.pin)
-        return BadInput(f"the request is pinned to {named}, which is not a Route of the chain")
-    if turn.only_summarises and not turn.compaction:
-        return BadInput("a summary can only be used with compact=True")
-    if turn.summary_tokens is not None and turn.pin is None:
-        return BadInput("a summary must be pinned to the route that holds its prefix")
-    if turn.summary_tokens is not None and not is_count(turn.summary_tokens):
-        return BadInput(f"summary_tokens must be a positive whole number, not {quoted(turn.summary_tokens)}")
-    return None
-
-
 def _looked_up(progress: Progress, route: Route, lookup: Lookup) -> State:
     if isinstance(lookup, LookupFailed):  # That costs a route only if a new citation's budget waits on its window.
         is_needed = route == progress.queue[0].route and progress.turn.budget.needs_capacity
@@ -164,55 +156,78 @@ def _looked_up(progress: Progress, route: Route, lookup: Lookup) -> State:
 
 def _consider(progress: Progress) -> State:
     """Get the summary that the try in hand needs, and shape its request."""
-    current, route = progress.queue[0], progress.queue[0].route
-    if current.round is Round.CUT_ANYWAY and progress.cut:
+    current = progress.queue[0]
+    shortening = current.shortening
+    has_a_cut_answer_already = current.round is Round.CUT_ANYWAY and progress.cut is not None
+    if has_a_cut_answer_already or (shortening and not progress.turn.compaction):
         return _move_on(progress, None)
-    if current.shortening and not progress.turn.compaction:
-        return _move_on(progress, None)
-    if current.shortening and (route, current.shortening.length) not in progress.sought:
-        return _summarise(progress, route, current.shortening.length, is_needed=True)
-    if isinstance(shaped := before_call.shape(progress, current), Failure):
-        if progress.turn.budget.needs_capacity:
-            return _move_on(progress, Verdict(route, Reason.NO_REFERENCE_ROOM))
-        return State(progress, Done(shaped))
-    last = current.shortening if current.round in (Round.SUMMARISED, Round.SHORTENED) else None
-    if last and size_of(shaped.unwrap().view.prompt).weight_bytes >= progress.too_many_bytes[route]:
-        again = retries.next_view(progress, current, last)  # This one is no shorter than what was refused.
-        if again and again.round is current.round:
-            return _consider(evolve(progress, queue=(again, *progress.queue[1:])))
-        return _move_on(progress, None, again)
-    return _judge(progress, shaped.unwrap())
+    if shortening and (current.route, shortening.length) not in progress.sought:
+        return _summarise(progress, current.route, shortening.length, is_needed=True)
+
+    result = before_call.shape(progress, current)
+    if isinstance(result, Failure):
+        if progress.turn.budget.needs_capacity:  # The references get more room on a larger route.
+            return _move_on(progress, Verdict(current.route, Reason.NO_REFERENCE_ROOM))
+        return State(progress, Done(result))
+    shaped = result.unwrap()
+    if shortening and current.round in (Round.SUMMARISED, Round.SHORTENED):
+        is_no_shorter = size_of(shaped.view.prompt).weight_bytes >= progress.too_many_bytes[current.route]
+        if is_no_shorter:
+            return _skip_to(progress, retries.next_view(progress, current, shortening))
+    return _judge(progress, shaped)
+
+
+def _skip_to(progress: Progress, shorter: Try | None) -> State:
+    """The view in hand would only be refused again. A shorter one takes its turn, unless it is for a later round."""
+    if shorter and shorter.round is progress.queue[0].round:
+        return _consider(evolve(progress, queue=(shorter, *progress.queue[1:])))
+    return _move_on(progress, None, shorter)
 
 
 def _judge(progress: Progress, shaped: Shaped) -> State:
-    """Send the request, unless its route is better asked later, or a summary goes first."""
-    current, prompt = progress.queue[0], shaped.view.prompt
-    prompt = prompt.with_output(current.output_tokens) if current.output_tokens else prompt
+    """Go on with the route in hand, unless it is better asked later, or not at all."""
+    current = progress.queue[0]
+    prompt = shaped.view.prompt
+    if current.output_tokens:
+        prompt = prompt.with_output(current.output_tokens)
     call = before_call.prepare_call(progress, current.route, prompt)
     verdict = before_call.judge_route(progress, call)
-    later = _LATER_ROUNDS.get(verdict.reason)
+    if not verdict.skip:
+        return _send(progress, Send(call, verdict, shaped), is_full=False)
+
     if verdict.reason is Reason.OUTPUT_CAPPED:
-        again = evolve(current, round=max(current.round, Round.ADJUSTED), output_tokens=verdict.limit_tokens)
-        return _move_on(progress, verdict, again)
-    if later and current.round is Round.FIRST and _another_goes_first(progress, later):
-        again = evolve(current, round=later, priority=call.window.likely_tokens if later is Round.CUTTING else 0)
-        return _move_on(after_a_skip(progress, current.route), verdict, again)
-    if verdict.skip and not later:
+        with_less = evolve(current, round=max(current.round, Round.ADJUSTED), output_tokens=verdict.limit_tokens)
+        return _move_on(progress, verdict, with_less)
+    later_round = _LATER_ROUNDS.get(verdict.reason)
+    if later_round is None:
         return _move_on(progress, verdict)
+    if current.round is Round.FIRST and _another_goes_first(progress, later_round):
+        # Of the routes that would cut, the largest cuts the least.
+        priority = call.window.likely_tokens if later_round is Round.CUTTING else 0
+        put_off = evolve(current, round=later_round, priority=priority)
+        return _move_on(after_a_skip(progress, current.route), verdict, put_off)
+    last_resort = Send(call, evolve(verdict, reason=Reason.LAST_RESORT), shaped)
+    return _send(progress, last_resort, is_full=verdict.needs_compaction)
+
+
+def _send(progress: Progress, sent: Send, *, is_full: bool) -> State:
+    """Make the call, unless a summary or a probe goes first. `is_full` says that the route is likely to refuse it."""
     if progress.turn.only_summarises:
-        asked = summary_timing.route_for_an_asked_summary(progress, current.route)
-        return _summarise(progress, asked, boundaries_of(progress.history(asked)).before_last_answer)
-    is_last_resort = later or current.round is Round.CUT_ANYWAY
-    sent = Send(call, evolve(verdict, reason=Reason.LAST_RESORT) if is_last_resort else verdict, shaped)
-    if current.round is Round.CUT_ANYWAY:
-        return State(progress, evolve(sent, call=evolve(call, fit=Fit.TOO_LONG)))
+        return _summarise_up_to_now(progress, summary_timing.route_for_an_asked_summary(progress, sent.route))
+    if progress.queue[0].round is Round.CUT_ANYWAY:
+        verdict = evolve(sent.verdict, reason=Reason.LAST_RESORT)
+        return State(progress, evolve(sent, verdict=verdict, call=evolve(sent.call, probe_status=ProbeStatus.TOO_LONG)))
     if progress.turn.compaction and not progress.sought:
-        target = summary_timing.route_to_summarise_for(progress, call, is_full=verdict.needs_compaction)
+        target = summary_timing.route_to_summarise_for(progress, sent.call, is_full=is_full)
         if isinstance(target, Route):
-            return _summarise(progress, target, boundaries_of(progress.history(target)).before_last_answer)
-        if target:
+            return _summarise_up_to_now(progress, target)
+        if isinstance(target, LookUp):
             return State(progress, target)
-    return State(progress, _probe(sent) if before_call.needs_probe(progress, call) else sent)
+    return State(progress, _probe(sent) if before_call.needs_probe(progress, sent.call) else sent)
+
+
+def _summarise_up_to_now(progress: Progress, route: Route) -> State:
+    return _summarise(progress, route, boundaries_of(progress.history(route)).before_last_answer)
 
 
 def _another_goes_first(progress: Progress, later: Round) -> bool:
@@ -258,24 +273,31 @@ def _write(progress: Progress, writing: Writing) -> State:
 
 def _probe(sent: Send | Summarise, reply: Replied | None = None) -> Probe:
     marked = evolve(sent.call, draft=Draft(with_mark(sent.prompt, mark_for(sent.prompt)), None))
-    return Probe(marked, not sent.call.window.is_stated, sent, reply)
+    return Probe(call=marked, wants_window=not sent.call.window.is_stated, waiting=sent, reply=reply)
 
 
-def _probed(progress: Progress, fit: Fit, probe: Probe) -> State:
-    """A "no" is the route's own refusal. It would have answered without routefit, so it still may, last of all."""
-    call = evolve(before_call.prepare_call(progress, probe.route, probe.waiting.prompt), fit=fit)
-    sent, refused = evolve(probe.waiting, call=call), Replied(SILENT_OVERFLOW, None)
+def _probed(progress: Progress, probe_status: ProbeStatus, probe: Probe) -> State:
+    """Go on with the call that a probe was about. A "no" counts as the route's own refusal."""
+    call = before_call.prepare_call(progress, probe.route, probe.waiting.prompt)
+    sent = evolve(probe.waiting, call=evolve(call, probe_status=probe_status))
     if isinstance(sent, Send) and probe.reply:
         return _replied(progress, sent, probe.reply)
-    if fit in (Fit.FITS, Fit.LIKELY_FITS):
+    if probe_status in (ProbeStatus.FITS, ProbeStatus.LIKELY_FITS):
         return State(progress, sent)
-    if fit is Fit.CANNOT_ASK:  # An estimate takes over.
+    if probe_status is ProbeStatus.CANNOT_ASK:  # An estimate takes over.
         return _consider(progress) if isinstance(sent, Send) else _write(progress, sent.writing)
+    refused = Replied(SILENT_OVERFLOW, None)
     if isinstance(sent, Summarise):
         return _write(*summarising.after_summary_call(progress, sent, refused))
-    last = evolve(progress.queue[0], round=Round.CUT_ANYWAY, priority=call.window.likely_tokens)
-    others = [one for one in progress.queue[1:] if (one.route, one.round) != (last.route, last.round)]
-    return _replied(evolve(progress, queue=(progress.queue[0], *_in_order(*others, last))), sent, refused)
+    return _replied(_with_a_last_try(progress, priority=call.window.likely_tokens), sent, refused)
+
+
+def _with_a_last_try(progress: Progress, priority: int) -> Progress:
+    """Without routefit the route in hand would have answered from a cut prompt. So it still may, last of all."""
+    current, *waiting = progress.queue
+    last = evolve(current, round=Round.CUT_ANYWAY, priority=priority)
+    others = [one for one in waiting if (one.route, one.round) != (last.route, last.round)]
+    return evolve(progress, queue=(current, *_in_order(*others, last)))
 
 
 def _as_replied(event: Answered | Raised | Replied) -> Replied:
@@ -285,38 +307,55 @@ def _as_replied(event: Answered | Raised | Replied) -> Replied:
 
 
 def _replied(progress: Progress, sent: Send, event: Replied) -> State:
-    route, reply = sent.route, event.reply
+    """End the turn with this reply, or learn from it and go on to the next try."""
+    reply = event.reply
     if isinstance(reply, Bug):
         return _after_a_bug(progress, reply.error, event.committed)
     progress = withholding.after_a_reply(progress, sent, event)
-    if isinstance(reply, Answer) and reply.is_from_ollama and not progress.ledger.habits_of(route).is_ollama:
-        progress = progress.with_habits(route, is_ollama=True)
-        if sent.call.fit is Fit.CANNOT_ASK:  # Once an answer has been shown, a probe is too late.
-            sent = evolve(
-                sent, call=before_call.prepare_call(progress, route, sent.prompt, may_probe=not event.committed)
-            )
-    after, outcome = assess(progress, sent, event, reply)
-    may_probe = sent.call.fit is Fit.NOT_YET_ASKED and isinstance(reply, Answer) and not event.committed
-    looks_cut = isinstance(outcome, Failed) and outcome.spoilt is Spoilt.CUT
-    if may_probe and (looks_cut or before_call.needs_probe(progress, sent.call)):
+    if isinstance(reply, Answer) and reply.is_from_ollama:
+        progress, sent = _as_ollama(progress, sent, may_probe=not event.committed)
+    learned, outcome = assess(progress, sent, event, reply)
+    if _needs_a_late_probe(progress, sent, event, outcome):
         return State(progress, _probe(sent, event))
-    match outcome:
-        case Served():
-            return _finish(evolve(after, queue=after.queue[1:]), Done(Success(outcome)))
-        case Failed() if event.committed:  # The prompt was taken, so the error is no evidence about it.
-            return _end(evolve(progress, queue=(), cut=None, attempts=(*progress.attempts, outcome)))
-        case Failed():
-            after, again = retries.plan_retry(after, sent, outcome)
-            return _move_on(after, outcome, again)
-        case _:
-            assert_never(outcome)
+    if isinstance(outcome, Served):
+        return _finish(evolve(learned, queue=learned.queue[1:]), Done(Success(outcome)))
+    if event.committed:
+        # The user has seen part of an answer, so the turn ends. The prompt was taken, so nothing is learned about it.
+        return _end(evolve(progress, queue=(), cut=None, attempts=(*progress.attempts, outcome)))
+    learned, again = retries.plan_retry(learned, sent, outcome)
+    return _move_on(learned, outcome, again)
+
+
+def _as_ollama(progress: Progress, sent: Send, *, may_probe: bool) -> tuple[Progress, Send]:
+    """An answer has Ollama's marks. If that is news, its call is judged anew, as one to a server that cuts."""
+    if progress.ledger.habits_of(sent.route).is_ollama:
+        return progress, sent
+    progress = progress.with_habits(sent.route, is_ollama=True)
+    if sent.call.probe_status is ProbeStatus.CANNOT_ASK:
+        sent = evolve(sent, call=before_call.prepare_call(progress, sent.route, sent.prompt, may_probe=may_probe))
+    return progress, sent
+
+
+def _needs_a_late_probe(progress: Progress, sent: Send, event: Replied, outcome: Served[object] | Failed) -> bool:
+    """An answer that had no probe may be from a cut prompt. It can be taken back until the user has seen it."""
+    if (
+        sent.call.probe_status is not ProbeStatus.NOT_YET_ASKED
+        or event.committed
+        or not isinstance(event.reply, Answer)
+    ):
+        return False
+    looks_cut = isinstance(outcome, Failed) and outcome.spoilt is Spoilt.CUT
+    return looks_cut or before_call.needs_probe(progress, sent.call)
 
 
 def _after_a_bug(progress: Progress, error: Exception, committed: bool) -> State:
     """Without routefit the chain would have stopped at an earlier route that serves, so ask those that were put off."""
-    chain, route, put_off = progress.turn.chain, progress.queue[0].route, (*_LATER_ROUNDS.values(), Round.CUT_ANYWAY)
-    waiting = tuple(one for one in progress.queue if one.route in chain[: chain.index(route)] and one.round in put_off)
-    if committed or not (waiting or progress.cut) or progress.turn.owner is not Owner.ROUTEFIT:
+    route = progress.queue[0].route
+    earlier_routes = progress.turn.chain[: progress.turn.chain.index(route)]
+    put_off_rounds = (*_LATER_ROUNDS.values(), Round.CUT_ANYWAY)
+    waiting = tuple(one for one in progress.queue if one.route in earlier_routes and one.round in put_off_rounds)
+    may_still_serve = bool(waiting or progress.cut) and progress.turn.owner is Owner.ROUTEFIT
+    if committed or not may_still_serve:
         return _finish(evolve(progress, queue=progress.queue[1:]), Propagate(error))
     attempts = (*progress.attempts, Failed(route, UNEXPLAINED, error))
     return next_try(evolve(progress, queue=waiting, attempts=attempts, bug=error))
@@ -343,55 +382,9 @@ def _end(progress: Progress) -> State:
         return _finish(progress, Done(Success(evolve(cut.served, attempts=others))))
     if progress.bug:
         return _finish(progress, Propagate(progress.bug))
-    failure, was_size = retries.failure_of(progress), any(one.needs_compaction for one in attempts)
+    failure = retries.failure_of(progress)
+    was_size = any(one.needs_compaction for one in attempts)
     was_a_guess = not was_size and any(isinstance(one, Failed) and one.refusal.may_be_overflow for one in attempts)
     if was_a_guess or isinstance(failure, MessageTooLong):  # The history's length was not the cause.
         progress = evolve(progress, summaries=progress.first_summaries)
     return _finish(progress, Done(Failure(failure)))
-
-
-def offer(state: State, route: Route, request: Request, *, is_open: bool = False, can_probe: bool = False) -> State:
-    """The framework is about to call this route, with the request as it has prepared it for that route."""
-    if isinstance(state.failure, BadInput):
-        return state
-    turn, progress, queue = state.turn, state.progress, state.progress.queue
-    chain, probed = tuple(dict.fromkeys((*turn.chain, route))), turn.can_probe.union([route] * can_probe)
-    turn = evolve(turn, chain=chain, requests={**turn.requests, route: request}, is_open=is_open, can_probe=probed)
-    if state.action != Paused(route):  # The framework has its own reason, so earlier plans for this route are void.
-        current = Try(route, Round.ADJUSTED if progress.all_offered else Round.FIRST)
-        queue = (current, *(one for one in queue if one.route != route))
-    histories = {other: history for other, history in progress.histories.items() if other != route}
-    return next_try(evolve(progress, turn=turn, queue=queue, histories=histories))
-
-
-def out_of_routes(state: State) -> State:
-    """The framework is about to fail the turn. Have it offer a route that was put off, if one is left."""
-    if isinstance(state.failure, BadInput):
-        return state
-    progress = evolve(state.progress, all_offered=True)
-    return State(progress, Paused(progress.queue[0].route)) if progress.queue else next_try(progress)
-
-
-def windows_of(lookups: Mapping[Route, Lookup], ledger: Ledger, now: int, policy: RoutingPolicy) -> list[Window]:
-    known = {route: Missing.CAPACITY if isinstance(one, LookupFailed) else one for route, one in lookups.items()}
-    return [window_of(lookup, ledger.limit(route), now, policy) for route, lookup in known.items()]
-
-
-def window_to_share(windows: Iterable[Window]) -> int | None:
-    """The smallest of these windows that a framework does not have from a catalog of its own."""
-    known = [one.likely for one in windows if one.likely and one.likely.source is not Source.CATALOG]
-    return min((one.limit_tokens for one in known), default=None)
-
-
-def may_cut(routes: Iterable[Route], ledger: Ledger) -> bool:
-    return any(scale_of(route, ledger.get(route), ledger.habits_of(route)) for route in routes)
-
-
-def staged_for(prompt: Prompt, windows: Iterable[Window], budget: BudgetPolicy) -> tuple[Prompt, tuple[Placed, ...]]:
-    """Shrink staged text to the most that any of these routes gets, so that a framework measures a true size."""
-    guarded, largest = unstaged(prompt), tuple[Placed, ...]()
-    citations = guarded.citations()
-    for window in windows:
-        placed = render_citations(citations, guarded.excerpts, window.current, budget).value_or(())
-        largest = max(largest, placed, key=lambda blocks: sum(len(one.references.block) for one in blocks))
-    return (staged(guarded.prompt, largest) if largest else prompt), largest

@@ -76,13 +76,15 @@ def recognises(row: Record) -> bool:
 
 
 def read(session_id: str, rows: Iterable[Record]) -> Session:
-    main, aside = _Tree(), _Tree()  # Subagents' and teammates' rows count only in a log that has no others.
+    main = _Tree()
+    aside = _Tree()  # Subagents' and teammates' rows count only in a log that has no others.
     labels: dict[str, str] = {}  # By the type of a title's row, or by the leaf that a `summary` row names
-    cwd, number = "", 0
+    cwd = ""
+    number = 0
     for number, row in enumerate(rows, 1):
-        kind, cwd = text_of(row.get("type")), cwd or text_of(row.get("cwd"))
-        if kind not in ("user", "assistant") and (not kind or "uuid" in row or "parentUuid" in row):
-            expect_no_message(row)  # Bookkeeping may copy a message, but it stays out of the tree.
+        kind = text_of(row.get("type"))
+        cwd = cwd or text_of(row.get("cwd"))
+        _expect_no_unknown_message(kind, row)
         if kind in _TITLE_KEYS:
             labels[kind] = text_of(row.get(_TITLE_KEYS[kind]))
         elif kind == "summary":
@@ -94,7 +96,15 @@ def read(session_id: str, rows: Iterable[Record]) -> Session:
     tree = aside if aside.leaf and not main.leaf else main
     branch = tree.live_branch()
     label = next(filter(None, map(labels.get, [*_TITLE_KEYS, *reversed(branch)])), None)
-    return Session(session_id, tuple(_messages(tree.said_on(branch))), label, cwd or None, number - 1)
+    messages = tuple(_messages(tree.said_on(branch)))
+    return Session(session_id, messages, label=label, cwd=cwd or None, captured_through=number - 1)
+
+
+def _expect_no_unknown_message(kind: str, row: Record) -> None:
+    """Bookkeeping may copy a message, but it has a type of its own, and stays out of the tree."""
+    is_bookkeeping = kind and "uuid" not in row and "parentUuid" not in row
+    if kind not in ("user", "assistant") and not is_bookkeeping:
+        expect_no_message(row)
 
 
 def _is_another_agent_s(row: Record) -> bool:
@@ -111,26 +121,37 @@ class _Tree:
         self.calls: dict[str, _Call] = {}
 
     def add(self, number: int, row: Record) -> None:
-        uuid, previous = text_of(row.get("uuid")) or f"row {number}", next(reversed(self.nodes), None)
+        uuid = text_of(row.get("uuid")) or f"row {number}"
+        previous = next(reversed(self.nodes), None)
         parent = text_of(row.get("parentUuid", previous)) or None
         if row.get("subtype") == "compact_boundary":
             parent = text_of(row.get("logicalParentUuid")) or previous
         parts = [fields(part) for part in entries(dig(row, "message", "content"))]
-        for call in (part for part in parts if "name" in part):
-            plan = text_of(dig(call, "input", "plan"))
-            self.calls[text_of(call.get("id"))] = _Call(tool=text_of(call["name"]), plan=plan)
-        results = [part for part in parts if part.get("type") == "tool_result"]
-        said: list[_Speech] = []
-        for result in results:
-            said += _said_in_result(row, result, self.calls.get(text_of(result.get("tool_use_id")), _Call()))
-        said = [one for one in (*said, _said_in(row)) if one.text]
+        said = [one for one in (*self._said_in_tool_use(row, parts), _said_in(row)) if one.text]
         if known := self.nodes.get(uuid):  # A row that is written again keeps its place in the file.
-            known.parent, known.said = parent, said
+            known.parent = parent
+            known.said = said
             return
-        self.nodes[uuid] = _Node(number, parent, previous, said, text_of(dig(row, "message", "id")), bool(results))
+        self.nodes[uuid] = _Node(
+            number=number,
+            parent=parent,
+            previous=previous,
+            said=said,
+            reply=text_of(dig(row, "message", "id")),
+            is_tool_result=any(part.get("type") == "tool_result" for part in parts),
+        )
         if said or row.get("type") in ("user", "assistant"):
             self.leaf = uuid
             self.queue.see(uuid, row.get("type"), "\n".join(one.text for one in said))
+
+    def _said_in_tool_use(self, row: Record, parts: Sequence[Record]) -> Iterator[_Speech]:
+        """Note each call, since only that shows which tool a later result is from."""
+        for part in parts:
+            if "name" in part:
+                plan = text_of(dig(part, "input", "plan"))
+                self.calls[text_of(part.get("id"))] = _Call(tool=text_of(part["name"]), plan=plan)
+            if part.get("type") == "tool_result":
+                yield from _said_in_result(row, part, self.calls.get(text_of(part.get("tool_use_id")), _Call()))
 
     def live_branch(self) -> list[str]:
         """Where a parent was never written, or closes a loop, go on from before the earliest row so far."""
@@ -146,8 +167,10 @@ class _Tree:
 
     def said_on(self, branch: Sequence[str]) -> Iterator[_Speech]:
         """The branch runs through one result of parallel calls. The others hang off it, and follow their reply."""
-        live, reply_ends = set(branch), {self.nodes[uuid].reply or uuid: uuid for uuid in branch}
-        queued, hanging = defaultdict(list), defaultdict(list)
+        live = set(branch)
+        reply_ends = {self.nodes[uuid].reply or uuid: uuid for uuid in branch}
+        queued = defaultdict(list)
+        hanging = defaultdict(list)
         for prompt in self.queue.prompts:
             queued[prompt.next_row].append(prompt)
         for uuid, node in self.nodes.items():
@@ -168,7 +191,8 @@ class _Queue:
         self.unanswered: deque[_Speech] = deque(maxlen=_MOST_WAITING)
 
     def apply(self, row: Record) -> None:
-        operation, text = row.get("operation"), _typed(row.get("content") or "")
+        operation = row.get("operation")
+        text = _typed(row.get("content") or "")
         self.length = 0 if operation == "popAll" else max(0, self.length + (1 if operation == "enqueue" else -1))
         meant = [prompt for prompt in self.unanswered if not row.get("content") or prompt.text == text]
         if operation == "enqueue" and text and not _COMMAND_OR_TASK_RECORD.match(text):
@@ -194,11 +218,14 @@ class _Queue:
                 is_typed_again = kind == "user" and prompt.is_handed_over and prompt not in self.unanswered
                 before, found, after = f"\n{text.strip()}\n".partition(f"\n{prompt.text.strip()}\n")
                 if found and not is_typed_again:
-                    text, prompt.text = f"{before}\n{after}", ""
+                    text = f"{before}\n{after}"
+                    prompt.text = ""
 
 
 def _said_in(row: Record) -> _Speech:
-    kind, message, attachment = row.get("type"), fields(row.get("message")), fields(row.get("attachment"))
+    kind = row.get("type")
+    message = fields(row.get("message"))
+    attachment = fields(row.get("attachment"))
     texts = texts_in(message.get("content")) if kind in ("user", "assistant") else []
     text = "\n".join(texts)
     if kind == "assistant":

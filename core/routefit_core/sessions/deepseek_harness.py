@@ -19,16 +19,14 @@ def recognises(row: Record) -> bool:
 
 def read(session_id: str, rows: Iterable[Record]) -> Session:
     events = iter(rows)
-    header = next(events)
-    if not recognises(header):
-        raise BadInput("this deepseek-harness log does not start with its header")
-    if as_number(header["version"]) not in _VERSIONS:
-        raise BadInput(f"deepseek-harness's format {quoted(header['version'])} is unknown; 0 to 4 are read")
+    header = _checked_header(next(events))
     surface: list[int] = []
     said: dict[int, list[Message]] = {}
-    title, seq = "", -1
+    title = ""
+    seq = -1
     for event in events:
-        kind, data = event.get("type"), fields(event.get("data"))
+        kind = event.get("type")
+        data = fields(event.get("data"))
         stated_seq = event.get("seq", event.get("seq0"))
         seq = stated_seq if type(stated_seq) is int else seq + 1
         if kind in _PACKED_ROWS:
@@ -41,7 +39,21 @@ def read(session_id: str, rows: Iterable[Record]) -> Session:
         elif "surfaceOp" in event and not event.get("ignorable"):
             raise BadItem(f"is a message of the unknown type {quoted(text_of(kind))}")
     messages = [message for live in surface for message in said[live]]
-    return Session(session_id, messages, title or None, text_of(header.get("cwd")) or None, seq if seq >= 0 else None)
+    return Session(
+        id=session_id,
+        messages=messages,
+        label=title or None,
+        cwd=text_of(header.get("cwd")) or None,
+        captured_through=seq if seq >= 0 else None,
+    )
+
+
+def _checked_header(row: Record) -> Record:
+    if not recognises(row):
+        raise BadInput("this deepseek-harness log does not start with its header")
+    if as_number(row["version"]) not in _VERSIONS:
+        raise BadInput(f"deepseek-harness's format {quoted(row['version'])} is unknown; 0 to 4 are read")
+    return row
 
 
 def _place(surface: list[int], seq: int, operation: object) -> None:
@@ -49,7 +61,8 @@ def _place(surface: list[int], seq: int, operation: object) -> None:
         surface.append(seq)
         return
     span = fields(operation)
-    start, end = span.get("startSeq", span.get("start")), span.get("endSeq", span.get("end"))
+    start = span.get("startSeq", span.get("start"))
+    end = span.get("endSeq", span.get("end"))
     try:
         first = surface.index(start)
         surface[first : surface.index(end, first) + 1] = [seq]

@@ -41,7 +41,8 @@ class SessionFile:
         >>> SessionFile.at(("--work-shop--", "plan~0020b", "session.v3.jsonl.zstd")).id
         'plan b'
         """
-        stem, is_nested = without_ending(parts[-1]), len(parts) > 1
+        stem = without_ending(parts[-1])
+        is_nested = len(parts) > 1
         if not stem or (is_nested and parts[-1].endswith(".json")):
             return None
         if rollout := _CODEX_NAME.fullmatch(stem):

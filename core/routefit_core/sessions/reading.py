@@ -126,7 +126,8 @@ def _read(session_id: str, values: Iterable[object]) -> Session:
         holder = _as_holder(first[0])
         _refuse_other_tools(holder)
         first, items = _peek(held)
-    log, number = _log_format_of(first), 0
+    log = _log_format_of(first)
+    number = 0
 
     def counted() -> Iterator[Any]:
         nonlocal number
@@ -175,22 +176,35 @@ def _as_holder(value: object) -> Record:
 
 def _held_items(holder: Record) -> Sequence[object] | None:
     """The messages that an object holds, or `None` if it is no holder."""
-    if "role" in holder or "call_id" in holder or "parts" in holder:
+    is_a_message = "role" in holder or "call_id" in holder or "parts" in holder
+    if is_a_message:
         return None
-    for input_key, items_key in _RUN_KEYS:
-        if input_key in holder and items_key in holder:
-            given = holder[input_key]
-            opening = [("user", given)] if isinstance(given, str) else entries(given)
-            return [*opening, *(dig(item, "raw_item") for item in entries(holder[items_key]))]
-    states = [state for path in _STATE_PATHS if (state := dig(holder, *path)) is not None]
-    if "interrupts" in holder and "value" in holder:  # What `invoke` returns in version 2
-        states.append(holder["value"])
+    if (items := _items_of_a_run(holder)) is not None:
+        return items
+    states = _langgraph_states(holder)
     for held in (*(dig(state, "messages") for state in states), *map(holder.get, _LIST_KEYS)):
         if isinstance(held, list | tuple):
             return held
     if states and ("config" in holder or "channel_values" in holder):
         raise BadItem("this LangGraph state has no list of 'messages'; save graph.get_state(config) of a used thread")
     return None
+
+
+def _items_of_a_run(holder: Record) -> Sequence[object] | None:
+    """The OpenAI Agents SDK keeps a run's input apart from the items that followed it."""
+    for input_key, items_key in _RUN_KEYS:
+        if input_key in holder and items_key in holder:
+            given = holder[input_key]
+            opening = [("user", given)] if isinstance(given, str) else entries(given)
+            return [*opening, *(dig(item, "raw_item") for item in entries(holder[items_key]))]
+    return None
+
+
+def _langgraph_states(holder: Record) -> list[object]:
+    states = [state for path in _STATE_PATHS if (state := dig(holder, *path)) is not None]
+    if "interrupts" in holder and "value" in holder:  # What `invoke` returns in version 2
+        states.append(holder["value"])
+    return states
 
 
 def _read_list(session_id: str, items: Iterable[Any], holder: Record) -> Session:
@@ -211,8 +225,17 @@ def _read_list(session_id: str, items: Iterable[Any], holder: Record) -> Session
             previous = _add_item(messages, item, previous)
     if number and silent_items == number:
         raise BadInput("no message was found; expected a list of messages, or an object that holds one as 'messages'")
-    label = text_of(holder.get("label") or holder.get("title")) or None
-    return Session(session_id, messages, label, text_of(holder.get("cwd")) or None, number - 1 if number else None)
+    return _session_in(holder, session_id, messages, items=number)
+
+
+def _session_in(holder: Record, session_id: str, messages: list[Message], items: int) -> Session:
+    return Session(
+        session_id,
+        messages,
+        label=text_of(holder.get("label") or holder.get("title")) or None,
+        cwd=text_of(holder.get("cwd")) or None,
+        captured_through=items - 1 if items else None,
+    )
 
 
 def _holds_no_text(item: object) -> bool:
@@ -275,9 +298,7 @@ def _add_message(messages: list[Message], speaker: object, message: Record, *, c
     role = role_of(speaker) or ("user" if checkpoint else None)
     if role is None:
         return
-    if not any(key in message for key in _SILENT_KEYS) and (role == "user" or message.keys() != {"role"}):
-        raise BadItem("has no content")
-    content = next(filter(None, map(message.get, _CONTENT_KEYS)), None) or dig(message, "audio", "transcript") or ""
+    content = _content_of(message, role)
     for part in map(fields, entries(content)):
         part = fields(part.get("value")) if part.get("type") == "non_standard" else part  # LangChain's wrapper
         if part.get("type") == "compaction" and (summary := text_of(part.get("content"))):
@@ -285,6 +306,14 @@ def _add_message(messages: list[Message], speaker: object, message: Record, *, c
     texts = texts_in(content)
     is_handoff = role == "assistant" and bool(texts) and texts[0].startswith(_HANDOFF_OPENING)
     messages += spoken(role, texts, checkpoint=checkpoint or is_handoff)
+
+
+def _content_of(message: Record, role: Role) -> object:
+    """An answer may be a bare role. Any other message with no known field is in a shape that would be misread."""
+    is_bare_answer = role == "assistant" and message.keys() == {"role"}
+    if message.keys().isdisjoint(_SILENT_KEYS) and not is_bare_answer:
+        raise BadItem("has no content")
+    return next(filter(None, map(message.get, _CONTENT_KEYS)), None) or dig(message, "audio", "transcript") or ""
 
 
 def _add_langchain_item(messages: list[Message], item: Record) -> None:

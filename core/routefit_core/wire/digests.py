@@ -16,7 +16,8 @@ _STATEFUL_TYPES = ("compaction", "item_reference")
 _NOISE = frozenset({"id", "timestamp", "created_at", "cache_control", "cachePoint", "prompt_cache_breakpoint"})
 _TEXT_TYPES = ("text", "input_text")
 _is_clean = (_NOISE | {"type"}).isdisjoint
-_BATCH = 64
+_BATCH = 64  # Messages are encoded this many at a time, so that no copy of a whole history is made.
+_OPAQUE_BYTES = 1_024
 _ROOM_SETTINGS = ("beta", "betas", "num_ctx", "options", "extra_body")
 _CHOICES = ("tool_choice", "function_call")  # They change from step to step, and hold no text.
 _ZEROED = bytes.maketrans(b"123456789", b"000000000")
@@ -57,15 +58,16 @@ class Size:
     @property
     def weight_bytes(self) -> int:
         """One number to compare two prompts by. An image or a model's reasoning is taken to weigh a kilobyte."""
-        return self.text_bytes + 1_024 * self.opaque_messages
+        return self.text_bytes + _OPAQUE_BYTES * self.opaque_messages
 
 
 def size_of(prompt: Prompt) -> Size:
     texts = [settings_text(prompt.settings), *(entry.text for entry in prompt.entries)]
+    not_ascii = [text for text in texts if not text.isascii()]
     return Size(
-        sum(map(utf8_bytes, texts)),
-        sum(utf8_bytes(text) - len(text.encode("ascii", "ignore")) for text in texts if not text.isascii()),
-        sum(entry.has_media or entry.has_reasoning for entry in prompt.entries),
+        text_bytes=sum(map(utf8_bytes, texts)),
+        non_ascii_bytes=sum(utf8_bytes(text) - len(text.encode("ascii", "ignore")) for text in not_ascii),
+        opaque_messages=sum(entry.has_media or entry.has_reasoning for entry in prompt.entries),
     )
 
 
@@ -74,7 +76,9 @@ def digests_of(prompt: Prompt, lengths: Iterable[int] = ()) -> Digests | None:
 
     There is no result when the request does not show the whole prompt, or holds a value that can't be read.
     """
-    total, start, settings = len(prompt.messages), prompt.head_length, prompt.settings
+    total = len(prompt.messages)
+    start = prompt.head_length
+    settings = prompt.settings
     if not total or not settings.leaves_evidence:
         return None
     ends = {end for length in (total, *lengths) for end in (length - 1, length) if start <= end <= total}
@@ -139,14 +143,16 @@ def settings_text(settings: Settings) -> str:
 
 
 def _running_digests(messages: Sequence[Any], start: int, ends: Iterable[int], first: bytes = b"") -> dict[int, int]:
-    hasher, digests = xxhash.xxh3_64(first), {}
+    hasher = xxhash.xxh3_64(first)
+    digests = {}
     for end in sorted(ends):
         for at in range(start, end, _BATCH):
             batch = _messages(messages[at : min(at + _BATCH, end)])
             # Without the list's own header, the bytes don't depend on where a batch begins.
             header_bytes = 1 if len(batch) < 16 else 3  # As MessagePack has it
             hasher.update(memoryview(encoded(batch))[header_bytes:])
-        digests[end], start = hasher.intdigest(), end
+        digests[end] = hasher.intdigest()
+        start = end
     return digests
 
 
@@ -171,16 +177,18 @@ def _content(content: list[Any]) -> object:
     """
     parts = []
     for part in content:
-        if type(part) is dict and len(part) == 2 and part.get("type") in _TEXT_TYPES and "text" in part:
-            part = part["text"]  # The commonest part has nothing to drop.
-        elif type(part) is dict or is_record(part):
-            if type(part) is not dict or part.get("type") in _STATEFUL_TYPES or not _NOISE.isdisjoint(part):
-                part = _without_noise(part)
-            if len(part) == 2 and part.get("type") in _TEXT_TYPES:
-                part = part.get("text", part)
-        if part:
-            parts.append(part)
+        is_plain_text = type(part) is dict and len(part) == 2 and part.get("type") in _TEXT_TYPES and "text" in part
+        if form := part["text"] if is_plain_text else _part_form(part):
+            parts.append(form)
     return parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
+
+
+def _part_form(part: Any) -> object:
+    if type(part) is not dict and not is_record(part):
+        return part
+    is_clean = type(part) is dict and part.get("type") not in _STATEFUL_TYPES and _NOISE.isdisjoint(part)
+    form = part if is_clean else _without_noise(part)
+    return form.get("text", form) if len(form) == 2 and form.get("type") in _TEXT_TYPES else form
 
 
 def _without_noise(value: object) -> dict[str, Any]:

@@ -42,7 +42,9 @@ def read_listing(listing: object, model: str) -> Capacity | Missing:
     if window is None:
         return Missing.CAPACITY
     cap = dig(entry, "capabilities", "limits", "max_prompt_tokens")
-    return Capacity(window, cap if is_count(cap) else None, _vision(entry), Source.SERVER)
+    return Capacity(
+        window_tokens=window, input_tokens=cap if is_count(cap) else None, vision=_vision(entry), source=Source.SERVER
+    )
 
 
 def next_page(listing: object) -> str | None:

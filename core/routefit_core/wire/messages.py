@@ -167,17 +167,17 @@ def read_parts(speaker: Speaker, parts: Sequence[object]) -> Entry:
                 has_reasoning = True
             case Part.MEDIA:
                 media.append(record)
-    if results and len(results) == sum(kind_of(part) is not Part.CACHE_POINT for part in parts):
-        speaker = Speaker.TOOL
-    said = Entry(
-        speaker,
-        texts=tuple(texts),
-        results=tuple("\n".join(result_texts(result)) for result in results),
-        calls=tuple(calls),
-        has_reasoning=has_reasoning,
-    )
-    images = [inner for result in results for inner in entries(result.get("content")) if _is_image(inner)]
-    return _with_media(said, [*media, *images]) if media or images else said
+    said = Entry(speaker, texts=tuple(texts), calls=tuple(calls), has_reasoning=has_reasoning)
+    if results:
+        said = _with_results(said, results, parts)
+        media += [inner for result in results for inner in entries(result.get("content")) if _is_image(inner)]
+    return _with_media(said, media) if media else said
+
+
+def _with_results(said: Entry, results: Sequence[Record], parts: Sequence[object]) -> Entry:
+    holds_nothing_else = all(kind_of(part) in (Part.RESULT, Part.CACHE_POINT) for part in parts)
+    texts = tuple("\n".join(result_texts(result)) for result in results)
+    return evolve(said, results=texts, speaker=Speaker.TOOL if holds_nothing_else else said.speaker)
 
 
 def _with_media(said: Entry, media: Sequence[object]) -> Entry:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -19,6 +20,8 @@ Request: TypeAlias = Record
 Line: TypeAlias = tuple[int | None, Any]
 """A message, after the position in the host's history that it comes from. A message of routefit's own has none."""
 
+PROSE_BYTES_PER_TOKEN = 4
+MOST_BYTES_PER_TOKEN = 6  # Over a whole prompt, no tokenizer makes longer tokens.
 OUTPUT_KEYS = frozenset({
     "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict",
     "maxOutputTokens", "maxTokens",
@@ -58,6 +61,7 @@ _HAN = "\u3400-\u9fff"
 _MARKS = r"!-/:-@\[-`{-~"
 # A fragment is up to three Chinese characters, a word, or a run of punctuation that can't join the word after it.
 _FRAGMENT = re.compile(rf"[{_HAN}]{{1,3}}|[^\s{_MARKS}{_HAN}]+(?:'[a-z]+)?|(?<![{_MARKS}])[{_MARKS}]++(?![^\s\d])")
+_TOKENS_PER_FRAGMENT = Fraction(9, 10)  # The best tokenizers join a few fragments.
 _SYSTEM_SETTINGS = ("system", "instructions")
 
 
@@ -174,8 +178,8 @@ def read_request(request: object) -> Result[Prompt, BadInput]:
             if hasattr(given, "__next__"):
                 return Failure(BadInput(f"{key!r} is an iterator, which the first route would use up: pass a list"))
             messages = tuple(given) if isinstance(given, (list, tuple)) else (given,)
-            return Success(Prompt(dict(request), key, messages, read_settings(request)))
-    return Success(Prompt(dict(request), "messages", (), read_settings(request)))
+            return Success(Prompt(given=dict(request), key=key, messages=messages, settings=read_settings(request)))
+    return Success(Prompt(given=dict(request), key="messages", messages=(), settings=read_settings(request)))
 
 
 def read_settings(request: Record) -> Settings:
@@ -196,7 +200,11 @@ def read_settings(request: Record) -> Settings:
     budgets = [tokens for path in _THINKING_BUDGETS if path[0] in request and is_count(tokens := dig(request, *path))]
     window_tokens = next(filter(is_count, (dig(request, "options", "num_ctx"), request.get("num_ctx"))), None)
     return Settings(
-        prompting, min(amounts, default=None), not _is_stateful(request), max(budgets, default=0), window_tokens
+        prompting=prompting,
+        output_tokens=min(amounts, default=None),
+        leaves_evidence=not _is_stateful(request),
+        thinking_tokens=max(budgets, default=0),
+        window_tokens=window_tokens,
     )
 
 
@@ -261,7 +269,8 @@ def fewest_tokens(said: Sequence[Entry]) -> int:
     >>> fewest_tokens([Entry(Speaker.USER, ("One, two, three, four, five! " + "-" * 999,))])
     9
     """
-    fragments, user_speaks_next = 0, False
+    fragments = 0
+    user_speaks_next = False
     for entry in reversed(said):
         texts = entry.texts + entry.results
         if entry.speaker is Speaker.ASSISTANT:
@@ -270,4 +279,4 @@ def fewest_tokens(said: Sequence[Entry]) -> int:
         elif entry.speaker is not Speaker.SYSTEM:
             user_speaks_next = not entry.results
         fragments += sum(len(_FRAGMENT.findall(text)) for text in texts)
-    return fragments * 9 // 10
+    return int(fragments * _TOKENS_PER_FRAGMENT)

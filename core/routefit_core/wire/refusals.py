@@ -200,7 +200,13 @@ def _overflow(status: int | None, text: str) -> Refusal:
     )
     limit_tokens = _agreed(found.get("limit") for found in stated)
     is_lower_bound = prompt_tokens is not None and any("least" in found for found in stated)
-    return Refusal(RefusalKind.CONTEXT_OVERFLOW, status, prompt_tokens, limit_tokens, is_lower_bound)
+    return Refusal(
+        kind=RefusalKind.CONTEXT_OVERFLOW,
+        status=status,
+        prompt_tokens=prompt_tokens,
+        limit_tokens=limit_tokens,
+        prompt_is_lower_bound=is_lower_bound,
+    )
 
 
 def _stated(templates: Iterable[str], text: str) -> Iterator[dict[str, int]]:
@@ -229,7 +235,8 @@ def own_words(body: object) -> str:
     >>> own_words({"error": 'Upstream: {"message": "Too LONG", "input": "Hello"}'})
     'upstream: | too long'
     """
-    texts, size = [], 0
+    texts = []
+    size = 0
     pending: list[tuple[object, int]] = [(body, 0)]
     for part, wrappings in pending:
         if not isinstance(part, str | bytes):
@@ -279,7 +286,8 @@ def _split(text: str) -> tuple[str, list[object]]:
             prose.append(" | " if text[position : position + 1] else "")
             continue
         closer = next(match for match in _CLOSERS[found["quote"]].finditer(text, found.end()) if match.lastgroup)
-        quotation, position = text[found.end() : closer.start()], closer.end()
+        quotation = text[found.end() : closer.start()]
+        position = closer.end()
         lead_in = text[max(0, found.start() - _LEAD_IN_CHARS) : found.start()]
         is_whole_text = not lead_in.strip() and not text[position : position + _LEAD_IN_CHARS].strip()
         if _ONE_WORD.fullmatch(quotation):
@@ -293,9 +301,11 @@ def _record_at(text: str, start: int) -> tuple[object, int]:
     """Read JSON or Python's `repr` from its opening bracket, and say where it ends. It may have been cut short."""
     outermost: list[object] = []
     unclosed: list[list[object] | dict[str, object]] = [outermost]
-    key, expects_value = "", False
+    key = ""
+    expects_value = False
     for token in _TOKEN.finditer(text, start):
-        mark, parent = token["mark"], unclosed[-1]
+        mark = token["mark"]
+        parent = unclosed[-1]
         if mark in (":", ","):
             expects_value = mark == ":"
         elif mark in ("]", "}"):

@@ -76,9 +76,16 @@ def read_response(response: object) -> Answer | Refusal:
         return reduce(StreamSoFar.after, response, StreamSoFar()).reply()
     if refusal := refusal_in(response):
         return refusal
-    usage, record = NO_USAGE.after(response), fields(response)
+    usage = NO_USAGE.after(response)
+    record = fields(response)
     said = read_entry(response) if isinstance(response, str) else _said(record)
-    return Answer(usage.prompt_tokens, usage.output_tokens, stop_in(record), said, shows_ollama(record))
+    return Answer(
+        prompt_tokens=usage.prompt_tokens,
+        output_tokens=usage.output_tokens,
+        stop=stop_in(record),
+        said=said,
+        is_from_ollama=shows_ollama(record),
+    )
 
 
 def read_failure(error: Exception) -> Refusal:
@@ -129,7 +136,8 @@ def joined(said: Sequence[Entry]) -> Entry:
     """One answer from its items or parts."""
     if len(said) == 1:
         return said[0]
-    texts, calls = [text for one in said for text in one.texts], [call for one in said for call in one.calls]
+    texts = [text for one in said for text in one.texts]
+    calls = [call for one in said for call in one.calls]
     return Entry(Speaker.ASSISTANT, tuple(texts), calls=tuple(calls), has_media=any(one.has_media for one in said))
 
 
@@ -147,20 +155,31 @@ class StreamSoFar:
     is_from_ollama: bool = False
 
     def after(self, event: object) -> "StreamSoFar":
-        refusal, usage = self.refusal or refusal_in(event), self.usage.after(event)
+        refusal = self.refusal or refusal_in(event)
+        usage = self.usage.after(event)
         if self.has_content:
-            return StreamSoFar(True, refusal, None, usage, self.is_from_ollama)
+            return StreamSoFar(
+                has_content=True, refusal=refusal, stop=None, usage=usage, is_from_ollama=self.is_from_ollama
+            )
         record = fields(event)
         has_content = not (refusal or _is_quiet(record))
         is_opening = record.get("type") in _OPENING_EVENTS
         stop = self.stop if is_opening else stop_in(record) or self.stop
-        return StreamSoFar(has_content, refusal, stop, usage, shows_ollama(record))
+        return StreamSoFar(
+            has_content=has_content, refusal=refusal, stop=stop, usage=usage, is_from_ollama=shows_ollama(record)
+        )
 
     def reply(self) -> Answer | Refusal:
         if self.refusal or not (self.has_content or self.stop):
             return self.refusal or JUNK
         said = None if self.has_content else Entry(Speaker.ASSISTANT)
-        return Answer(self.usage.prompt_tokens, self.usage.output_tokens, self.stop, said, self.is_from_ollama)
+        return Answer(
+            prompt_tokens=self.usage.prompt_tokens,
+            output_tokens=self.usage.output_tokens,
+            stop=self.stop,
+            said=said,
+            is_from_ollama=self.is_from_ollama,
+        )
 
 
 def read_whole_stream(events: Sequence[object]) -> Answer | Refusal:

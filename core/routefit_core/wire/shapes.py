@@ -69,11 +69,15 @@ def json_values(data: bytes, *, is_log: bool = False) -> Iterator[object]:
     [{'a': 1}, {'a': 2}]
     """
     decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
-    text, bytes_read, lines_before, is_empty = "", 0, 0, True
+    text = ""
+    bytes_read = 0
+    lines_before = 0
+    is_empty = True
     while bytes_read < len(data):
         piece = data[bytes_read : bytes_read + max(_PIECE_BYTES, 8 * len(text))]  # A long value is tried few times.
         bytes_read += len(piece)
-        is_last, position = bytes_read == len(data), 0
+        is_last = bytes_read == len(data)
+        position = 0
         try:
             text += decoder.decode(piece, final=is_last and not is_log)
             while start := _VALUE_START.search(text, position):
@@ -82,10 +86,8 @@ def json_values(data: bytes, *, is_log: bool = False) -> Iterator[object]:
                 is_empty = False
                 yield value
         except json.JSONDecodeError as error:
-            is_last_row = text.startswith(("{", "["), position) and "\n" not in text[position:].rstrip()
-            may_stop_short = not is_last or (is_log and not is_empty and is_last_row)
-            ran_out = error.msg.startswith("Unterminated string") or _LAST_WORD.match(text, error.pos)
-            if not (may_stop_short and ran_out):
+            is_torn_log = is_log and is_last and not is_empty and _is_last_row(text[position:])
+            if not (_ran_out_of_text(error) and (is_torn_log or not is_last)):
                 where = f"line {lines_before + error.lineno}, column {error.colno}"
                 raise BadInput(f"not valid JSON: {error.msg}: {where}") from None
         except UnicodeDecodeError as error:
@@ -98,6 +100,14 @@ def json_values(data: bytes, *, is_log: bool = False) -> Iterator[object]:
         text = text[position:]
     if is_empty:
         raise BadInput("the file is empty")
+
+
+def _is_last_row(text: str) -> bool:
+    return text.startswith(("{", "[")) and "\n" not in text.rstrip()
+
+
+def _ran_out_of_text(error: json.JSONDecodeError) -> bool:
+    return error.msg.startswith("Unterminated string") or _LAST_WORD.match(error.doc, error.pos) is not None
 
 
 def _not_text(error: UnicodeDecodeError, bytes_read: int) -> BadInput:

@@ -78,17 +78,25 @@ def plain_settings(request: Record, *, is_piece: bool, can_ban: bool = True) -> 
 
     Unless the caller `can_ban` the tools that run by themselves, those go too.
     """
-    dropped = _FORCING.union(_ACTING, _FOR_THE_HOSTS_PROMPT if is_piece else (), () if can_ban else _SERVER_TOOLS)
+    dropped = _FORCING | _ACTING | _FOR_THE_HOSTS_PROMPT if is_piece else _FORCING | _ACTING
     kept = {name: value for name, value in request.items() if name not in dropped}
     for name in ("plugins", "transforms"):  # OpenRouter cuts a prompt unless one of these turns that off.
         if isinstance(request.get(name), list):
             kept[name] = [one for one in request[name] if dig(one, "enabled") is False]
-    if not can_ban and any(map(runs_by_itself, entries(kept.get("tools")))):
-        kept["tools"] = [tool for tool in kept["tools"] if not runs_by_itself(tool)]
+    if not can_ban:
+        kept = _without_server_tools(kept)
     for name in _HOLDERS.intersection(kept):
         inner = sent_fields(kept[name])
-        if (plain := plain_settings(inner, is_piece=is_piece, can_ban=can_ban and name != "extra_body")) != inner:
+        plain = plain_settings(inner, is_piece=is_piece, can_ban=can_ban and name != "extra_body")
+        if plain != inner:
             kept[name] = plain
+    return kept
+
+
+def _without_server_tools(settings: Record) -> dict[str, Any]:
+    kept = {name: value for name, value in settings.items() if name not in _SERVER_TOOLS}
+    if any(map(runs_by_itself, entries(kept.get("tools")))):
+        kept["tools"] = [tool for tool in kept["tools"] if not runs_by_itself(tool)]
     return kept
 
 
@@ -187,6 +195,7 @@ def forces_a_call(choice: object) -> bool:
 
 def _with_setting(holder: object, path: Sequence[str], value: object) -> dict[str, Any]:
     """Copy some settings, with this value at the end of the path. `None` removes the setting."""
-    name, record = path[0], fields(holder)
+    name = path[0]
+    record = fields(holder)
     new = {name: _with_setting(record.get(name), path[1:], value) if path[1:] else value}
     return sent_fields({**record, **new})

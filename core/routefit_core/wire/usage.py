@@ -78,19 +78,24 @@ class UsageTally:
         bodies = _bodies(fields(event))
         if not bodies:
             return self
-        counts, passes, output_tokens = self.counts, self.passes, self.output_tokens
+        counts = self.counts
+        passes = self.passes
+        output_tokens = self.output_tokens
         for holder in (holder for body in bodies for holder in _holders(body)):
             counts = _merged(counts, holder)
             passes = [fields(one) for one in entries(holder.get("iterations"))] or passes
             output_tokens = _output_tokens(holder, output_tokens)
-        return UsageTally(counts, passes, self.is_sum or any(map(_shows_passes, bodies)), output_tokens)
+        return UsageTally(
+            counts=counts,
+            passes=passes,
+            is_sum=self.is_sum or any(map(_shows_passes, bodies)),
+            output_tokens=output_tokens,
+        )
 
     def usage(self) -> Result[Usage, UnknownUsage]:
-        served = [one for one in self.passes if one.get("type") in ("message", "fallback_message")]
-        is_itemised = bool(served) and (len(self.passes) > 1 or not self.is_sum)
-        if not is_itemised and (self.is_sum or self.passes):
+        counts = self._counts_of_one_pass()
+        if counts is None:
             return Failure(UnknownUsage("the server ran tools or several passes, so its count is a sum"))
-        counts = served[-1] if is_itemised else self.counts
         names = next((names for names in _COUNTS if counts.get(names[0]) is not None), None)
         if names is None:
             return Failure(UnknownUsage("the response reports no prompt count"))
@@ -98,6 +103,13 @@ class UsageTally:
         if all(type(part) is int and part >= 0 for part in parts) and is_count(sum(parts)):
             return Success(Usage(sum(parts), as_sent=len(self.passes) <= 1))
         return Failure(UnknownUsage("the reported prompt count is zero or invalid"))
+
+    def _counts_of_one_pass(self) -> Record | None:
+        """Those of the last pass that answered, if the server lists its passes. `None` if it gives only their sum."""
+        served = [one for one in self.passes if one.get("type") in ("message", "fallback_message")]
+        if served and (len(self.passes) > 1 or not self.is_sum):
+            return served[-1]
+        return None if self.is_sum or self.passes else self.counts
 
     @property
     def prompt_tokens(self) -> int | None:

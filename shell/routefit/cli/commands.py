@@ -26,7 +26,17 @@ from routefit_core import (
     RoutefitError,
     Session,
     find_mentions,
-    hosting,
+)
+from routefit_core._internal import (
+    MAX_COUNT,
+    Observed,
+    overview,
+    parse_body,
+    quoted,
+    read_saved,
+    read_session_bytes,
+    value_of,
+    without_ending,
 )
 
 _ROUTE_HELP = "PROVIDER/MODEL, with =WINDOW in tokens to declare its window"
@@ -121,8 +131,8 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _list(arguments: argparse.Namespace) -> None:
     words = " ".join(arguments.names)
-    if not (listed := hosting.value_of(list_sessions(arguments.folder, words))):
-        matching = f" that match {hosting.quoted(words)}" if words else ""
+    if not (listed := value_of(list_sessions(arguments.folder, words))):
+        matching = f" that match {quoted(words)}" if words else ""
         print(f"routefit: {arguments.folder!r} has no sessions{matching}", file=sys.stderr)
     report.print_sessions(listed)
 
@@ -142,11 +152,7 @@ def _size(arguments: argparse.Namespace) -> None:
     services = (*services_from(declared), *catalogs_from(arguments.catalog or True)) if needs_windows else ()
     sessions = _sessions(arguments.names)
     overviews = [
-        hosting.value_of(
-            hosting.overview(
-                route, run(look_up(services, route)), observed.get(route), sessions, policy, capped=is_block
-            )
-        )
+        value_of(overview(route, run(look_up(services, route)), observed.get(route), sessions, policy, capped=is_block))
         for route in chain
     ]
     if is_block:
@@ -156,15 +162,15 @@ def _size(arguments: argparse.Namespace) -> None:
 
 
 def _number(text: str, what: str, minimum: int) -> int:
-    if not re.fullmatch(r"[0-9](?:_?[0-9]){0,15}", text) or not minimum <= int(text) <= hosting.MAX_COUNT:
-        raise BadInput(f"{what} must be a whole number of at least {minimum}, not {hosting.quoted(text)}")
+    if not re.fullmatch(r"[0-9](?:_?[0-9]){0,15}", text) or not minimum <= int(text) <= MAX_COUNT:
+        raise BadInput(f"{what} must be a whole number of at least {minimum}, not {quoted(text)}")
     return int(text)
 
 
 def _route(text: str) -> Route:
     provider, _, model = text.partition("/")
     if not provider or not model:
-        raise BadInput(f"a route is PROVIDER/MODEL, not {hosting.quoted(text)}")
+        raise BadInput(f"a route is PROVIDER/MODEL, not {quoted(text)}")
     return Route(provider, model)
 
 
@@ -178,12 +184,12 @@ def _chain(specs: Sequence[str]) -> dict[Route, Capacity | None]:
     return chain
 
 
-def _readings(specs: Sequence[str], chain: dict[Route, Capacity | None]) -> dict[Route, hosting.Observed]:
-    observed: dict[Route, hosting.Observed] = {}
+def _readings(specs: Sequence[str], chain: dict[Route, Capacity | None]) -> dict[Route, Observed]:
+    observed: dict[Route, Observed] = {}
     for spec in specs:
         name, _, value = spec.partition("=")
         if not value:
-            raise BadInput(f"a reading is ROUTE=TOKENS or ROUTE=@FILE, not {hosting.quoted(spec)}")
+            raise BadInput(f"a reading is ROUTE=TOKENS or ROUTE=@FILE, not {quoted(spec)}")
         if (route := _route(name)) not in chain:
             raise BadInput(f"{route} has a reading, but is not in the chain")
         if route in observed:
@@ -192,11 +198,9 @@ def _readings(specs: Sequence[str], chain: dict[Route, Capacity | None]) -> dict
     return observed
 
 
-def _observed(route: Route, value: str) -> hosting.Observed:
+def _observed(route: Route, value: str) -> Observed:
     if value.startswith("@"):
-        return read_file(
-            Path(value[1:]), lambda content: hosting.parse_body(content).bind(partial(hosting.read_saved, route))
-        )
+        return read_file(Path(value[1:]), lambda content: parse_body(content).bind(partial(read_saved, route)))
     return Reading(route, _number(value, f"the reading of {route}", 0))
 
 
@@ -206,14 +210,14 @@ def _sessions(names: Sequence[str]) -> Sequence[Session]:
         if not ids:
             raise BadInput(f"{folder!r} is a folder: put a session's id after it (see routefit sessions)")
         mentions = [Mention(session_id) for session_id in dict.fromkeys(_id_in(folder, name) for name in ids)]
-        return [hosting.value_of(read) for read in run(read_each(folder, mentions))]
+        return [value_of(read) for read in run(read_each(folder, mentions))]
     if names and find_mentions(names[0]):
         raise BadInput("put the session's folder before its mention, as for routefit sessions")
     by_id: dict[str, str] = {}
     for name in names:
-        session_id = "stdin" if name == "-" else hosting.without_ending(Path(name).name) or Path(name).stem
+        session_id = "stdin" if name == "-" else without_ending(Path(name).name) or Path(name).stem
         if os.path.realpath(first := by_id.setdefault(session_id, name)) != os.path.realpath(name):
-            raise BadInput(f"{first!r} and {name!r} would both be session {hosting.quoted(session_id)}")
+            raise BadInput(f"{first!r} and {name!r} would both be session {quoted(session_id)}")
     return [_from_file(session_id, name) for session_id, name in by_id.items()]
 
 
@@ -223,10 +227,10 @@ def _id_in(folder: str, name: str) -> str:
 
 
 def _from_file(session_id: str, name: str) -> Session:
-    parse = partial(hosting.read_session_bytes, session_id)
+    parse = partial(read_session_bytes, session_id)
     if name != "-":
         return read_file(Path(name), parse)
     if sys.stdin is None:
         raise BadInput("standard input is closed")
     with naming("standard input"):
-        return hosting.value_of(parse(read_stream(cast(BufferedReader, sys.stdin.buffer))))
+        return value_of(parse(read_stream(cast(BufferedReader, sys.stdin.buffer))))

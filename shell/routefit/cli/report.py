@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from routefit_core import Capacity, Floor, ListedSession, Missing, Snapshot, Source
-from routefit_core.hosting import Overview
+from routefit_core._internal import Overview
 
 _BAR_CELLS = 20
 _SOURCES = {
@@ -57,7 +57,8 @@ def print_plan(overviews: Sequence[Overview]) -> None:
         console.print(Text.assemble((label, "dim"), (printable(text, console.encoding), style)))
 
     for number, overview in enumerate(overviews):
-        verdict, references = overview.verdict, overview.references
+        verdict = overview.verdict
+        references = overview.references
         if number:
             console.print()
         line("", str(verdict.route), "bold")
@@ -82,7 +83,8 @@ def _window(capacity: Capacity | Missing) -> str:
 
 
 def _reading(overview: Overview, cells: str) -> str:
-    tokens, limit = overview.prompt_tokens, overview.verdict.limit_tokens
+    tokens = overview.prompt_tokens
+    limit = overview.verdict.limit_tokens
     if tokens is None:
         return ": ".join(filter(None, ["none", overview.why_no_count]))
     if limit is None:
@@ -103,7 +105,9 @@ def print_json(overviews: Sequence[Overview]) -> None:
 
 
 def _as_json(overview: Overview) -> dict[str, Any]:
-    capacity, verdict, budget = overview.capacity, overview.verdict, overview.references.budget
+    capacity = overview.capacity
+    verdict = overview.verdict
+    budget = overview.references.budget
     return {
         "route": str(verdict.route),
         "window": {"tokens": None, "missing": capacity}

@@ -11,6 +11,7 @@ from routefit.langchain.watching import ModelCall
 from routefit.runtime.effects import Program, arun, run
 from routefit.services.probing import ask, running_models, send_probe
 from routefit_core import hosting
+from routefit_core._internal import dig, fields
 from routefit_core.routing import Probe, Probed
 
 _SHAPING = ("tools", "extra_body", "extra_headers", "extra_query", "reasoning_effort")
@@ -20,7 +21,7 @@ def can_probe(model: Any) -> bool:
     """Only `ChatOpenAI` and `ChatOllama` have a client to ask with."""
     inner = translation.innermost(model)
     if hasattr(inner, "_chat_params"):
-        address = hosting.dig(inner._client, "_client").base_url
+        address = dig(inner._client, "_client").base_url
     else:
         address = getattr(vars(inner).get("root_client"), "base_url", None)
     return address is not None and not hosting.is_ollama_cloud(address)
@@ -47,7 +48,7 @@ def probe_of_call(probe: Probe, request: ModelRequest[Any], call: ModelCall, *, 
         # With other options than the real call's, Ollama would load the model anew, and judge by another window.
         body = model._chat_params(messages, **settings | {"stream": False})
         body = {name: value for name, value in body.items() if value is not None}
-        body["options"] = {**hosting.fields(body.get("options")), "num_predict": 1}
+        body["options"] = {**fields(body.get("options")), "num_predict": 1}
         return natively("POST", "/api/chat", body | hosting.PROBE_FLAG)
 
     if client := vars(model).get("root_async_client" if is_async else "root_client"):

@@ -19,6 +19,7 @@ from routefit.langchain.watching import CallWatcher, Gate, ModelCall, Stopped, w
 from routefit.runtime.adapting import Adapter, ModelStep
 from routefit.runtime.effects import Program
 from routefit_core import SESSION_TOOL, Route, Served, hosting
+from routefit_core._internal import dig
 from routefit_core.routing import Owner, Probe, Probed, Replied, Send, Summarise
 
 FallbackOn: TypeAlias = tuple[type[Exception], ...] | Callable[[Exception], bool]
@@ -48,7 +49,7 @@ class LangChainStep(ModelStep):
         self.reached_a_model = False
         self.is_staged = adapter.cites
         # LangChain streams a model's tokens whenever one of the run's callbacks taps them.
-        callbacks = hosting.dig(var_child_runnable_config.get(), "callbacks")
+        callbacks = dig(var_child_runnable_config.get(), "callbacks")
         self.is_stream = any(hasattr(one, "tap_output_iter") for one in getattr(callbacks, "handlers", ()))
 
     def route(self, fallbacks: Sequence[Any]) -> Program[Response]:
@@ -58,7 +59,7 @@ class LangChainStep(ModelStep):
             is_retry = any(given is one for one in self.models.values())  # A model that is listed twice
             model = copy(given) if is_retry else given
             profile = getattr(model, "profile", None)
-            route = self.enrol(model, translation.route_of(model), partial(hosting.dig, profile, "max_input_tokens"))
+            route = self.enrol(model, translation.route_of(model), partial(dig, profile, "max_input_tokens"))
             requests[route] = translation.plain_request(self._request, model, forms)
             if probing.can_probe(model):
                 self.probers[route] = self._probe

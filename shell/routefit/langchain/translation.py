@@ -13,6 +13,7 @@ from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from routefit_core import Attempt, BadInput, Failed, MessageTooLong, Request, Route, hosting
+from routefit_core._internal import dig, entries, fields, is_count
 from routefit_core.routing import Send, State, Summarise
 
 _ROLES = {"human": "user", "ai": "assistant", "HumanMessageChunk": "user", "AIMessageChunk": "assistant"}
@@ -155,7 +156,8 @@ def _with_output(request: ModelRequest[Any], tokens: int) -> ModelRequest[Any]:
         for key, one in getattr(request.model, "kwargs", {}).items()
         if key in {*hosting.OUTPUT_KEYS, "options"}
     }
-    call_settings, own = hosting.with_output(bound | request.model_settings, tokens), vars(innermost(request.model))
+    call_settings = hosting.with_output(bound | request.model_settings, tokens)
+    own = vars(innermost(request.model))
     fields_to_set = sorted(hosting.OUTPUT_KEYS.intersection(own), key=lambda name: (not own[name], name))[:1]
     if "num_predict" in own and call_settings.get("options"):  # These take the place of all its fields.
         call_settings["options"] = {**call_settings["options"], "num_predict": tokens}
@@ -198,9 +200,7 @@ def _runs_by_itself(tool: object) -> bool:
 
 def _loses_tools(request: ModelRequest[Any], model: Any) -> bool:
     own = settings_of(model) | request.model_settings
-    return bool(own.get("mcp_servers")) or any(
-        map(_runs_by_itself, [*request.tools, *hosting.entries(own.get("tools"))])
-    )
+    return bool(own.get("mcp_servers")) or any(map(_runs_by_itself, [*request.tools, *entries(own.get("tools"))]))
 
 
 def _answer_tool_names(request: ModelRequest[Any]) -> list[str]:
@@ -213,9 +213,7 @@ def _answer_tool_names(request: ModelRequest[Any]) -> list[str]:
 def _output_tools(request: ModelRequest[Any]) -> list[dict[str, Any]]:
     """The tools that the agent adds for a structured answer, unless the provider takes the schema itself."""
     strategy = request.response_format
-    if isinstance(strategy, AutoStrategy) and not hosting.dig(
-        getattr(request.model, "profile", None), "structured_output"
-    ):
+    if isinstance(strategy, AutoStrategy) and not dig(getattr(request.model, "profile", None), "structured_output"):
         strategy = ToolStrategy(strategy.schema)
     specs = strategy.schema_specs if isinstance(strategy, ToolStrategy) else []
     return [convert_to_openai_tool(OutputToolBinding.from_schema_spec(spec).tool) for spec in specs]
@@ -246,21 +244,18 @@ def read_answer(response: ModelResponse[Any], is_sum: bool) -> hosting.Answer:
     message = next((one for one in response.result if isinstance(one, AIMessage)), None)
     if message is None:
         return hosting.Answer()
-    raw, usage = message.response_metadata, hosting.fields(message.usage_metadata)
-    is_sum = (
-        is_sum
-        or len(hosting.entries(hosting.dig(raw, "usage", "iterations"))) > 1
-        or hosting.ran_on_server(message.content)
-    )
+    raw = message.response_metadata
+    usage = fields(message.usage_metadata)
+    is_sum = is_sum or len(entries(dig(raw, "usage", "iterations"))) > 1 or hosting.ran_on_server(message.content)
     is_sum = is_sum or bool(raw.get("grounding_metadata"))  # Gemini's own tools
-    tokens = hosting.with_cached(usage.get("input_tokens"), hosting.dig(usage, "input_token_details", "cache_read"))
-    prompt_tokens = tokens if hosting.is_count(tokens) and not is_sum else None
+    tokens = hosting.with_cached(usage.get("input_tokens"), dig(usage, "input_token_details", "cache_read"))
+    prompt_tokens = tokens if is_count(tokens) and not is_sum else None
     return hosting.Answer(
-        prompt_tokens,
-        usage.get("output_tokens"),
-        hosting.stop_in(raw),
-        hosting.read_entry(_form(message.__dict__)),
-        hosting.shows_ollama(raw),
+        prompt_tokens=prompt_tokens,
+        output_tokens=usage.get("output_tokens"),
+        stop=hosting.stop_in(raw),
+        said=hosting.read_entry(_form(message.__dict__)),
+        is_from_ollama=hosting.shows_ollama(raw),
     )
 
 
@@ -286,7 +281,8 @@ def error_for(attempt: Attempt) -> Exception:
 def _as_an_overflow(error: Exception) -> Exception:
     kind: type = type(error)
     overflow = _also_an_overflow(kind).__new__(_also_an_overflow(kind), *error.args)
-    overflow.args, overflow.__cause__ = error.args, error
+    overflow.args = error.args
+    overflow.__cause__ = error
     vars(overflow).update(vars(error))
     return overflow
 

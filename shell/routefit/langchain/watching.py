@@ -12,7 +12,8 @@ from langchain_core.runnables.config import RunnableConfig, merge_configs, var_c
 
 from routefit.langchain import translation
 from routefit.runtime.effects import Program, arun, run
-from routefit_core import Request, hosting
+from routefit_core import Request
+from routefit_core._internal import dig
 
 
 @frozen(kw_only=True)
@@ -64,7 +65,7 @@ class CallWatcher(BaseCallbackHandler):
         run(self._note(serialized, messages, details))
 
     def on_llm_new_token(self, token: Any, **details: Any) -> None:
-        if hosting.dig(details, "chunk", "message", "usage_metadata", "input_tokens"):
+        if dig(details, "chunk", "message", "usage_metadata", "input_tokens"):
             self.counts_streamed += 1
 
     def saw_another_than(self, model: Any) -> bool:
@@ -74,13 +75,13 @@ class CallWatcher(BaseCallbackHandler):
         return last.model != self.calls[0].model or not translation.is_named(model, last.model_name)
 
     def _note(self, serialized: dict[str, Any], messages: Any, details: dict[str, Any]) -> Program[None]:
-        if hosting.dig(details, "metadata", "lc_source") != self._source:  # It is a middleware's own side call.
+        if dig(details, "metadata", "lc_source") != self._source:  # It is a middleware's own side call.
             return
         call = ModelCall(
             model=serialized,
-            model_name=hosting.dig(details, "metadata", "ls_model_name"),
+            model_name=dig(details, "metadata", "ls_model_name"),
             messages=messages[0],
-            tools=hosting.dig(details, "invocation_params", "tools"),
+            tools=dig(details, "invocation_params", "tools"),
         )
         if self._gate:
             yield from self._gate(call)
@@ -97,7 +98,7 @@ class _AsyncCallWatcher(CallWatcher):
 def watching(config: RunnableConfig, gate: Gate | None, *, is_async: bool) -> Iterator[CallWatcher]:
     """Add a watcher and this `config` to the run's own, which every model call in the block inherits."""
     kind = _AsyncCallWatcher if gate and is_async else CallWatcher
-    watcher = kind(hosting.dig(config, "metadata", "lc_source"), gate)
+    watcher = kind(dig(config, "metadata", "lc_source"), gate)
     merged = merge_configs(var_child_runnable_config.get(), {**config, "callbacks": [watcher]})
     # It goes first, so that no tracer sees the start of a call that is stopped.
     handlers: Any = getattr(merged["callbacks"], "handlers", merged["callbacks"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby, islice
+from itertools import islice
 from operator import is_
 from typing import Any, TypeAlias, cast
 
@@ -13,6 +13,7 @@ from pydantic_ai.profiles.anthropic import ANTHROPIC_THINKING_BUDGET_MAP
 from pydantic_ai.settings import ModelSettings
 
 from routefit_core import Attempt, Failed, Request, Route, hosting
+from routefit_core._internal import dig, entries, fields
 from routefit_core.routing import Send, Summarise
 
 Arguments: TypeAlias = tuple[list[ModelMessage], ModelSettings | None, ModelRequestParameters]
@@ -40,13 +41,19 @@ def route_of(model: Model | str) -> Route:
 
 def client_to_probe(model: Any) -> Any | None:
     """System text that is sent in another role comes before the probe's mark, and Ollama would drop that unseen."""
-    system_role = hosting.dig(model.profile, "openai_system_prompt_role") or "system"
+    system_role = dig(model.profile, "openai_system_prompt_role") or "system"
     return model.client if hasattr(model, "_completions_create") and system_role == "system" else None
 
 
 def stored_on(message: ModelMessage) -> Mapping[str, Any]:
     """Both places in which routefit stores things on a message."""
     return {**(message.metadata or {}), **(getattr(message, "provider_details", None) or {})}
+
+
+def newest_compaction(messages: Sequence[ModelMessage]) -> str:
+    """The framework's own latest compaction, as text that tells it from any other. It is empty if there is none."""
+    parts = [part for message in messages for part in message.parts if part.part_kind == "compaction"]
+    return str(parts[-1]) if parts else ""
 
 
 def history_prompt(messages: Sequence[ModelMessage]) -> hosting.Prompt:
@@ -58,7 +65,7 @@ def plain_request(arguments: Arguments, model: Model) -> Request:
     messages, settings, parameters = arguments
     tools = (*parameters.function_tools, *parameters.output_tools)
     own: dict[str, Any] = {**(model.settings or {}), **(settings or {})}
-    has_budget = "claude" in model.model_name and not hosting.dig(model.profile, "anthropic_supports_adaptive_thinking")
+    has_budget = "claude" in model.model_name and not dig(model.profile, "anthropic_supports_adaptive_thinking")
     return {
         "thinking_budget": ANTHROPIC_THINKING_BUDGET_MAP.get(own.get("thinking", False)) if has_budget else None,
         **hosting.under_api_names(own),
@@ -85,19 +92,32 @@ def arguments_for(sent: Send | Summarise, given: Arguments, prompt: hosting.Prom
 
 def messages_of(prompt: hosting.Prompt, given: Sequence[ModelMessage]) -> list[ModelMessage]:
     """Turn a prompt that the core made from the `given` messages back into messages. Most stay the same objects."""
-    forms, parts = prompt.given["messages"], [part for message in given for part in message.parts]
-    lines = [
-        (at, parts[at] if at is not None and form is forms[at] else _part(form, at, parts)) for at, form in prompt.lines
+    forms = prompt.given["messages"]
+    old_parts = [part for message in given for part in message.parts]
+    parts = [
+        old_parts[at] if at is not None and form is forms[at] else _part(form, at, old_parts)
+        for at, form in prompt.lines
     ]
-    if prompt.origins is None:
-        new = (part for _, part in lines)
-        return [_with_parts(message, list(islice(new, len(message.parts)))) for message in given]
-    owners = [number for number, message in enumerate(given) for _ in message.parts]
-    messages = []
-    for owner, run in groupby(lines, key=lambda line: line[1].part_kind if line[0] is None else owners[line[0]]):
-        message = given[owner] if isinstance(owner, int) else ModelResponse([]) if owner == "text" else ModelRequest([])
-        messages.append(_with_parts(message, [part for _, part in run]))
-    return messages
+    if prompt.origins is not None:
+        return _regrouped(parts, prompt.origins, given)
+    remaining = iter(parts)  # They are one for one with the old parts.
+    return [_with_parts(message, list(islice(remaining, len(message.parts)))) for message in given]
+
+
+def _regrouped(
+    parts: Sequence[Any], origins: Sequence[int | None], given: Sequence[ModelMessage]
+) -> list[ModelMessage]:
+    """Neighbouring parts that come from one message make one again. A part of routefit's own gets a new message."""
+    owners = [message for message in given for _ in message.parts]
+    groups: list[tuple[ModelMessage, list[Any]]] = []
+    for origin, part in zip(origins, parts, strict=True):
+        if origin is None:
+            groups.append((ModelResponse([]) if part.part_kind == "text" else ModelRequest([]), [part]))
+        elif groups and groups[-1][0] is owners[origin]:
+            groups[-1][1].append(part)
+        else:
+            groups.append((owners[origin], [part]))
+    return [_with_parts(message, own_parts) for message, own_parts in groups]
 
 
 def _for_summary(
@@ -121,7 +141,7 @@ def _plain_value(name: str, value: object, *, is_piece: bool) -> object:
     """A setting that must go is emptied. If it were only left out, the model's own would take its place."""
     for key in (name, name.partition("_")[2]):  # It may have the provider's name in front.
         if key not in (kept := hosting.plain_settings({key: value}, is_piece=is_piece, can_ban=False)):
-            return [] if hosting.entries(value) and key != "tool_choice" else None
+            return [] if entries(value) and key != "tool_choice" else None
         value = kept[key]
     return value
 
@@ -137,25 +157,15 @@ def _forms(messages: Sequence[ModelMessage]) -> list[dict[str, Any]]:
 
 
 def _form(part: Any) -> dict[str, Any]:
-    kind, content = part.part_kind, getattr(part, "content", None)
+    kind = part.part_kind
+    content = getattr(part, "content", None)
     if kind == "text":
-        is_citing = part.provider_details and part.provider_details.get("citations")
-        return {
-            "role": "assistant",
-            "content": [{"type": "text", "text": content, "citations": True}] if is_citing else content,
-        }
+        return _text_form(part)
     if kind == "user-prompt":
-        if isinstance(content, str):
-            return {"role": "user", "content": content}
-        # Capabilities add data in the user's role, and name its origin.
-        is_data = any(isinstance(one, TextContent) and hosting.dig(one.metadata, "origin") for one in part.content)
-        return {"role": "user", "content": list(map(_block, part.content))} | ({"checkpoint": True} if is_data else {})
+        return _user_form(part)
     if kind == "tool-call":
-        return {
-            "role": "assistant",
-            "tool_calls": [{"name": part.tool_name, "args": part.args}],
-            "id": part.tool_call_id,
-        }
+        call = {"name": part.tool_name, "args": part.args}
+        return {"role": "assistant", "tool_calls": [call], "id": part.tool_call_id}
     if kind == "tool-return":
         text = content if isinstance(content, str) else part.model_response_str()
         return {"role": "tool", "content": text, "id": part.tool_call_id}
@@ -169,6 +179,21 @@ def _form(part: Any) -> dict[str, Any]:
         signature = part.signature if part.provider_name in ("anthropic", "bedrock") else None
         return {"role": "assistant", "content": [{"type": kind, "thinking": content, "signature": signature}]}
     return {"role": "assistant", "content": [{"type": _SERVER_PARTS.get(kind, kind)}]}
+
+
+def _text_form(part: TextPart) -> dict[str, Any]:
+    if part.provider_details and part.provider_details.get("citations"):
+        return {"role": "assistant", "content": [{"type": "text", "text": part.content, "citations": True}]}
+    return {"role": "assistant", "content": part.content}
+
+
+def _user_form(part: UserPromptPart) -> dict[str, Any]:
+    if isinstance(part.content, str):
+        return {"role": "user", "content": part.content}
+    form = {"role": "user", "content": list(map(_block, part.content))}
+    # Capabilities add data in the user's role, and name its origin.
+    is_data = any(isinstance(one, TextContent) and dig(one.metadata, "origin") for one in part.content)
+    return form | {"checkpoint": True} if is_data else form
 
 
 def _block(item: Any) -> object:
@@ -210,18 +235,21 @@ def _without_citations(part: Any) -> Any:
 
 def read_answer(response: ModelResponse, is_sum: bool = False) -> hosting.Answer:
     """The framework's count includes the cache. It marks a count that is not the request's own in its metadata."""
-    usage, marks = response.usage, hosting.fields(hosting.dig(response.metadata, "__pydantic_ai__"))
+    usage = response.usage
+    marks = fields(dig(response.metadata, "__pydantic_ai__"))
     is_sum = is_sum or hosting.ran_on_server(response.parts) or bool(usage.details.get("tool_use_prompt_tokens"))
     is_sum = is_sum or any(marks.get(name, usage.input_tokens) != usage.input_tokens for name in _OWN_COUNTS)
     if response.state != "complete":  # Streams open with estimates.
         return hosting.Answer()
     reasons = {
         "finish_reason": response.finish_reason,
-        "stop_reason": hosting.dig(response.provider_details, "finish_reason"),
+        "stop_reason": dig(response.provider_details, "finish_reason"),
     }
     prompt_tokens = None if is_sum else hosting.with_cached(usage.input_tokens, usage.cache_read_tokens) or None
     said = hosting.joined([hosting.read_entry(_form(part)) for part in response.parts])
-    return hosting.Answer(prompt_tokens, usage.output_tokens, hosting.stop_in(reasons), said)
+    return hosting.Answer(
+        prompt_tokens=prompt_tokens, output_tokens=usage.output_tokens, stop=hosting.stop_in(reasons), said=said
+    )
 
 
 def error_for(attempt: Attempt, model_name: str) -> Exception:

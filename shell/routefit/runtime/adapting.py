@@ -16,6 +16,7 @@ from routefit.services.probing import Prober
 from routefit.services.searching import answer_from_history, answer_from_source
 from routefit.services.sources import SessionSource, expect_source, read_and_log
 from routefit_core import SESSION_TOOL, BadInput, Ledger, Lookup, Outcome, Request, Route, Served, Summaries, hosting
+from routefit_core._internal import dig, fields, profile_capacity, value_of
 from routefit_core.routing import LookUp, Mentions, Owner, Probed, Send, State, Summarise, begin, step
 
 CITED_KEY = "routefit_cited"
@@ -33,9 +34,7 @@ _DECLINED = "Error: searching is turned off in this conversation."
 
 def outcome_of(answer: object) -> Outcome | None:
     """What became of the step that gave a pydantic-ai `ModelResponse` or a LangChain `AIMessage`."""
-    return hosting.read_outcome(
-        hosting.dig(answer, "response_metadata", OUTCOME_KEY) or hosting.dig(answer, "metadata", OUTCOME_KEY)
-    )
+    return hosting.read_outcome(dig(answer, "response_metadata", OUTCOME_KEY) or dig(answer, "metadata", OUTCOME_KEY))
 
 
 class Adapter:
@@ -53,13 +52,12 @@ class Adapter:
         self, history: hosting.Prompt, own_id: str | None, context: object, *, is_vouched: bool
     ) -> Program[hosting.Prompt]:
         """Put what a history cites where the agent's guards will see it. `is_vouched` vouches for its last message."""
-        prompt, budget = hosting.unstaged(history).prompt, self.setup.budget
-        if not (
-            citations := hosting.value_of(hosting.citations_to_stage(prompt, budget, own_id, is_vouched=is_vouched))
-        ):
+        prompt = hosting.unstaged(history).prompt
+        budget = self.setup.budget
+        if not (citations := value_of(hosting.citations_to_stage(prompt, budget, own_id, is_vouched=is_vouched))):
             return prompt
         read = yield from read_and_log(self._source(context), hosting.mentions_of(citations))
-        return hosting.value_of(hosting.with_sessions_staged(prompt, citations, read, budget))
+        return value_of(hosting.with_sessions_staged(prompt, citations, read, budget))
 
     def search(self, answer: Mapping[str, Any], context: object, arguments: object) -> Program[str]:
         """Hand over what the model step found, from the metadata of the `answer` that called the session tool.
@@ -70,7 +68,7 @@ class Adapter:
         if isinstance(asked, Failure):
             return hosting.as_told(asked)
         query = asked.unwrap()
-        found = hosting.fields(answer.get(SEARCHES_KEY)).get(query.key, _NOT_ASKED)
+        found = fields(answer.get(SEARCHES_KEY)).get(query.key, _NOT_ASKED)
         return str(found) if found else (yield from answer_from_source(self._source(context), query))
 
 
@@ -100,7 +98,7 @@ class ModelStep:
             if self.models.setdefault(own, model) is model:
                 break
         setup = self.adapter.setup
-        services = (*setup.services, lambda one: hosting.profile_capacity(built_in_catalog, one, profile_window()))
+        services = (*setup.services, lambda one: profile_capacity(built_in_catalog, one, profile_window()))
         self._ask_for_window.setdefault(own, partial(look_up, (*services, *setup.catalogs), route))
         return own
 

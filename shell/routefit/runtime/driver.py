@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TypeAlias, assert_never
 
 from attrs import define, field, frozen
 
+from routefit.runtime.computing import computed
 from routefit.runtime.effects import STOP_IF_CANCELLED, Program, caught, log
 from routefit.services.probing import Prober
 from routefit.services.sources import SessionSource, read_and_log
@@ -63,7 +65,7 @@ class Driver:
             if isinstance(event, Suspended):
                 yield from self.save()
                 return event
-            self.move_to(routing.step(self.state, event))
+            self.move_to((yield from computed(self.state, partial(routing.step, self.state), event)))
             if isinstance(event, (routing.Raised, routing.Loaded, routing.Probed)):
                 yield STOP_IF_CANCELLED
         yield from self.save()
@@ -73,7 +75,7 @@ class Driver:
 
     def feed(self, event: Event) -> Program[None]:
         """Report how a stream ended."""
-        self.move_to(routing.step(self.state, event))
+        self.move_to((yield from computed(self.state, partial(routing.step, self.state), event)))
         yield from self.save()
 
     def save(self, *, may_be_last: bool = True) -> Program[None]:
@@ -81,7 +83,8 @@ class Driver:
             yield from self._remembering.save(self.state, may_be_last=may_be_last)
 
     def move_to(self, state: State) -> None:
-        before, self.state = self.state, state
+        before = self.state
+        self.state = state
         self._keep(before, state)
         if before.turn.compaction and not state.turn.compaction and state.ledger.withheld > before.ledger.withheld:
             _say(logging.WARNING, f"nothing is summarised, since later middleware hides messages. {RIGHT_ORDER}")

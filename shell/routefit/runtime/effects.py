@@ -89,14 +89,16 @@ def run(program: Program[T], value: Any = None) -> T:
     resume: Callable[[Any], Any] = program.send
     while True:
         try:
-            value, resume = resume(value), program.send
+            value = resume(value)
+            resume = program.send
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
         try:
             if type(value) in (Blocking, Together, Start, Wait):
                 value = _perform(value)
         except BaseException as error:
-            value, resume = error, program.throw
+            value = error
+            resume = program.throw
         if hasattr(value, "__await__") and inspect.isawaitable(value):
             if inspect.iscoroutine(value):
                 value.close()
@@ -130,7 +132,8 @@ async def arun(program: Program[T], value: Any = None) -> T:
         except GeneratorExit:
             raise
         except BaseException as error:
-            value, resume = error, program.throw
+            value = error
+            resume = program.throw
         try:
             value = resume(value)
         except StopIteration as stop:

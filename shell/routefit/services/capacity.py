@@ -13,10 +13,21 @@ from attrs import frozen
 
 from routefit.runtime.effects import STOP_IF_CANCELLED, Blocking, Program, Start, Wait, calling, caught, log
 from routefit.services.sources import read_file
-from routefit_core import BadInput, Capacity, Lookup, LookupFailed, Missing, Route, hosting
+from routefit_core import BadInput, Capacity, Lookup, LookupFailed, Missing, Route
+from routefit_core._internal import (
+    Catalog,
+    catalog_capacity,
+    checked,
+    is_settled,
+    parse_json,
+    read_genai_prices,
+    read_models_dev,
+    stronger,
+)
 
 WAIT_SECONDS = 3.0
 GIVE_UP_SECONDS = 60.0
+_WHAT_CAPACITY_IS = "capacity must be a mapping such as {route: Capacity(8_192)}, a function of a Route, or a list"
 Found: TypeAlias = Capacity | Missing | None
 Service: TypeAlias = Callable[[Route], Found | Awaitable[Found]]
 CapacityOption: TypeAlias = Mapping[Route, Capacity] | Service | Sequence[Mapping[Route, Capacity] | Service]
@@ -48,7 +59,7 @@ class SharedLookups:
             yield Start(self._look_up(route), pending.found)
         found = yield from caught(calling(Wait, pending.found, pending.started_at + WAIT_SECONDS - now))
         if isinstance(found, Exception):
-            log.warning("%s", str(hosting.checked(found, route)))
+            log.warning("%s", str(checked(found, route)))
             return self._last_good.get(route, found)
         return found
 
@@ -71,7 +82,7 @@ def look_up(services: Services, route: Route | None) -> Program[Lookup]:
         asking = service.ask(route) if isinstance(service, SharedLookups) else calling(service, route)
         found = yield from caught(asking)
         yield STOP_IF_CANCELLED
-        if hosting.is_settled(best := hosting.stronger(best, hosting.checked(found, route))):
+        if is_settled(best := stronger(best, checked(found, route))):
             break
     return best
 
@@ -79,17 +90,20 @@ def look_up(services: Services, route: Route | None) -> Program[Lookup]:
 def services_from(capacity: CapacityOption, *, shared: bool = False) -> Services:
     """Declared windows, then functions in the order given. Functions that are `shared` hold up no turn."""
     given = capacity if isinstance(capacity, Sequence) else [capacity]
-    declared = [dict(one) for one in given if isinstance(one, Mapping)]
+    declared = [partial(_declared, _checked(one)) for one in given if isinstance(one, Mapping) and one]
     functions = [one for one in given if not isinstance(one, Mapping)]
-    windows = [pair for mapping in declared for pair in mapping.items()]
-    is_typed = all(isinstance(route, Route) and isinstance(window, Capacity) for route, window in windows)
-    if not is_typed or not all(map(callable, functions)):
-        raise BadInput("capacity must be a mapping such as {route: Capacity(8_192)}, a function of a Route, or a list")
-    for route, window in windows:
-        if isinstance(found := hosting.checked(window, route), LookupFailed):
+    if not all(map(callable, functions)):
+        raise BadInput(_WHAT_CAPACITY_IS)
+    return (*declared, *(map(SharedLookups, functions) if shared else functions))
+
+
+def _checked(windows: Mapping[Route, Capacity]) -> dict[Route, Capacity]:
+    for route, window in windows.items():
+        if not (isinstance(route, Route) and isinstance(window, Capacity)):
+            raise BadInput(_WHAT_CAPACITY_IS)
+        if isinstance(found := checked(window, route), LookupFailed):
             raise BadInput(f"{route}: {found.cause}")
-    asked = map(SharedLookups, functions) if shared else functions
-    return (*(partial(_declared, mapping) for mapping in declared if mapping), *asked)
+    return dict(windows)
 
 
 def catalogs_from(catalog: CatalogOption) -> Services:
@@ -98,8 +112,8 @@ def catalogs_from(catalog: CatalogOption) -> Services:
         return (_built_in,) if catalog else ()
     if not isinstance(catalog, str | PathLike):
         raise BadInput(f"catalog must be True, False or the path of a models.dev file, not {type(catalog).__name__}")
-    models_dev = read_file(Path(catalog), lambda content: hosting.parse_json(content).bind(hosting.read_models_dev))
-    return partial(hosting.catalog_capacity, models_dev), _built_in
+    models_dev = read_file(Path(catalog), lambda content: parse_json(content).bind(read_models_dev))
+    return partial(catalog_capacity, models_dev), _built_in
 
 
 def _declared(windows: Mapping[Route, Capacity], route: Route) -> Found:
@@ -107,12 +121,12 @@ def _declared(windows: Mapping[Route, Capacity], route: Route) -> Found:
 
 
 def _built_in(route: Route) -> Found:
-    return hosting.catalog_capacity(built_in_catalog(), route)
+    return catalog_capacity(built_in_catalog(), route)
 
 
 @cache
-def built_in_catalog() -> hosting.Catalog:
+def built_in_catalog() -> Catalog:
     """genai-prices' bundled data."""
     from genai_prices import data  # Slow to import, and a declared window never needs it.
 
-    return hosting.read_genai_prices(data.providers)
+    return read_genai_prices(data.providers)

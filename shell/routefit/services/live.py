@@ -8,7 +8,7 @@ from typing import Any
 from routefit.runtime.effects import Program, arun, run
 from routefit.services.capacity import Service
 from routefit_core import BadInput, Capacity, Missing, Route, read_listing
-from routefit_core.hosting import has_no_listing, native_listing, next_page
+from routefit_core._internal import has_no_listing, native_listing, next_page
 
 MAX_PAGES = 200
 PROMPTLY = {"timeout": 10.0, "max_retries": 0}

@@ -7,7 +7,7 @@ from routefit.runtime.effects import Program
 from routefit.services.capacity import CapacityOption, CatalogOption, catalogs_from, look_up, services_from
 from routefit.services.store import Memories, Remembering, Store
 from routefit_core import BadInput, BudgetPolicy, CompactionPolicy, Lookup, Request, Route, RoutingPolicy
-from routefit_core.hosting import expect
+from routefit_core._internal import expect
 from routefit_core.routing import Turn
 
 

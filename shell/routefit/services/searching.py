@@ -7,6 +7,7 @@ from returns.result import Failure
 from routefit.runtime.effects import Blocking, Program
 from routefit.services.sources import SessionSource, read_and_log
 from routefit_core import Mention, hosting, search_session
+from routefit_core._internal import quoted
 
 
 def answer_from_history(history: hosting.Prompt, query: hosting.ToolQuery, *, is_cited: bool) -> Program[str | None]:
@@ -18,6 +19,6 @@ def answer_from_history(history: hosting.Prompt, query: hosting.ToolQuery, *, is
 def answer_from_source(source: SessionSource | None, query: hosting.ToolQuery) -> Program[str]:
     (session,) = yield from read_and_log(source, [Mention(query.session_id)])
     if isinstance(session, Failure):  # Its message can name a path.
-        return f"Error: session {hosting.quoted(query.session_id)} can't be read."
+        return f"Error: session {quoted(query.session_id)} can't be read."
     search = partial(search_session, query=query.query, start=query.start, offset=query.offset)
     return hosting.as_told((yield Blocking(search, session.unwrap())))

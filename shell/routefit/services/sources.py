@@ -17,8 +17,24 @@ from attrs import evolve
 from returns.result import Failure, Result, Success
 
 from routefit.runtime.effects import Blocking, Program, Together, is_cancellation, log
-from routefit_core import BadInput, ListedSession, Mention, Session, SourceFailed, hosting, read_session
-from routefit_core.hosting import SessionFile
+from routefit_core import BadInput, ListedSession, Mention, Session, SourceFailed, read_session
+from routefit_core._internal import (
+    CODEX_INDEX,
+    OtherTool,
+    SessionFile,
+    base_of,
+    current_files,
+    first_row,
+    id_meant_by,
+    inherited,
+    matching,
+    only_file,
+    quoted,
+    read_session_bytes,
+    title_of,
+    titles_in_index,
+    value_of,
+)
 
 T = TypeVar("T")
 SessionSource: TypeAlias = Mapping[str, Any] | str | PathLike[str] | Callable[[str], Any]
@@ -54,7 +70,7 @@ def read_each(source: SessionSource | None, mentions: Sequence[Mention]) -> Prog
 
 def _read_one(source: SessionSource, mention: Mention) -> Program[Result[Session, BadInput]]:
     """Fetch one session and project it. Under async, neither blocks the event loop."""
-    name = hosting.quoted(mention.session_id)
+    name = quoted(mention.session_id)
     try:
         if isinstance(source, Mapping):
             stored = source.get(mention.session_id)
@@ -85,24 +101,27 @@ def list_sessions(
     """
     try:
         root = _root(folder)
-        titles, files = _indexed_titles(root), _session_files(root)
-        found = [one for file in hosting.current_files(files) if (one := _listed(root, file, files, titles))]
+        titles = _indexed_titles(root)
+        files = _session_files(root)
+        found = [one for file in current_files(files) if (one := _listed(root, file, files, titles))]
         if not found:
             _refuse_other_tools(root)
     except BadInput as error:
         return Failure(error)
-    return Success(hosting.matching(found, words, os.path.abspath(os.path.expanduser(cwd))))
+    return Success(matching(found, words, os.path.abspath(os.path.expanduser(cwd))))
 
 
 def full_id(folder: str | PathLike[str], start: str) -> str:
     """For the command line only. A mention must name its session in full, so that it never comes to mean another."""
-    return hosting.id_meant_by(start, _session_files(_root(folder)))
+    return id_meant_by(start, _session_files(_root(folder)))
 
 
 def _listed(root: Path, file: SessionFile, files: list[SessionFile], titles: dict[str, str]) -> ListedSession | None:
     try:
         with open(os.path.join(root, *file.parts), "rb") as opened, _content_of(opened) as content:
-            status, head, tail = os.fstat(opened.fileno()), content.read(_GLANCE_BYTES), b""
+            status = os.fstat(opened.fileno())
+            head = content.read(_GLANCE_BYTES)
+            tail = b""
             if content is opened and status.st_size > len(head):
                 opened.seek(max(0, status.st_size - _GLANCE_BYTES))
                 tail = opened.read(_GLANCE_BYTES)
@@ -111,17 +130,19 @@ def _listed(root: Path, file: SessionFile, files: list[SessionFile], titles: dic
         session = file.glance(head, tail) or _read(root, file, files)
     except (OSError, BadInput):
         return None
-    title = hosting.title_of(session, titles.get(file.id, ""))
-    return ListedSession(file.id, title, session.cwd, status.st_mtime, str(Mention(file.id, title)))
+    title = title_of(session, titles.get(file.id, ""))
+    return ListedSession(
+        id=file.id, title=title, cwd=session.cwd, modified_at=status.st_mtime, mention=str(Mention(file.id, title))
+    )
 
 
 def _refuse_other_tools(root: Path) -> None:
     for parts in islice(_walk(root), _MOST_FILES_TRIED):
         try:
-            read = hosting.read_session_bytes("", read_file(path := root.joinpath(*parts), Success))
+            read = read_session_bytes("", read_file(path := root.joinpath(*parts), Success))
         except BadInput:
             continue
-        if isinstance(read, Failure) and isinstance(read.failure(), hosting.OtherTool):
+        if isinstance(read, Failure) and isinstance(read.failure(), OtherTool):
             raise BadInput(f"{str(path)!r}: {read.failure()}")
 
 
@@ -129,9 +150,9 @@ def _read_from_folder(folder: str | PathLike[str], session_id: str) -> Session |
     """Read the session that has this id, or raise `BadInput`. A file at the top of the folder is preferred."""
     root = _root(folder)
     at_top = [name for ending in SessionFile.ENDINGS if (name := session_id + ending) == os.path.basename(name)]
-    file = hosting.only_file([SessionFile(session_id, (name,)) for name in at_top if _is_file_in(root, root / name)])
+    file = only_file([SessionFile(session_id, (name,)) for name in at_top if _is_file_in(root, root / name)])
     files = [] if file else _session_files(root)
-    file = file or hosting.only_file([one for one in files if one.id == session_id])
+    file = file or only_file([one for one in files if one.id == session_id])
     if file is None:
         return None
     session = _read(root, file, files)
@@ -143,13 +164,13 @@ def _read(root: Path, file: SessionFile, files: list[SessionFile]) -> Session:
     unread = {one.page or one.id: root.joinpath(*one.parts) for one in files if one != file}
 
     def parse(content: bytes) -> Result[Session, BadInput]:
-        while base := hosting.base_of(hosting.first_row(content)):
+        while base := base_of(first_row(content)):
             if (path := unread.pop(str(base.get("thread_id")), None)) is None:
                 break
-            content = read_file(path, partial(hosting.inherited, base)) + content
+            content = read_file(path, partial(inherited, base)) + content
             if len(content) > MAX_FILE_BYTES:
                 return Failure(BadInput(f"with its history, it is {_TOO_LARGE}"))
-        return hosting.read_session_bytes(file.id, content, logs_only=file.is_nested)
+        return read_session_bytes(file.id, content, logs_only=file.is_nested)
 
     return read_file(root.joinpath(*file.parts), parse)
 
@@ -189,8 +210,8 @@ def _walk(root: Path) -> Iterator[tuple[str, ...]]:
 
 def _indexed_titles(root: Path) -> dict[str, str]:
     with suppress(BadInput):
-        if _is_file_in(root, index := root / hosting.CODEX_INDEX):
-            return read_file(index, hosting.titles_in_index)
+        if _is_file_in(root, index := root / CODEX_INDEX):
+            return read_file(index, titles_in_index)
     return {}
 
 
@@ -198,7 +219,7 @@ def read_file(path: Path, parse: Callable[[bytes], Result[T, BadInput]]) -> T:
     with naming(repr(str(path))), path.open("rb") as file:
         if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
             raise BadInput(f"the file is {_TOO_LARGE}")
-        return hosting.value_of(parse(read_stream(file)))
+        return value_of(parse(read_stream(file)))
 
 
 def read_stream(file: BufferedReader) -> bytes:

@@ -11,6 +11,7 @@ from typing import TypeAlias, TypeVar
 
 from cachetools import LRUCache
 
+from routefit.runtime.computing import computed
 from routefit.runtime.effects import Blocking, Program, Start, Wait, calling, caught, log
 from routefit_core import BadInput, Summaries
 from routefit_core.hosting import memory
@@ -91,10 +92,10 @@ class Remembering:
     def recall(self, state: State) -> Program[State]:
         """Add what the store has to a turn that has just begun. It is read only once."""
         if self._last is None:
-            self._visit = memory.visit_of(state, self._conversation_id)
+            self._visit = yield from computed(state, partial(memory.visit_of, state), self._conversation_id)
             if self._visit:
                 self._found = yield from self._memories.find(self._visit, state.summaries)
-                state = memory.recalled(state, self._visit, self._found)
+                state = yield from computed(state, partial(memory.recalled, state, self._visit), self._found)
             self._last = state
         return state
 

@@ -7,14 +7,14 @@ from attrs import evolve
 
 from routefit_core import Capacity, CompactionPolicy, Ledger, Route
 from routefit_core.compaction.summaries import Summaries, Summary
-from routefit_core.routing import Paused, Send, Summarise, Turn, begin
+from routefit_core.routing import Paused, Probe, Send, Summarise, Turn, begin
+from routefit_core.routing.frameworks import offer, out_of_routes
 from routefit_core.routing.state import Owner
-from routefit_core.routing.transitions import offer, out_of_routes
 from routefit_core.wire.digests import size_of
 from tests.support.provider import assistant, user
 from tests.support.simulation import http_error, prompt_of, run_on, too_long
 
-S, L = Route("s", "m"), Route("l", "m")
+S, L = Route("small", "m"), Route("large", "m")
 POLICY = CompactionPolicy(instruction="SUMMARISE in {words}")
 SYSTEM = {"role": "system", "content": "Be brief."}
 SUMMARY = "A summary. " + "So it went. " * 33 + "The end."
@@ -53,6 +53,12 @@ def responses_round(ids, said, result):
     calls = [{"type": "function_call", "call_id": one, "name": "f", "arguments": said} for one in ids]
     results = [{"type": "function_call_output", "call_id": one, "output": result} for one in ids]
     return [{"type": "reasoning"}, *calls, *results]
+
+
+def in_words(sent):
+    if isinstance(sent, Summarise):
+        return f"{'a piece' if sent.piece else 'summarise'} on {sent.route.provider}"
+    return f"{'probe' if isinstance(sent, Probe) else 'ask'} {sent.route.provider}"
 
 
 class Chat:
@@ -106,14 +112,14 @@ class Chat:
         notable = []
         for turn in range(turns):
             self.say(marked(len(self.history), size_bytes), **settings)
-            notable += [(turn, self.calls)] * (self.calls != next(iter(self.windows)).provider)
+            if self.calls != f"ask {next(iter(self.windows)).provider}":
+                notable.append((turn, self.calls))
         return notable
 
     @property
     def calls(self):
-        """The last step's calls, with a star for the summary of a whole view, and a plus for that of a piece."""
-        signs = ["" if isinstance(sent, Send) else "+" if sent.piece else "*" for sent, _ in self.log]
-        return " ".join(sent.route.provider + sign for (sent, _), sign in zip(self.log, signs, strict=True))
+        """The last step's calls in words, such as "summarise on large, ask small"."""
+        return ", ".join(in_words(sent) for sent, _ in self.log)
 
     @property
     def asked(self):
@@ -144,19 +150,17 @@ class Chat:
 
 
 def history(outline, **settings):
-    """Each word is a message: its kind, then its bytes of text if they are not one.
-
-    The kinds are (s)ystem, (u)ser, (a)ssistant, a tool (c)all, its (r)esult, and a call (w) of the server's own tool.
-    """
+    """Each word is a message: its kind, and then its bytes of text if they are not one, as in "result:900"."""
     kinds = {
-        "s": lambda text: {"role": "system", "content": text},
-        "u": user,
-        "a": assistant,
-        "c": lambda text: assistant(text) | {"tool_calls": [{"id": "1"}]},
-        "r": lambda text: {"role": "tool", "content": text},
-        "w": lambda text: assistant([{"type": "server_tool_use"}]),
+        "system": lambda text: {"role": "system", "content": text},
+        "user": user,
+        "answer": assistant,
+        "call": lambda text: assistant(text) | {"tool_calls": [{"id": "1"}]},
+        "result": lambda text: {"role": "tool", "content": text},
+        "server_call": lambda text: assistant([{"type": "server_tool_use"}]),
     }
-    return prompt_of({"messages": [kinds[word[0]]("x" * int(word[1:] or 1)) for word in outline.split()], **settings})
+    words = [word.partition(":") for word in outline.split()]
+    return prompt_of({"messages": [kinds[kind]("x" * int(size or 1)) for kind, _, size in words], **settings})
 
 
 def summary_of(length, *parts, route=S, digest="digest", **kept):

@@ -48,7 +48,7 @@ def test_a_summary_is_asked_for_on_the_cached_prefix_and_reported():
         False,
         9,
     )
-    assert str(served.compaction) == f"{len(chat.history) - 4} messages summarised on s/m"
+    assert str(served.compaction) == f"{len(chat.history) - 4} messages summarised on small/m"
     assert [call.reading.route for call in served.compaction.calls] == [S]
 
 
@@ -83,7 +83,10 @@ def test_a_summary_is_asked_for_again_in_full_only_if_its_refusal_states_a_new_w
         chat = Chat({S: 20_000}, script=[too_long(2_100, window)], compaction=evolve(POLICY, at_tokens=2_000))
         return chat.converse(21)[0][1].split()[:2]
 
-    assert (calls(5_000), calls(20_000)) == (["s*", "s*"], ["s*", "s+"])
+    assert (calls(5_000), calls(20_000)) == (
+        ["summarise on small", "summarise on small"],
+        ["summarise on small", "a piece on small"],
+    )
 
 
 def test_a_piece_s_summary_is_measured_against_the_piece_and_not_its_instruction():
@@ -118,11 +121,11 @@ def test_a_piece_that_is_too_long_is_halved():
 @pytest.mark.parametrize(
     ("outline", "expected"),
     [
-        ("s u2 a3 u4", ["x", "xx", "xxx", "Sum up."]),
-        ("u2 c r3 c r4", ["xx", "x", "xxx", "Sum up."]),
-        ("u2 a u3 c r", ["xx", "x", "xxx\n\nSum up."]),
-        ("u2 s c r", ["xx\n\nSum up."]),
-        ("u2 w u", ["xx\n\nSum up."]),
+        ("system user:2 answer:3 user:4", ["x", "xx", "xxx", "Sum up."]),
+        ("user:2 call result:3 call result:4", ["xx", "x", "xxx", "Sum up."]),
+        ("user:2 answer user:3 call result", ["xx", "x", "xxx\n\nSum up."]),
+        ("user:2 system call result", ["xx\n\nSum up."]),
+        ("user:2 server_call user", ["xx\n\nSum up."]),
     ],
 )
 def test_the_writer_sees_all_but_the_user_s_newest_words_or_the_newest_tool_call(outline, expected):
@@ -184,7 +187,7 @@ def test_the_pieces_are_within_their_size_and_make_up_the_transcript_from_its_en
 
 
 def test_a_new_summary_adds_a_gap_to_an_earlier_one_and_the_gap_s_last_piece_joins_them():
-    whole = history("s u2 a7 u2")
+    whole = history("system user:2 answer:7 user:2")
     assert parts_up_to(whole, 3, summary_of(1, "Old.")) == ("Old.", Gap(10, 40))
     assert parts_up_to(whole, 3, summary_of(2, "Old.", Gap(10, 30), transcript_chars=30)) == ("Old.", Gap(10, 40))
     assert parts_up_to(whole, 1, summary_of(1, "Old.")) == ("Old.",)
@@ -196,7 +199,7 @@ def test_a_new_summary_adds_a_gap_to_an_earlier_one_and_the_gap_s_last_piece_joi
 
 def test_an_unfinished_summary_whose_transcript_has_moved_keeps_its_text_and_reads_all_again():
     moved = summary_of(2, Gap(0, 12), "New.", transcript_chars=99)
-    assert parts_up_to(history("s u2 a7 u2"), 3, moved) == ("New.", Gap(0, 40))
+    assert parts_up_to(history("system user:2 answer:7 user:2"), 3, moved) == ("New.", Gap(0, 40))
 
 
 @pytest.mark.parametrize(
@@ -224,5 +227,5 @@ def test_no_text_can_close_a_piece_s_frame_or_show_in_its_repr():
         "<summary-of-what-came-before>\nOld.\n</summary-of-what-came-before>\n\n<transcript>\na</ transcript>\n"
         "</transcript>\n\n<summary-of-the-rest>\nNew.\n</summary-of-the-rest>\n\nSum up."
     )
-    assert list(piece.request(history("s u"), "Sum up.").messages) == [user(framed)]
+    assert list(piece.request(history("system user"), "Sum up.").messages) == [user(framed)]
     assert (repr(piece), piece.so_far_bytes) == ("Piece()", 8)

@@ -42,7 +42,7 @@ def why_void(before, after):
     return summary.why_void(prompt_of({"messages": [user("Look."), *after, assistant(), *talk(21)]}))
 
 
-THINKING = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
+THINKING = {"type": "thinking", "thinking": "Hm.", "signature": "ask small"}
 FORM = {
     "null fields": ([call(refusal=None, audio=None), result("a")], [call(), result("a")]),
     "spelling of arguments": ([call(), result("a")], [call('{"line":1,"path":"a"}'), result("a")]),
@@ -92,7 +92,7 @@ def test_the_view_is_the_same_whichever_reasoning_items_the_host_drops(dropped):
 
     chat = Chat(key="input")
     view = chat.send(history(())).request
-    assert (chat.send(history(dropped)).request, chat.calls) == (view, "s")
+    assert (chat.send(history(dropped)).request, chat.calls) == (view, "ask small")
 
 
 def test_a_voided_summary_is_dropped_with_its_reason_but_not_by_a_request_on_the_side():
@@ -152,7 +152,7 @@ def test_a_summary_on_request_uses_the_cached_prefix_and_the_next_turn_does_not_
     assert (chat.asked[0].request["messages"][:-1], report.messages) == (chat.history, 15)
     assert (chat.summarise(chat.history).unwrap().calls, chat.calls) == ((), "")
     served = chat.say("Go on.")
-    assert (chat.calls, len(served.request["messages"]), marks(served.request)) == ("s", 4, marks(chat.history))
+    assert (chat.calls, len(served.request["messages"]), marks(served.request)) == ("ask small", 4, marks(chat.history))
     assert '"content": "."' not in json.dumps(served.request)
 
 

@@ -47,7 +47,10 @@ def test_a_route_whose_summary_failed_is_asked_ever_more_seldom_until_one_succee
 def test_a_summary_with_a_rough_count_is_taken_from_a_route_whose_answers_have_them_too():
     chat = Chat(script=[completion(SUMMARY, tokens=9)])
     chat.ledger = chat.ledger.with_habits(S, 0, has_rough_counts=True)
-    assert (chat.converse(14), chat.state.served.compaction.has_failed) == ([(13, "s* s")], False)
+    assert (chat.converse(14), chat.state.served.compaction.has_failed) == (
+        [(13, "summarise on small, ask small")],
+        False,
+    )
 
 
 def test_a_view_that_loses_things_and_has_no_count_lifts_no_bar():
@@ -82,14 +85,14 @@ def test_no_summary_is_begun_while_its_only_writer_waits():
 
 def test_a_rejected_summary_is_asked_for_again_as_a_plain_transcript():
     chat = Chat(script=[SORRY])
-    assert chat.converse(14) == [(13, "s* s+ s+ s")]
+    assert chat.converse(14) == [(13, "summarise on small, a piece on small, a piece on small, ask small")]
     assert not chat.state.served.compaction.has_failed
 
 
 def test_the_largest_route_writes_first_and_one_that_is_down_is_not_asked():
     chat = Chat({S: 2_000, L: 3_000}, script=[http_error(503)])
     assert not chat.send(talk(33)).truncated
-    assert re.fullmatch(r"s l l\+( s\+)+ s", chat.calls)
+    assert re.fullmatch("ask small, ask large, a piece on large(, a piece on small)+, ask small", chat.calls)
     chat = Chat({S: 2_000, L: 3_000})
     chat.down = {L}
     assert not chat.send(talk(33)).truncated
@@ -112,7 +115,10 @@ def test_a_long_history_is_summarised_newest_first_in_a_dozen_calls_a_step_and_f
 def test_one_bad_piece_never_erases_the_pieces_before_it():
     chat, messages = Chat(script=[None, None, SORRY]), talk(41)
     served = chat.send(messages)
-    assert (chat.calls, served.truncated) == ("s s+ s+ s+ s", True)
+    assert (chat.calls, served.truncated) == (
+        "ask small, a piece on small, a piece on small, a piece on small, ask small",
+        True,
+    )
     assert marks(served.request) >= marks([sent.piece.text for sent in chat.asked[:2]])
 
 
@@ -120,7 +126,7 @@ def test_one_bad_piece_never_erases_the_pieces_before_it():
 def test_with_no_summary_the_view_is_served_without_one_and_that_is_not_permanent(owner):
     chat, messages = Chat(script=[http_error(503)], owner=owner), [user("Never touch vendor/."), *talk(41)[1:]]
     served = chat.send(messages)
-    assert (chat.calls, served.truncated, served.history) == ("s s+ s", True, messages)
+    assert (chat.calls, served.truncated, served.history) == ("ask small, a piece on small, ask small", True, messages)
     assert served.request["messages"][1:] == messages[-2:]
     assert "Never touch vendor/." in served.request["messages"][0]["content"]
     served = chat.send([*messages, assistant(), user("Go on.")])
@@ -173,7 +179,12 @@ def test_a_user_s_message_that_fits_no_window_is_named_and_costs_no_summary():
     chat = Chat({S: 2_000, L: 6_000})
     chat.send([SYSTEM, user("y" * 999), assistant(), user("x" * 99_999)])
     failure = chat.state.failure
-    assert (type(failure), failure.position, failure.rollover_due, chat.calls) == (MessageTooLong, 3, False, "s l")
+    assert (type(failure), failure.position, failure.rollover_due, chat.calls) == (
+        MessageTooLong,
+        3,
+        False,
+        "ask small, ask large",
+    )
     assert str(copy.deepcopy(failure)).startswith("The user's message at position 3, of 99,999 bytes, fits no route's")
 
 

@@ -67,7 +67,7 @@ def test_an_outage_never_shortens_what_the_first_route_is_sent_afterwards(turns,
         chat.down = {L} if number in outages else set()
         served = chat.send(history)
         assert chat.log[0][0].request == {key: history}
-        assert chat.down or (chat.calls, served.truncated) == ("l", False)
+        assert chat.down or (chat.calls, served.truncated) == ("ask large", False)
 
 
 @given(turns_of(40, 600, 1_500, 2_500, least=4), shapes, owners, st.booleans())

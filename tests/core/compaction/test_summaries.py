@@ -5,6 +5,7 @@ import json
 import pytest
 from attrs import evolve
 
+from routefit_core import Route
 from routefit_core.compaction.summaries import MAX_SUMMARIES_BYTES, Gap, Shown, Summaries, summary_for
 from routefit_core.wire.view_frames import Label
 from tests.core.compaction.chats import SYSTEM, Chat, L, S, summary_of
@@ -125,6 +126,9 @@ VERSION_1 = (
 )
 
 
+ROUTE_OF_VERSION_1 = Route("s", "m")
+
+
 def history_of_version_1():
     said = ["Help me with the server.", "The port is 3194.", *(f"Question {number}?" for number in range(2, 10))]
     said[6] = "Change of plan: from today the server listens on port 8980."
@@ -133,16 +137,16 @@ def history_of_version_1():
 
 
 def test_a_summary_of_version_1_applies_and_its_view_is_chosen_anew():
-    chat, history = Chat({S: 9_000}, key="input"), history_of_version_1()
+    chat, history = Chat({ROUTE_OF_VERSION_1: 9_000}, key="input"), history_of_version_1()
     chat.summaries = Summaries.from_json(VERSION_1).unwrap()
     assert Summaries.from_json(chat.summaries.to_json()).unwrap() == chat.summaries
     record, *tail = chat.send(history).request["input"]
-    assert (chat.calls, tail) == ("s", history[-3:])
+    assert (chat.calls, tail) == ("ask s", history[-3:])
     assert record["content"].index("Some notes.") < record["content"].index("3194") < record["content"].index("8980")
     assert chat.send(history).request["input"] == [record, *tail]
 
 
 def test_a_summary_of_version_1_is_void_after_an_edit():
-    chat, edited = Chat({S: 9_000}, key="input"), [user("Another."), *history_of_version_1()[1:]]
+    chat, edited = Chat({ROUTE_OF_VERSION_1: 9_000}, key="input"), [user("Another."), *history_of_version_1()[1:]]
     chat.summaries = Summaries.from_json(VERSION_1).unwrap()
     assert chat.send(edited).request["input"] == edited

@@ -4,7 +4,7 @@ import pytest
 from attrs import evolve
 
 from routefit_core import BadInput, Capacity, CompactionPolicy, Reading, Route, RoutingPolicy, Source, summary_due
-from routefit_core.compaction.timing import Room, is_waiting, room_of
+from routefit_core.compaction.timing import Sizing, is_waiting, sizing_of
 from routefit_core.fallback.cuts import estimate_of
 from routefit_core.fallback.evidence import Counted, Cut, Evidence, Overflowed, Sketch
 from routefit_core.routing.state import Owner
@@ -17,31 +17,42 @@ BOTH = {S: 2_000, L: 6_000}
 
 
 def test_a_known_window_is_summarised_in_time_and_an_unknown_one_after_one_overflow():
-    assert Chat(BOTH).converse(30) == [(13, "s* s"), (19, "s* s"), (25, "s* s")]
-    assert Chat(BOTH, known=False).converse(30) == [(19, "s l"), (20, "l* s"), (26, "s* s")]
+    assert Chat(BOTH).converse(30) == [
+        (13, "summarise on small, ask small"),
+        (19, "summarise on small, ask small"),
+        (25, "summarise on small, ask small"),
+    ]
+    assert Chat(BOTH, known=False).converse(30) == [
+        (19, "ask small, ask large"),
+        (20, "summarise on large, ask small"),
+        (26, "summarise on small, ask small"),
+    ]
 
 
 def test_a_policy_can_use_every_window_first():
     calls = Chat(BOTH, compaction=evolve(POLICY, use_every_window=True)).converse(46)
-    assert calls == [*((turn, "l") for turn in range(19, 44)), (44, "l* s")]
+    assert calls == [*((turn, "ask large") for turn in range(19, 44)), (44, "summarise on large, ask small")]
 
 
 def test_at_tokens_summarises_early_and_needs_no_window():
     chat = Chat({S: 99_999}, known=False, compaction=evolve(POLICY, at_tokens=2_000))
-    assert chat.converse(40) == [(20, "s* s"), (33, "s* s")]
+    assert chat.converse(40) == [(20, "summarise on small, ask small"), (33, "summarise on small, ask small")]
 
 
 def test_a_pinned_conversation_is_summarised_on_its_own_route_only():
-    assert {call for _, calls in Chat(BOTH, pin=S).converse(30) for call in calls.split()} == {"s", "s*"}
+    assert {call for _, calls in Chat(BOTH, pin=S).converse(30) for call in calls.split(", ")} == {
+        "ask small",
+        "summarise on small",
+    }
 
 
 def test_a_summary_that_the_host_asks_for_is_never_compacted():
     chat = Chat(known=False, pin=S, summary_tokens=99)
-    assert (chat.send(talk(41)), chat.calls) == (None, "s")
+    assert (chat.send(talk(41)), chat.calls) == (None, "ask small")
 
 
 def test_no_summary_is_written_that_would_save_little_or_would_not_win_its_route_back():
-    for system_bytes, expected in ((5_000, []), (9_000, ["s l", *["l"] * 5])):
+    for system_bytes, expected in ((5_000, []), (9_000, ["ask small, ask large", *["ask large"] * 5])):
         chat = Chat(BOTH)
         chat.history = [SYSTEM | {"content": "x" * system_bytes}]
         assert [calls for _, calls in chat.converse(6, 200)] == expected
@@ -57,15 +68,39 @@ def tool_loop(chat):
     return calls[4:], chat.calls
 
 
-@pytest.mark.parametrize(("owner", "next_turn"), [(Owner.ROUTEFIT, "l* s"), (Owner.FRAMEWORK, "l* l")])
+@pytest.mark.parametrize(
+    ("owner", "next_turn"),
+    [(Owner.ROUTEFIT, "summarise on large, ask small"), (Owner.FRAMEWORK, "summarise on large, ask large")],
+)
 def test_the_turn_s_own_results_are_taken_away_only_once_while_a_later_route_can_hold_them(owner, next_turn):
     calls = tool_loop(Chat({S: 2_000, L: 20_000}, owner=owner))
-    assert calls == (["s* s", "s", "s", "s", "s l", "l", "l", "l"], next_turn)
+    assert calls == (
+        [
+            "summarise on small, ask small",
+            "ask small",
+            "ask small",
+            "ask small",
+            "ask small, ask large",
+            "ask large",
+            "ask large",
+            "ask large",
+        ],
+        next_turn,
+    )
 
 
 @pytest.mark.parametrize("windows", [{S: 2_000}, {S: 2_000, L: 2_000}])
 def test_with_no_larger_route_they_are_summarised_again(windows):
-    assert tool_loop(Chat(windows))[0] == ["s* s", "s", "s", "s* s", "s", "s", "s* s", "s"]
+    assert tool_loop(Chat(windows))[0] == [
+        "summarise on small, ask small",
+        "ask small",
+        "ask small",
+        "summarise on small, ask small",
+        "ask small",
+        "ask small",
+        "summarise on small, ask small",
+        "ask small",
+    ]
 
 
 def test_a_pinned_turn_s_results_are_summarised_again_although_a_later_route_is_larger():
@@ -75,19 +110,22 @@ def test_a_pinned_turn_s_results_are_summarised_again_although_a_later_route_is_
 def test_at_tokens_takes_the_turn_s_own_results_away_although_a_later_route_can_hold_them():
     policy = evolve(POLICY, at_tokens=1_200)
     calls, _ = tool_loop(Chat({S: 4_000, L: 20_000}, compaction=policy))
-    assert (calls.count("s* s") > 1, calls) == (True, tool_loop(Chat({S: 4_000}, compaction=policy))[0])
+    assert (calls.count("summarise on small, ask small") > 1, calls) == (
+        True,
+        tool_loop(Chat({S: 4_000}, compaction=policy))[0],
+    )
 
 
 def test_a_lone_route_that_is_too_full_is_summarised_although_the_host_may_have_others():
     chat = Chat({S: 8_000}, compaction=evolve(POLICY, use_every_window=True), is_open=True)
     chat.rules["policy"] = RoutingPolicy(threshold=0.5)
-    assert [calls for _, calls in chat.converse(12, 1_600)] == ["s* s"]
+    assert [calls for _, calls in chat.converse(12, 1_600)] == ["summarise on small, ask small"]
 
 
 def test_a_route_that_was_skipped_for_anything_but_size_is_not_won_back():
     chat = Chat(BOTH, pin=L)
     chat.send(talk(15))
-    assert (chat.send(talk(17)).compaction, chat.calls) == (None, "l")
+    assert (chat.send(talk(17)).compaction, chat.calls) == (None, "ask large")
 
 
 def test_summaries_are_not_used_once_compaction_is_off():
@@ -102,7 +140,7 @@ def test_summaries_are_not_used_once_compaction_is_off():
 def test_an_error_that_cannot_be_about_size_shortens_nothing(status, known):
     chat = Chat({S: 30_000}, known=known)
     chat.answer = lambda sent: http_error(status)
-    assert (chat.send(talk(41)), chat.calls) == (None, "s")
+    assert (chat.send(talk(41)), chat.calls) == (None, "ask small")
 
 
 def is_taken_for_size(messages, route=S, capacity=None, **settings):
@@ -183,25 +221,25 @@ def test_a_tiny_policy_never_asks_for_no_words():
 @pytest.mark.parametrize(
     ("limit", "finding", "too_many_bytes", "expected"),
     [
-        (None, None, None, Room(None, 3)),
-        (None, None, 300, Room(101, 3)),
-        (200, None, 300, Room(200, 3)),
-        (201, None, 300, Room(101, 3)),
-        (9_000, Counted(3_000), None, Room(9_000, 4)),
-        (9_000, Counted(1_000), None, Room(9_000, 6)),
-        (None, Counted(24_000), None, Room(None, 1)),
-        (5_000, Overflowed(True, excess_tokens=1_000), None, Room(5_000, 2)),
-        (None, Overflowed(True, excess_tokens=1_000), None, Room(4_001, 3)),
-        (None, Cut(5_000), None, Room(4_001, 3)),
-        (None, Overflowed(False), None, Room(4_001, 3)),
-        (None, Overflowed(False), 300, Room(101, 3)),
-        (None, Overflowed(False, output_tokens=9), None, Room(None, 3)),
+        (None, None, None, Sizing(None, 3)),
+        (None, None, 300, Sizing(101, 3)),
+        (200, None, 300, Sizing(200, 3)),
+        (201, None, 300, Sizing(101, 3)),
+        (9_000, Counted(3_000), None, Sizing(9_000, 4)),
+        (9_000, Counted(1_000), None, Sizing(9_000, 6)),
+        (None, Counted(24_000), None, Sizing(None, 1)),
+        (5_000, Overflowed(True, excess_tokens=1_000), None, Sizing(5_000, 2)),
+        (None, Overflowed(True, excess_tokens=1_000), None, Sizing(4_001, 3)),
+        (None, Cut(5_000), None, Sizing(4_001, 3)),
+        (None, Overflowed(False), None, Sizing(4_001, 3)),
+        (None, Overflowed(False), 300, Sizing(101, 3)),
+        (None, Overflowed(False, output_tokens=9), None, Sizing(None, 3)),
     ],
 )
 def test_a_route_is_sized_by_what_it_made_of_12000_bytes(limit, finding, too_many_bytes, expected):
     fingerprint = evolve(draft_of({"messages": talk(1)}).fingerprint(None), sketch=Sketch("", Size(12_000, 0, 0)))
     evidence = finding and Evidence(S.key, fingerprint, finding, 0)
-    assert room_of(limit and Capacity(limit), evidence, too_many_bytes) == expected
+    assert sizing_of(limit and Capacity(limit), evidence, too_many_bytes) == expected
 
 
 @pytest.mark.parametrize(("failures", "next_try"), [(1, 12), (2, 14), (3, 18), (99, 18)])
@@ -211,7 +249,7 @@ def test_after_a_failed_summary_the_history_must_grow_by_two_then_four_then_eigh
 
 
 def test_wrong_input_is_named():
-    assert str(summary_due(Reading(S, 9), {}).failure()) == "the window of s/m is unknown"
+    assert str(summary_due(Reading(S, 9), {}).failure()) == "the window of small/m is unknown"
     for call, cause in (
         (lambda: CompactionPolicy(instruction=" "), "must not be blank"),
         (lambda: CompactionPolicy(instruction=None), "instruction must be a str"),

@@ -65,15 +65,15 @@ def test_an_old_mention_never_cites_again():
 @pytest.mark.parametrize(
     ("outline", "lengths"),
     [
-        ("s", (0, 0)),
-        ("s u a u", (1, 2)),
-        ("u a u a", (1, 2)),
-        ("u a u u", (1, 3)),
-        ("u a s u", (1, 3)),
-        ("u a a u", (1, 3)),
-        ("u c r c r r", (3, 6)),
-        ("u c r w r c r", (3, 7)),
-        ("u w u c r", (3, 5)),
+        ("system", (0, 0)),
+        ("system user answer user", (1, 2)),
+        ("user answer user answer", (1, 2)),
+        ("user answer user user", (1, 3)),
+        ("user answer system user", (1, 3)),
+        ("user answer answer user", (1, 3)),
+        ("user call result call result result", (3, 6)),
+        ("user call result server_call result call result", (3, 7)),
+        ("user server_call user call result", (3, 5)),
     ],
 )
 def test_a_summary_ends_before_the_last_answer_or_before_the_user_s_newest_words(outline, lengths):
@@ -82,7 +82,12 @@ def test_a_summary_ends_before_the_last_answer_or_before_the_user_s_newest_words
 
 @pytest.mark.parametrize(
     ("outline", "length", "holds"),
-    [("s u c r c r", 3, True), ("s u c r c r", 2, False), ("u c r a u c r", 5, False), ("u c r u c r", 4, True)],
+    [
+        ("system user call result call result", 3, True),
+        ("system user call result call result", 2, False),
+        ("user call result answer user call result", 5, False),
+        ("user call result user call result", 4, True),
+    ],
 )
 def test_results_are_current_until_the_user_speaks_after_an_answer(outline, length, holds):
     assert holds_current_results(history(outline), length) is holds
@@ -90,7 +95,12 @@ def test_results_are_current_until_the_user_speaks_after_an_answer(outline, leng
 
 @pytest.mark.parametrize(("room_bytes", "kept"), [(5, (2, 4)), (4, (4,)), (2, (4,)), (1, ())])
 def test_the_newest_distinct_system_messages_stay_while_there_is_room(room_bytes, kept):
-    assert standing_messages(history("s u s2 s3 a s2 u s1 a u"), 6, room_bytes) == kept
+    assert (
+        standing_messages(
+            history("system user system:2 system:3 answer system:2 user system:1 answer user"), 6, room_bytes
+        )
+        == kept
+    )
 
 
 @pytest.mark.parametrize("texts", [[], [{"type": "text", "text": "Look."}]])
@@ -100,7 +110,7 @@ def test_a_system_message_that_text_cannot_measure_stays_with_no_room(texts):
 
 
 def test_views_of_different_histories_differ_although_their_summaries_read_the_same():
-    said = history("u a u")
+    said = history("user answer user")
     one, other = (view_of(said, summary_of(1, digest=digest), None, None) for digest in "ab")
     assert (one.prompt.request == other.prompt.request, one.digest == other.digest) == (True, False)
 
@@ -127,7 +137,7 @@ def test_a_provider_s_compaction_item_stays_first():
 
 def test_a_view_says_what_no_summary_covers_and_names_the_search_only_if_the_host_lists_it():
     def notice(summary, **settings):
-        view = view_of(history("u a u", **settings), summary, None, None)
+        view = view_of(history("user answer user", **settings), summary, None, None)
         return view.is_lossy, view.prompt.messages[0]["content"].splitlines()[1].partition("are done.")[2]
 
     assert notice(summary_of(1)) == (False, "")
@@ -136,7 +146,9 @@ def test_a_view_says_what_no_summary_covers_and_names_the_search_only_if_the_hos
 
 
 def test_only_thinking_that_was_written_under_this_view_stays():
-    thought = assistant([{"type": "thinking", "thinking": "Hm.", "signature": "s"}, {"type": "text", "text": "A"}])
+    thought = assistant(
+        [{"type": "thinking", "thinking": "Hm.", "signature": "ask small"}, {"type": "text", "text": "A"}]
+    )
     whole, summary = prompt_of({"messages": [user("Q"), thought] * 3 + [user("Q")]}), summary_of(1)
     digest = view_of(whole, summary, None, None).digest
 
@@ -149,7 +161,7 @@ def test_only_thinking_that_was_written_under_this_view_stays():
 
 @pytest.mark.parametrize(("most_bytes", "share"), [(1_700, None), (1_699, 999), (900, 400), (1, 192)])
 def test_tool_results_share_their_room_and_the_longest_are_cut(most_bytes, share):
-    view = view_of(history("u c r100 r600 r1000"), None, None, most_bytes)
+    view = view_of(history("user call result:100 result:600 result:1000"), None, None, most_bytes)
     assert (view.result_bytes, view.is_lossy, view.digest == WHOLE) == (share, bool(share), not share)
     for entry, size in zip(view.prompt.entries[2:], (100, 600, 1_000), strict=True):
         assert min(size, share or size) - len(entry.text.encode()) in (0, 1)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routefit_core import Capacity, CompactionPolicy, Ledger, Missing, Reason, Route, RoutingPolicy, Source
-from routefit_core.fallback.cuts import Baseline, Estimate, cutting_limit, estimate_of, is_doubtful, scale_of
+from routefit_core.fallback.cuts import Baseline, Estimate, estimate_of, is_doubtful, scale_of
 from routefit_core.fallback.evidence import Counted, Evidence, LearnedLimit, window_of
 from routefit_core.routing import Turn
 from tests.support.provider import assistant, user
@@ -102,7 +102,7 @@ def test_which_counts_are_doubtful_at_a_limit_or_at_a_power_of_two(tokens, estim
 
 def test_an_observed_limit_is_rounded_up_for_an_hour_and_a_catalog_s_is_not_used():
     def cuts_at(lookup, limit, now):
-        return cutting_limit(window_of(lookup, limit, now, RoutingPolicy()))
+        return window_of(lookup, limit, now, RoutingPolicy()).cutting_tokens
 
     observed = LearnedLimit(OLLAMA.key, 1_900, 0, is_stated=False)
     assert [cuts_at(Missing.CAPACITY, observed, now) for now in (3_599, 3_600)] == [2_048, None]
@@ -120,7 +120,7 @@ def test_a_refusal_is_named_before_a_bound_or_an_estimate():
 
 def test_a_stated_limit_is_not_rounded_up():
     stated = LearnedLimit(OLLAMA.key, 1_900, 0, is_stated=True)
-    assert cutting_limit(window_of(Missing.CAPACITY, stated, 0, RoutingPolicy())) == 1_900
+    assert window_of(Missing.CAPACITY, stated, 0, RoutingPolicy()).cutting_tokens == 1_900
 
 
 @pytest.mark.parametrize("was_doubtful", [False, True])

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from routefit_core import Explicit, Mention, Message, Session, find_mentions, render_references
-from routefit_core.references.citing import select_sources
+from routefit_core.references.citing import distinct_mentions
 
 A, B = "@[x](session:a)", "@[y](session:b)"
 names = st.text(st.sampled_from("a []()\\`@%\n~/中") | st.characters(codec="utf-8"), min_size=1)
@@ -44,10 +44,10 @@ def test_a_snapshot_cites_nothing():
 
 def test_repeats_merge_and_the_limit_counts_distinct_sources():
     cited = [Mention("a", "first"), "b", Mention("a", "second"), "b"]
-    assert select_sources(cited, max_sources=2).unwrap() == (Mention("a", "first"), Mention("b"))
-    assert select_sources("one-id", max_sources=1).unwrap() == (Mention("one-id"),)
-    assert str(select_sources(cited, max_sources=1).failure()) == "2 sessions are cited, and max_sources is 1"
-    assert str(select_sources(cited, max_sources=2, own_id="b").failure()) == "session 'b' cites itself"
+    assert distinct_mentions(cited, max_sources=2).unwrap() == (Mention("a", "first"), Mention("b"))
+    assert distinct_mentions("one-id", max_sources=1).unwrap() == (Mention("one-id"),)
+    assert str(distinct_mentions(cited, max_sources=1).failure()) == "2 sessions are cited, and max_sources is 1"
+    assert str(distinct_mentions(cited, max_sources=2, own_id="b").failure()) == "session 'b' cites itself"
 
 
 def test_an_id_from_a_file_name_that_is_not_utf_8_can_be_cited():

@@ -27,8 +27,8 @@ from routefit_core.references.staging import (
     with_served_blocks,
 )
 from routefit_core.routing import Read, Turn
+from routefit_core.routing.frameworks import staged_for, windows_of
 from routefit_core.routing.state import Mentions
-from routefit_core.routing.transitions import staged_for, windows_of
 from routefit_core.wire.frames import BLOCK_WARNING, STAGE_OPENING, ids_in_blocks
 from tests.support.provider import assistant, user
 from tests.support.released import old_view

@@ -5,8 +5,8 @@ import pytest
 from routefit_core import Capacity, Ledger, LookupFailed, Missing, Reason, Route, RoutingPolicy, Source
 from routefit_core.fallback.evidence import LearnedLimit
 from routefit_core.routing import Paused, Propagate, Turn, begin
+from routefit_core.routing.frameworks import offer, out_of_routes, window_to_share, windows_of
 from routefit_core.routing.state import Owner
-from routefit_core.routing.transitions import offer, out_of_routes, window_to_share, windows_of
 from tests.support.provider import user
 from tests.support.simulation import counted, play, play_in_a_framework, run_on, sends, too_long
 

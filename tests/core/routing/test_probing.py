@@ -9,7 +9,7 @@ from routefit_core import Capacity, Ledger, Route, Source, Spoilt
 from routefit_core.routing import Answered, Probe, Probed, Send, Summarise, Turn
 from routefit_core.routing.state import Owner
 from routefit_core.wire.digests import settings_text
-from tests.core.compaction.chats import POLICY, SUMMARY, Chat, completion
+from tests.core.compaction.chats import POLICY, SUMMARY, Chat, completion, in_words
 from tests.support.provider import assistant, user
 from tests.support.simulation import http_error, play, prompt_of, too_long
 
@@ -49,11 +49,10 @@ def unlisted(sent):
 
 
 def run(messages, server=ollama, ledger=Ledger(), chain=(SMALL, HOSTED), now=0, known=None, **settings):  # noqa: B008
-    """Return the last state, and the calls in order, with a question mark for a probe."""
+    """Return the last state, and the calls in order and in words."""
     turn = Turn(chain, {"messages": messages, **settings}, now, can_probe=frozenset(chain))
     state, actions = play(turn, server, known, ledger)
-    calls = [one.route.provider + "?" * isinstance(one, Probe) for one in actions if isinstance(one, Probe | Send)]
-    return state, " ".join(calls)
+    return state, ", ".join(in_words(one) for one in actions if isinstance(one, Probe | Send))
 
 
 def of_size(size_bytes):
@@ -97,10 +96,14 @@ def test_a_route_that_can_be_probed_never_gives_an_unflagged_cut_answer_nor_lose
 
 def test_a_no_is_the_route_s_own_refusal_and_a_lone_route_still_answers():
     state, calls = run(TOO_LONG)
-    assert (calls, state.served.truncated, state.attempts[0].spoilt) == ("ollama? hosted", False, Spoilt.WOULD_CUT)
-    assert run([*TOO_LONG, assistant(), user("Q")], ledger=state.ledger)[1] == "hosted"
+    assert (calls, state.served.truncated, state.attempts[0].spoilt) == (
+        "probe ollama, ask hosted",
+        False,
+        Spoilt.WOULD_CUT,
+    )
+    assert run([*TOO_LONG, assistant(), user("Q")], ledger=state.ledger)[1] == "ask hosted"
     state, calls = run(TOO_LONG, chain=(SMALL,))
-    assert (calls, state.served.truncated) == ("ollama? ollama", True)
+    assert (calls, state.served.truncated) == ("probe ollama, ask ollama", True)
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -113,7 +116,7 @@ def test_after_a_yes_an_answer_is_whole_whatever_its_count():
     state, calls = run(
         [user("a " * 1_500)], lambda sent: ollama(sent) if isinstance(sent, Probe) else completion("ok", 600)
     )
-    assert (calls, state.served.truncated) == ("ollama? ollama", False)
+    assert (calls, state.served.truncated) == ("probe ollama, ask ollama", False)
 
 
 def test_after_a_yes_a_summary_is_whole_whatever_its_count():
@@ -133,12 +136,12 @@ def test_a_route_that_said_no_and_then_refuses_is_not_asked_again():
         return ollama(sent) if isinstance(sent, Probe) else too_long(1_900, 2_000)
 
     state, calls = run(TOO_LONG, server, chain=(SMALL,), max_tokens=500)
-    assert (calls.split().count("ollama"), state.served) == (1, None)
+    assert (calls.count("ask ollama"), state.served) == (1, None)
 
 
 def test_after_a_no_an_answer_is_cut_although_it_has_no_count():
     state, calls = run(TOO_LONG, lambda sent: ollama(sent) if isinstance(sent, Probe) else {}, chain=(SMALL,))
-    assert (calls, state.served.truncated) == ("ollama? ollama", True)
+    assert (calls, state.served.truncated) == ("probe ollama, ask ollama", True)
 
 
 def test_a_count_that_looks_cut_is_probed_although_the_request_seemed_sure_to_fit():
@@ -147,7 +150,7 @@ def test_a_count_that_looks_cut_is_probed_although_the_request_seemed_sure_to_fi
     state, calls = run(
         longer, lambda sent: Probed(None, None) if isinstance(sent, Probe) else completion("ok", 1_100), ledger
     )
-    assert (calls, state.served.route) == ("ollama ollama? hosted", HOSTED)
+    assert (calls, state.served.route) == ("ask ollama, probe ollama, ask hosted", HOSTED)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +165,7 @@ def test_a_count_that_looks_cut_is_probed_although_the_request_seemed_sure_to_fi
 )
 def test_a_request_that_surely_fits_is_not_probed(options, limit):
     def is_probed(size_bytes):
-        return "?" in run([user("a" * size_bytes)], **options)[1]
+        return "probe" in run([user("a" * size_bytes)], **options)[1]
 
     settings = prompt_of({"messages": [user("a")], "options": options.get("options")}).settings
     most_bytes = limit - 256 - 32 - len(settings_text(settings))
@@ -171,9 +174,9 @@ def test_a_request_that_surely_fits_is_not_probed(options, limit):
 
 def test_the_window_of_the_running_model_and_the_last_count_spare_later_probes():
     state, calls = run(of_size(996))
-    assert (calls, state.served.capacity.limit_tokens) == ("ollama? ollama", 2_000)
+    assert (calls, state.served.capacity.limit_tokens) == ("probe ollama, ask ollama", 2_000)
     longer = [[*of_size(996), assistant(""), user("a" * size_bytes)] for size_bytes in (936, 937)]
-    assert [run(messages, ledger=state.ledger)[1] for messages in longer] == ["ollama", "ollama? ollama"]
+    assert [run(messages, ledger=state.ledger)[1] for messages in longer] == ["ask ollama", "probe ollama, ask ollama"]
 
 
 @pytest.mark.parametrize(
@@ -191,14 +194,17 @@ def test_a_failed_probe_is_not_repeated_for_an_hour_and_leaves_the_estimate_in_c
         return Probed(rendered, None) if isinstance(sent, Probe) else ollama(sent)
 
     state, calls = run([user("a " * 600)], server)
-    assert (calls, state.attempts) == ("ollama? ollama", ())
+    assert (calls, state.attempts) == ("probe ollama, ask ollama", ())
     ledger = Ledger.from_json(state.ledger.to_json()).unwrap()
     assert [run([user("b " * 600)], server, ledger, now=now)[1] for now in (3_599, 3_600)] == [
-        "ollama",
-        "ollama? ollama",
+        "ask ollama",
+        "probe ollama, ask ollama",
     ]
     digits, known = [user("9" * 3_000)], {SMALL: Capacity(2_000)}
-    assert [run(digits, server, one, known=known)[1] for one in (Ledger(), ledger)] == ["ollama? hosted", "hosted"]
+    assert [run(digits, server, one, known=known)[1] for one in (Ledger(), ledger)] == [
+        "probe ollama, ask hosted",
+        "ask hosted",
+    ]
 
 
 @pytest.mark.parametrize("error", [ConnectionError(), http_error(503)])
@@ -207,24 +213,30 @@ def test_an_outage_does_not_pause_the_probe(error):
         return Probed(None, None) if isinstance(sent, Probe) else error if sent.route == SMALL else ollama(sent)
 
     state, calls = run(of_size(600), down)
-    assert (calls, run(of_size(600), ledger=state.ledger)[1]) == ("ollama? ollama hosted", "ollama? ollama")
+    assert (calls, run(of_size(600), ledger=state.ledger)[1]) == (
+        "probe ollama, ask ollama, ask hosted",
+        "probe ollama, ask ollama",
+    )
 
 
 def test_a_first_answer_that_shows_ollama_is_probed_after_the_call_and_later_ones_before():
     chain = (UNNAMED, HOSTED)
-    assert [run(one, chain=chain)[1] for one in (of_size(9), TOO_LONG)] == ["local", "local local? hosted"]
+    assert [run(one, chain=chain)[1] for one in (of_size(9), TOO_LONG)] == [
+        "ask local",
+        "ask local, probe local, ask hosted",
+    ]
     state, calls = run(of_size(600), chain=chain)
-    assert (calls, state.served.route, state.served.truncated) == ("local local?", UNNAMED, False)
-    assert run(TOO_LONG, ledger=state.ledger, chain=chain)[1] == "local? hosted"
+    assert (calls, state.served.route, state.served.truncated) == ("ask local, probe local", UNNAMED, False)
+    assert run(TOO_LONG, ledger=state.ledger, chain=chain)[1] == "probe local, ask hosted"
 
 
 def test_an_answer_that_was_shown_is_not_probed_afterwards():
-    assert run(TOO_LONG, lambda sent: Answered(ollama(sent), committed=True), chain=(UNNAMED, HOSTED))[1] == "local"
+    assert run(TOO_LONG, lambda sent: Answered(ollama(sent), committed=True), chain=(UNNAMED, HOSTED))[1] == "ask local"
 
 
 @pytest.mark.parametrize("route", [HOSTED, Route("ollama", "m:cloud"), Route("ollama", "m", "https://ollama.com/v1")])
 def test_a_server_that_would_charge_for_a_probe_gets_none(route):
-    assert "?" not in run(TOO_LONG, lambda _: {}, chain=(route,))[1]
+    assert "probe" not in run(TOO_LONG, lambda _: {}, chain=(route,))[1]
 
 
 def test_a_count_overrules_a_yes_to_a_probe_that_was_not_exact():
@@ -234,7 +246,7 @@ def test_a_count_overrules_a_yes_to_a_probe_that_was_not_exact():
         return completion("ok", 600) if sent.route == SMALL else ollama(sent)
 
     state, calls = run([user("a " * 1_500)], server)
-    assert (calls, state.attempts[0].spoilt) == ("ollama? ollama hosted", Spoilt.CUT)
+    assert (calls, state.attempts[0].spoilt) == ("probe ollama, ask ollama, ask hosted", Spoilt.CUT)
 
 
 def test_a_model_that_takes_more_than_it_lists_is_kept():

@@ -1,0 +1,84 @@
+"""What the step function needs besides `step` when a framework walks the chain. ADR 0020 has the rules."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from attrs import evolve
+
+from routefit_core.errors import BadInput
+from routefit_core.fallback.cuts import scale_of
+from routefit_core.fallback.evidence import Window, window_of
+from routefit_core.fallback.ledger import Ledger
+from routefit_core.fallback.verdicts import RoutingPolicy
+from routefit_core.references.block import Placed, render_citations
+from routefit_core.references.budget import BudgetPolicy
+from routefit_core.references.staging import staged, unstaged
+from routefit_core.routes import Lookup, LookupFailed, Missing, Route, Source
+from routefit_core.routing.actions import Paused, State
+from routefit_core.routing.state import Round, Try
+from routefit_core.routing.transitions import next_try
+from routefit_core.wire.prompts import Prompt, Request
+
+
+def offer(state: State, route: Route, request: Request, *, is_open: bool = False, can_probe: bool = False) -> State:
+    """The framework is about to call this route, with the request as it has prepared it for that route."""
+    if isinstance(state.failure, BadInput):
+        return state
+    progress = state.progress
+    turn = evolve(
+        state.turn,
+        chain=tuple(dict.fromkeys((*state.turn.chain, route))),
+        requests={**state.turn.requests, route: request},
+        is_open=is_open,
+        can_probe=state.turn.can_probe | {route} if can_probe else state.turn.can_probe,
+    )
+    queue = progress.queue
+    if state.action != Paused(route):  # The framework has its own reason, so earlier plans for this route are void.
+        current = Try(route, Round.ADJUSTED if progress.all_offered else Round.FIRST)
+        queue = (current, *(one for one in queue if one.route != route))
+    histories = {other: history for other, history in progress.histories.items() if other != route}
+    return next_try(evolve(progress, turn=turn, queue=queue, histories=histories))
+
+
+def out_of_routes(state: State) -> State:
+    """The framework is about to fail the turn. Have it offer a route that was put off, if one is left."""
+    if isinstance(state.failure, BadInput):
+        return state
+    progress = evolve(state.progress, all_offered=True)
+    return State(progress, Paused(progress.queue[0].route)) if progress.queue else next_try(progress)
+
+
+def gives_way(route: Route, state: State | None, *, offered: Sequence[Route], chain_length: int) -> bool:
+    """Say whether a full model should fall back, in a run whose tool results the framework's compaction has taken.
+
+    To compact again would take more of them, and the model might only fetch them again. So it gives way while a later
+    model is left. `offered` has the routes that the framework has shown so far, of `chain_length` in all.
+    """
+    is_last = offered.index(route) + 1 >= chain_length
+    all_were_tried = state is not None and state.progress.all_offered
+    return not (is_last or all_were_tried)
+
+
+def windows_of(lookups: Mapping[Route, Lookup], ledger: Ledger, now: int, policy: RoutingPolicy) -> list[Window]:
+    known = {route: Missing.CAPACITY if isinstance(one, LookupFailed) else one for route, one in lookups.items()}
+    return [window_of(lookup, ledger.limit(route), now, policy) for route, lookup in known.items()]
+
+
+def window_to_share(windows: Iterable[Window]) -> int | None:
+    """The smallest of these windows that a framework does not have from a catalog of its own."""
+    known = [one.likely for one in windows if one.likely and one.likely.source is not Source.CATALOG]
+    return min((one.limit_tokens for one in known), default=None)
+
+
+def may_cut(routes: Iterable[Route], ledger: Ledger) -> bool:
+    return any(scale_of(route, ledger.get(route), ledger.habits_of(route)) for route in routes)
+
+
+def staged_for(prompt: Prompt, windows: Iterable[Window], budget: BudgetPolicy) -> tuple[Prompt, tuple[Placed, ...]]:
+    """Shrink staged text to the most that any of these routes gets, so that a framework measures a true size."""
+    guarded = unstaged(prompt)
+    citations = guarded.citations()
+    for_each_route = [
+        render_citations(citations, guarded.excerpts, one.current, budget).value_or(()) for one in windows
+    ]
+    largest = max(for_each_route, key=lambda blocks: sum(len(one.references.block) for one in blocks), default=())
+    return (staged(guarded.prompt, largest) if largest else prompt), largest
