@@ -7,7 +7,7 @@ from importlib import import_module
 from tests.support.offline import keep_peers_offline
 
 COUNTING = ["compaction", "cuts", "recall", "decisions", "budgets"]
-TIMING = ["routing", "adapters", "startup", "streams", "fitting", "sessions", "growth"]
+TIMING = ["routing", "adapters", "hosts", "startup", "streams", "fitting", "sessions", "growth"]
 PARTS = COUNTING + TIMING
 
 names = sys.argv[1:] or PARTS

@@ -58,18 +58,19 @@ def first_step(messages, route=ROUTE):
 def nearly_full(scale):
     """A conversation whose last step left a summary due, and its next request."""
     messages, window = pages(scale), 88_000 * scale
-    router = Router({ROUTE: model(window)}, capacity={ROUTE: Capacity(window)}, compact=True)
-    (talk := router.conversation()).send({"messages": messages}).unwrap()
+    router = partial(Router, {ROUTE: model(window)}, capacity={ROUTE: Capacity(window)}, compact=True)
+    (talk := router().conversation()).send({"messages": messages}).unwrap()
     return router, talk.ledger, [*messages, assistant(), user("Go on.")]
 
 
 def far_too_long(scale):
-    return Router({ROUTE: model(32_768 * scale)}, catalog=False, compact=True), None, pages(scale)
+    return partial(Router, {ROUTE: model(32_768 * scale)}, catalog=False, compact=True), None, pages(scale)
 
 
 def compact(given):
+    """A router would remember its summary, so each round makes a new one."""
     router, ledger, messages = given
-    assert router.conversation(ledger=ledger).send({"messages": messages}).unwrap().compaction.messages
+    assert router().conversation(ledger=ledger).send({"messages": messages}).unwrap().compaction.messages
 
 
 # A name, a function, and how to make its input at a scale of 1 or 10.

@@ -38,7 +38,8 @@ _PIECE_OF_A_LINE = re.compile(
     re.DOTALL,
 )
 _LINE_NUMBER = re.compile(r"(?:\s|\\t)*+(?:\d++(?:→|\t|\\t)(?:\s|\\t)*+)?")
-_DEFINING = r"(?:def|class|func(?: \([^()]{0,80}\))?|function|fn|type|struct|interface|enum|const|let|var) "
+_DEFINING = ("def", "class", "func", "function", "fn", "type", "struct", "interface", "enum", "const", "let", "var")
+_GIVEN_A_VALUE = r'"? ?(?::?=(?!=)|: )'
 
 
 @frozen(weakref_slot=False)
@@ -150,8 +151,9 @@ def _tests(lines: list[str], stems: dict[str, str], query: str) -> Iterator[tupl
         with_name = [line for line in lines if name in line]
         if name not in stems:  # Several words in one, such as a path
             yield with_name, 1
-        defines = rf"{_DEFINING}{re.escape(name)}\b|{_starting_a_word(name)}\"? ?(?::?=(?!=)|: )"
-        yield _matching(defines, with_name), _DEFINITION_BONUS
+        defining = _matching(_after_a_keyword(name), with_name)
+        assigning = _matching(_starting_a_word(name) + _GIVEN_A_VALUE, with_name)
+        yield list(dict.fromkeys([*defining, *assigning])), _DEFINITION_BONUS
     if len(names) > 1:
         phrase = " ".join(names)
         yield [line for line in lines if phrase in line], 1
@@ -161,6 +163,13 @@ def _starting_a_word(text: str) -> str:
     """A pattern. It starts with the text itself, which is many times faster to scan for. "\\t" in JSON is a space."""
     escaped = re.escape(text)
     return rf"{escaped}(?:(?<![^\W_]{escaped})|(?<=\\[nt]{escaped}))"
+
+
+def _after_a_keyword(name: str) -> str:
+    """A pattern for a definition. It too starts with the name. In Go, a method's name follows a bracket."""
+    escaped = re.escape(name)
+    keywords = "|".join(f"(?<={keyword} {escaped})" for keyword in _DEFINING)
+    return rf"{escaped}\b(?:{keywords}|(?<=\) {escaped})\()"
 
 
 def _matching(pattern: str, lines: list[str]) -> list[str]:

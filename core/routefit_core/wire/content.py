@@ -34,7 +34,7 @@ from routefit_core.wire.shapes import Record, fields
 _BLOCK_MESSAGES = 16  # Digests are chained block by block, so that any prefix costs at most one block more.
 _SPEECH_ROLES = ("user", "assistant")
 _RESULT = {"role": "tool"}
-_CONTENT_BESIDE_PARTS = ("name", "refusal", "images", "audio", "tools")
+_CONTENT_BESIDE_PARTS = frozenset({"name", "refusal", "images", "audio", "tools"})
 _BOOKKEEPING = frozenset({"id", "status", "timestamp", "created_at", "cache_control", "prompt_cache_breakpoint"})
 _MARK_DIGITS = 8
 _LONG_RESULT_BYTES = 400
@@ -123,15 +123,27 @@ def content_of(messages: Sequence[Any], start: int) -> Content:
     results: list[object] = []
     owners: list[int] = []
     for position, message in enumerate(messages[start:], start):
-        is_speech = type(message) is dict and len(message) == 2 and message.get("role") in _SPEECH_ROLES
-        form: object = message
-        if not (is_speech and type(text := message.get("content")) is str and text):
+        form: object = None
+        if type(message) is dict and len(message) == 2 and message.get("role") in _SPEECH_ROLES:
+            content = message.get("content")
+            form = message if content and type(content) is str else _form_of_one_block(message["role"], content)
+        if form is None:
             form = _form_of(message, results)
-            owners += [len(forms)] * (len(results) - len(owners))
+            while len(owners) < len(results):
+                owners.append(len(forms))
         if form is not None:
             positions.append(position)
             forms.append(form)
     return Content(positions=positions, forms=forms, results=results, result_owners=owners)
+
+
+def _form_of_one_block(role: str, content: Any) -> object:
+    """The same as `_form_of` gives, but sooner, if the content is one block of plain text. Otherwise `None`."""
+    if type(content) is not list or len(content) != 1 or type(block := content[0]) is not dict:
+        return None
+    text = block.get("text")
+    is_plain = len(block) == 2 and block.get("type") == "text" and type(text) is str and text
+    return {"role": role, "content": text} if is_plain else None
 
 
 def _form_of(message: object, results: list[object]) -> object:
@@ -147,7 +159,7 @@ def _form_of(message: object, results: list[object]) -> object:
         return None if is_reasoning(record) else _item_form(record) or message
     said = [form for part in parts_of(record) if (form := _part_form(part, results))]
     said += map(_call_form, calls_beside_content(record))
-    others = {name: record[name] for name in _CONTENT_BESIDE_PARTS if record.get(name)}
+    others = {name: record[name] for name in _CONTENT_BESIDE_PARTS.intersection(record) if record[name]}
     if speaker is Speaker.ASSISTANT and not said and others.keys() <= {"name"}:
         return None
     return {"role": speaker.value, "content": _alone_or_all(said), **others}

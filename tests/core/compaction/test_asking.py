@@ -81,7 +81,7 @@ def test_the_output_is_raised_only_once_and_left_off_only_once_and_never_if_the_
 def test_a_summary_is_asked_for_again_in_full_only_if_its_refusal_states_a_new_window():
     def calls(window):
         chat = Chat({S: 20_000}, script=[too_long(2_100, window)], compaction=evolve(POLICY, at_tokens=2_000))
-        return chat.converse(21)[0][1].split()[:2]
+        return chat.converse(21)[0][1].split(", ")[:2]
 
     assert (calls(5_000), calls(20_000)) == (
         ["summarise on small", "summarise on small"],

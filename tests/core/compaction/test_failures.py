@@ -96,7 +96,7 @@ def test_the_largest_route_writes_first_and_one_that_is_down_is_not_asked():
     chat = Chat({S: 2_000, L: 3_000})
     chat.down = {L}
     assert not chat.send(talk(33)).truncated
-    assert re.fullmatch(r"s l( s\+)+ s", chat.calls)
+    assert re.fullmatch("ask small, ask large(, a piece on small)+, ask small", chat.calls)
 
 
 @pytest.mark.parametrize("owner", Owner)

@@ -170,7 +170,7 @@ def test_tool_results_share_their_room_and_the_longest_are_cut(most_bytes, share
 @pytest.mark.parametrize(("text_bytes", "quote_bytes", "is_lossy"), [(300, 300, False), (301, 9, True), (9, 301, True)])
 def test_a_view_that_cuts_its_summary_or_drops_a_quote_is_lossy(text_bytes, quote_bytes, is_lossy):
     summary = summary_of(1, "y" * text_bytes, shown=(Shown(Label.USER, 0),))
-    assert view_of(history(f"u{quote_bytes} a u"), summary, None, 300).is_lossy is is_lossy
+    assert view_of(history(f"user:{quote_bytes} answer user"), summary, None, 300).is_lossy is is_lossy
 
 
 def test_a_text_past_the_size_keeps_as_much_of_each_end_as_fits():
