@@ -68,6 +68,7 @@ def test_an_adr_has_its_sections_is_in_the_index_and_names_real_tests(page):
     sections = re.findall("^## (.*)", text, re.MULTILINE)
     assert sections == ["Problem", "Decision", "Example", "Alternatives", "Consequences", "Tests"]
     assert f"[{page.name[:4]}]({page.name}) {text.splitlines()[0][8:]}" in (ROOT / "ADR/README.md").read_text("utf-8")
+    assert re.search(r"^Source: \[`.*`\]\(\.\./(core|shell)/", text, re.MULTILINE)
     assert "#> " in blocks(page, "python")[0]
     for line in text.partition("## Tests")[2].strip().split("\n"):
         path, name = re.fullmatch(r"- `(tests/\S+)::(\w+)`", line).groups()

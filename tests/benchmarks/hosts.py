@@ -31,10 +31,11 @@ def router(messages, compact):
         return {"choices": [{"message": assistant()}], "usage": usage}
 
     talk = Router({Route("local", "m"): send}, compact=compact, catalog=False).conversation(session_id="a")
+    stored = list(messages)
 
     async def turn(said):
-        request = {"messages": [*messages, user(said)]}
-        (await talk.asend(request)).unwrap()
+        request = {"messages": [*stored, user(said)]}
+        stored[:] = [*(await talk.asend(request)).unwrap().history, assistant()]
         if said in QUERIES:
             await talk.arun_session_tool(request, QUERIES[said])
 
@@ -90,10 +91,10 @@ def costs(loop):
     for count in (400, 4_000):
         messages = chat("english", count + 1, 1_000)[:-1]
         for name, host in HOSTS.items():
-            plain, compacting = host(messages, False), host(messages, True)
-            turns = [(plain, "Go on."), (compacting, "Go on."), (plain, MISSING), (plain, FINDING)]
+            plain, compacting, searching = host(messages, False), host(messages, True), host(messages, False)
+            turns = [(plain, "Go on."), (compacting, "Go on."), (searching, MISSING), (searching, FINDING)]
             calls = [lambda _, turn=turn, said=said: loop.run_until_complete(turn(said)) for turn, said in turns]
-            alone, with_store, without_search, with_search = median_ms(*calls, rounds=11)
+            alone, with_store, without_search, with_search = median_ms(*calls, rounds=15, in_a_row=5)
             yield f"{name}, {count * TOKENS_A_MESSAGE:,} tokens", alone, with_store, with_search - without_search
 
 
