@@ -20,7 +20,7 @@ _NUDGE_BYTES = 64  # A message as short as "Go on." sets no new task.
 _FRAME_BYTES = 16  # A line's label, and the mark of a gap beside it
 _SHORT_BYTES = 400  # A message of a few sentences is short in any room.
 _SHORT_SHARE = 16  # In a large room, so is one that takes a sixteenth of it.
-_PINNED_SHARE = 3  # What must stay uses up at most a third of the room, so that it crowds out no short rule.
+_PINNED_SHARE = 3  # A pinned line may be larger, but takes only a third of the room from the user's short messages.
 
 
 @frozen
@@ -72,7 +72,8 @@ class _Choice:
         newest_first = [place for place in reversed(words) if place not in self.kept]
         short = [place for place in newest_first if self._size(place) <= short_bytes]
         long = [place for place in newest_first if short_bytes < self._size(place) <= self.room_bytes]
-        # To go on past one that does not fit would show a statement without the later one that corrects it.
+        # To go on past a short message that does not fit would show a statement without its correction. A long one
+        # can still be lost while an older short one stays, and only the mark of a gap says so.
         self._keep_until_one_does_not_fit(short)
         self._keep_until_one_does_not_fit(long)
         for place in reversed(self._answers_to_kept_words()):
@@ -150,6 +151,7 @@ def _current_task(lines: Sequence[Line]) -> list[int]:
 
 
 def _newest_and_newest_sure(lines: Sequence[Line], places: list[int]) -> list[int]:
+    """The newest of these lines, which a tool may have written, and the newest that the user certainly did."""
     sure = [place for place in places if lines[place].label is Label.USER]
     return [*sure[-1:], *places[-1:]]
 

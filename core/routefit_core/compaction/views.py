@@ -20,7 +20,7 @@ from routefit_core.wire.digests import settings_text
 from routefit_core.wire.messages import Entry, read_entry
 from routefit_core.wire.prompts import Line, Prompt, utf8_bytes
 from routefit_core.wire.shapes import fields
-from routefit_core.wire.summary_rules import unbound_lines
+from routefit_core.wire.summary_rules import without_thinking_and_citations
 from routefit_core.wire.view_frames import Label, ViewLine, framed_view
 
 WHOLE = "0" * 16
@@ -48,7 +48,7 @@ class View:
 
 
 @frozen
-class _Record:
+class _SummaryMessage:
     """The view's one new message, the host's messages whose images and files go in it, and those that follow it."""
 
     text: str = field(repr=False)
@@ -85,10 +85,13 @@ def _tail(history: Prompt, start: int, began_at: int, result_bytes: int | None) 
     if result_bytes:
         tail = [(position, _with_shorter_results(message, result_bytes)) for position, message in tail]
     older = max(0, began_at - start)
-    return [*unbound_lines(tail[:older]), *tail[older:]]  # Their thinking and citations are not valid under this one.
+    return [
+        *without_thinking_and_citations(tail[:older]),
+        *tail[older:],
+    ]  # Their thinking and citations are not valid under this one.
 
 
-def _loses_things(history: Prompt, summary: Summary, record: _Record, most_bytes: int | None) -> bool:
+def _loses_things(history: Prompt, summary: Summary, record: _SummaryMessage, most_bytes: int | None) -> bool:
     was_shrunk = most_bytes is not None and record != _record_of(history, summary, None)
     return was_shrunk or not summary.is_complete
 
@@ -102,14 +105,14 @@ def shortened(text: str, max_bytes: int) -> str:
     return data[:each].decode(errors="ignore") + _CUT_MARK + data[-each:].decode(errors="ignore")
 
 
-def _digest_of(summary: Summary | None, record: _Record | None, result_bytes: int | None) -> str:
+def _digest_of(summary: Summary | None, record: _SummaryMessage | None, result_bytes: int | None) -> str:
     if summary is None and result_bytes is None:
         return WHOLE
     made_of = [summary and summary.digest, record and record.text, record and record.media, result_bytes]
     return xxhash.xxh3_64_hexdigest("".join(map(str, made_of)).encode(errors="replace"))
 
 
-def _record_of(history: Prompt, summary: Summary, most_bytes: int | None) -> _Record:
+def _record_of(history: Prompt, summary: Summary, most_bytes: int | None) -> _SummaryMessage:
     text = summary.text
     lines = lines_for(history, summary.shown)
     media = summary.media
@@ -127,10 +130,10 @@ def _record_of(history: Prompt, summary: Summary, most_bytes: int | None) -> _Re
     # The summary goes first. It may be wrong, and the view says that later words overrule earlier ones.
     summarised = [ViewLine(Label.SUMMARY, text)] if text else []
     turns = [ViewLine(line.label, line.text) for line in lines]
-    return _Record(text=framed_view([*summarised, *turns], notice), media=media, standing=tuple(standing))
+    return _SummaryMessage(text=framed_view([*summarised, *turns], notice), media=media, standing=tuple(standing))
 
 
-def _with_record(history: Prompt, summary: Summary, record: _Record, tail: list[Line]) -> list[Line]:
+def _with_record(history: Prompt, summary: Summary, record: _SummaryMessage, tail: list[Line]) -> list[Line]:
     """Roles must take turns, a provider's compaction item must come first, and a system message after a user's."""
     positions = history.content.positions
     compactions: list[Line] = []

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from attrs import frozen
 
-from routefit_core.fallback.evidence import Counted, Cut, Draft, Evidence, Habits, is_about, power_of_two
+from routefit_core.fallback.evidence import Counted, Cut, Draft, Evidence, Habits, is_about, next_power_of_two
 from routefit_core.routes import Capacity, Missing, Route
 from routefit_core.wire.digests import settings_text, size_of
 from routefit_core.wire.messages import Entry
@@ -179,7 +179,7 @@ def estimate_of(draft: Draft, baseline: Baseline | None, scale: int) -> Estimate
 
 def is_doubtful(tokens: int, estimate: Estimate, limit_tokens: int | None, earlier: Evidence | None) -> bool:
     """Say whether a count may hide a cut, on a route that is known to cut at `limit_tokens`, or somewhere."""
-    is_exactly_a_window = tokens == power_of_two(tokens) and tokens >= max(_USUAL_WINDOW_TOKENS, limit_tokens or 0)
+    is_exactly_a_window = tokens == next_power_of_two(tokens) and tokens >= max(_USUAL_WINDOW_TOKENS, limit_tokens or 0)
     if is_exactly_a_window:
         return True
     if limit_tokens is not None:
@@ -187,8 +187,8 @@ def is_doubtful(tokens: int, estimate: Estimate, limit_tokens: int | None, earli
 
     # With no limit known, the window is guessed to be the least power of two that holds every count so far.
     last = earlier.finding if earlier and isinstance(earlier.finding, Counted) else Counted(0)
-    last_guess_tokens = power_of_two(max(last.tokens, _USUAL_WINDOW_TOKENS))
+    last_guess_tokens = next_power_of_two(max(last.tokens, _USUAL_WINDOW_TOKENS))
     if last.is_doubtful and tokens > last_guess_tokens:
         return False  # The route has passed the window that was feared, so it is the estimate that is wrong.
-    guess_tokens = max(last_guess_tokens, power_of_two(tokens))
+    guess_tokens = max(last_guess_tokens, next_power_of_two(tokens))
     return estimate.tokens > guess_tokens and estimate.tokens > tokens * _DOUBT_AT_A_GUESSED_LIMIT

@@ -287,7 +287,7 @@ class Window:
     def cutting_tokens(self) -> int | None:
         """Where the route would cut. The most that it lately served is rounded up to a power of two, as windows are."""
         is_observed = self.recent and self.likely and self.likely.source is Source.OBSERVED
-        return power_of_two(self.likely_tokens) if is_observed else self.trusted_tokens
+        return next_power_of_two(self.likely_tokens) if is_observed else self.trusted_tokens
 
     @property
     def is_stated(self) -> bool:
@@ -314,9 +314,9 @@ def confirms(served_tokens: int, limit_tokens: int) -> bool:
     return limit_tokens < 2 * served_tokens
 
 
-def power_of_two(least: int) -> int:
+def next_power_of_two(least: int) -> int:
     """
-    >>> power_of_two(2_048), power_of_two(2_049)
+    >>> next_power_of_two(2_048), next_power_of_two(2_049)
     (2048, 4096)
     """
     return 1 << (least - 1).bit_length()

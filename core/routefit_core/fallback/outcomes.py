@@ -160,7 +160,7 @@ class Compaction:
             self.is_partial and "some messages left out with no summary",
             self.result_bytes and f"tool results cut to {self.result_bytes:,} bytes",
         ]
-        return ", ".join(str(note) for note in notes if note)
+        return ", ".join(str(note) for note in notes if note) or "nothing was summarised"
 
 
 @frozen

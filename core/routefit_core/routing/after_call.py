@@ -42,7 +42,7 @@ Assessed = tuple[Progress, Served[object] | Failed]
 def assess(progress: Progress, sent: Send, event: Replied, reply: Answer | Refusal) -> Assessed:
     call = as_received(progress, sent.call, event)
     if call.offered is None:  # It was trimmed, so what the other routes refused may no longer be what they would get.
-        progress = _without_bars(progress, [route for route in progress.turn.chain if route != sent.route])
+        progress = _without_reasons_to_skip(progress, [route for route in progress.turn.chain if route != sent.route])
     if isinstance(reply, Refusal):
         spoilt = Spoilt.WOULD_CUT if reply is SILENT_OVERFLOW else None
         return _refused(progress, sent, call, event, reply, spoilt)
@@ -72,7 +72,7 @@ def as_received(progress: Progress, call: Call, event: Replied) -> Call:
 
 
 def finding_of_count(progress: Progress, call: Call, answer: Answer, tokens: int) -> Counted | Cut:
-    """Say whether the route read the whole prompt. A probe decides first, then the count, and then an estimate."""
+    """Say whether the route read the whole prompt. An exact probe is final. With none, the count decides."""
     by_the_count = cuts.judge_count(tokens, answer, call.draft, call.baseline, call.window.current)
     if call.probe_status is ProbeStatus.TOO_LONG:
         return by_the_count if isinstance(by_the_count, Cut) else Cut(least_tokens=tokens + 1)
@@ -115,7 +115,7 @@ def _answered(progress: Progress, sent: Send, call: Call, event: Replied, answer
         progress = progress.with_habits(sent.route, last_size=_last_size(progress, sent, call, tokens))
     if tokens is None and call.probe_status is not ProbeStatus.TOO_LONG:
         if not sent.shaped.view.is_lossy:  # With no count, all that is known is that the route took the request.
-            progress = _without_bars(progress, [sent.route])
+            progress = _without_reasons_to_skip(progress, [sent.route])
         return _accepted(progress, sent, _served(progress, sent, event, answer))
 
     finding = finding_of_count(progress, call, answer, tokens or 0)
@@ -285,7 +285,7 @@ def _scale(call: Call, finding: Finding) -> int | None:
     return call.estimate.scale
 
 
-def _without_bars(progress: Progress, routes: list[Route]) -> Progress:
+def _without_reasons_to_skip(progress: Progress, routes: list[Route]) -> Progress:
     """Forget whatever would keep these routes from being asked first."""
     for route in routes:
         if (evidence := progress.ledger.get(route)) and not isinstance(evidence.finding, Counted):

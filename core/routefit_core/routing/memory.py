@@ -73,7 +73,7 @@ class Visit:
     opening_key: str | None
     carried_key: str | None
 
-    def is_proof_of(self, key: str) -> bool:
+    def contains_request_of(self, key: str) -> bool:
         """Say whether this request holds all that the request of that record held."""
         return key == self.own_key or key in self.earlier_keys
 
@@ -133,7 +133,7 @@ def find(visit: Visit, carried: Summaries, stored: Callable[[str], object]) -> F
     keys = [_key_under(visit.id_key, stored), visit.own_key, visit.carried_key, *visit.earlier_keys]
     for key in dict.fromkeys(filter(None, keys)):
         memory = _memory_in(stored(key))
-        is_ours = memory and (visit.is_proof_of(key) or _resembles(memory, visit))
+        is_ours = memory and (visit.contains_request_of(key) or _resembles(memory, visit))
         if memory and is_ours and (found := _opened(key, memory, carried)):
             return found
     return _look_alike(visit, stored)
@@ -187,8 +187,8 @@ def recalled(state: State, visit: Visit, found: Found | None) -> State:
 
 def _with_stored_summaries(progress: Progress, visit: Visit, found: Found) -> Progress:
     """The host can read a state's summaries, so none enters it unless this request holds what it was written from."""
-    is_proven = visit.is_proof_of(found.key)
-    believes_placeholders = is_proven or _holds_last_result(found.memory, visit)
+    is_proven = visit.contains_request_of(found.key)
+    may_have_cleared = is_proven or _holds_last_result(found.memory, visit)
     summaries = list(progress.summaries.written)
     for summary in found.summaries.since(progress.summaries):
         why_void = summary.why_void(visit.history)
@@ -196,7 +196,7 @@ def _with_stored_summaries(progress: Progress, visit: Visit, found: Found) -> Pr
             summaries += [summary] if is_proven else []
         elif why_void and visit.answers:
             progress = without_summary(progress, summary, why_void)
-        elif not why_void and (believes_placeholders or _has_its_results(summary, visit.history)):
+        elif not why_void and (may_have_cleared or _has_its_results(summary, visit.history)):
             summaries.append(summary)
     joined = Summaries(tuple(sorted(summaries, key=lambda one: one.length)))
     return evolve(progress, summaries=joined, first_summaries=joined)
@@ -211,9 +211,10 @@ def changes_for(state: State, visit: Visit, found: Found | None) -> Changes:
     writes |= dict.fromkeys(filter(None, [visit.id_key, visit.opening_key]), visit.own_key)
     if found is None or earlier is None:
         return Changes(writes=writes, deletions=())
-    has_a_new_wait = state.ledger.pacing.wasted > found.ledger.pacing.wasted
-    if has_a_new_wait and found.key != visit.own_key and found.key in memory.keys:
-        # If this turn is cancelled, the host's ledger still names the last record, so the wait goes there too.
+    has_wasted_a_summary = state.ledger.pacing.wasted > found.ledger.pacing.wasted
+    if has_wasted_a_summary and found.key != visit.own_key and found.key in memory.keys:
+        # Summaries now pause for a while. If this turn is cancelled, the host's ledger still names the last record, so
+        # that must say so too.
         writes[found.key] = _json(msgspec.structs.replace(earlier, ledger=memory.ledger))
     return Changes(writes=writes, deletions=tuple(key for key in earlier.keys if key not in memory.keys))
 
@@ -248,7 +249,7 @@ def _holds_last_answer(memory: Memory, visit: Visit) -> bool:
 
 
 def _holds_last_result(memory: Memory, visit: Visit) -> bool:
-    """Only someone who was sent that result can have it, so their placeholders for older ones are believed."""
+    """Only someone who was sent that result can have it. So older results that they have cleared were theirs too."""
     return memory.last_result is None or memory.last_result in visit.history.content.result_marks(visit.length)
 
 

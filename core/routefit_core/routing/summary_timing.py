@@ -20,7 +20,7 @@ from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.view_frames import USER_LABELS
 
 _WORTHWHILE = Fraction(3, 4)
-"""A new view may be this much of the old one, and of a window that it wins back. More would soon need another."""
+"""A new view must be at most this much of the present one, and of the window of a route that it wins back."""
 
 
 class _Need(Enum):
@@ -47,7 +47,8 @@ def route_to_summarise_for(progress: Progress, call: Call, *, is_full: bool) -> 
         may_wait = wins_back or need is not _Need.FORCED
         if not _is_worth_it(progress, target, wins_back=wins_back, may_wait=may_wait):
             continue
-        # A model that loses the results that it is working on may only fetch them again, and again.
+        # A summary already covers some of this turn's tool results. A model that loses more may only fetch them again,
+        # so a larger route is preferred to another summary.
         if may_wait and _has_lost_current_results(progress, target):
             later = _routes_after(progress, target)
             if unknown := [route for route in later if route not in progress.lookups]:
@@ -105,7 +106,7 @@ def _targets(progress: Progress, in_hand: Route, need: _Need) -> list[Route]:
 
 
 def _is_worth_it(progress: Progress, route: Route, *, wins_back: bool, may_wait: bool) -> bool:
-    """Build the view that a summary would give, and compare it with the route's view as it is."""
+    """Say whether a summary would make the route's view a quarter shorter, by building the view that it would give."""
     history = progress.history(route)
     shaped = shape(progress, Try(route)).value_or(None)
     if shaped is None:

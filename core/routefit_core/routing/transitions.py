@@ -174,7 +174,7 @@ def _consider(progress: Progress) -> State:
         is_no_shorter = size_of(shaped.view.prompt).weight_bytes >= progress.too_many_bytes[current.route]
         if is_no_shorter:
             return _skip_to(progress, retries.next_view(progress, current, shortening))
-    return _judge(progress, shaped)
+    return _send_or_put_off(progress, shaped)
 
 
 def _skip_to(progress: Progress, shorter: Try | None) -> State:
@@ -184,7 +184,7 @@ def _skip_to(progress: Progress, shorter: Try | None) -> State:
     return _move_on(progress, None, shorter)
 
 
-def _judge(progress: Progress, shaped: Shaped) -> State:
+def _send_or_put_off(progress: Progress, shaped: Shaped) -> State:
     """Go on with the route in hand, unless it is better asked later, or not at all."""
     current = progress.queue[0]
     prompt = shaped.view.prompt
@@ -193,7 +193,7 @@ def _judge(progress: Progress, shaped: Shaped) -> State:
     call = before_call.prepare_call(progress, current.route, prompt)
     verdict = before_call.judge_route(progress, call)
     if not verdict.skip:
-        return _send(progress, Send(call, verdict, shaped), is_full=False)
+        return _before_sending(progress, Send(call, verdict, shaped), is_full=False)
 
     if verdict.reason is Reason.OUTPUT_CAPPED:
         with_less = evolve(current, round=max(current.round, Round.ADJUSTED), output_tokens=verdict.limit_tokens)
@@ -207,17 +207,18 @@ def _judge(progress: Progress, shaped: Shaped) -> State:
         put_off = evolve(current, round=later_round, priority=priority)
         return _move_on(after_a_skip(progress, current.route), verdict, put_off)
     last_resort = Send(call, evolve(verdict, reason=Reason.LAST_RESORT), shaped)
-    return _send(progress, last_resort, is_full=verdict.needs_compaction)
+    return _before_sending(progress, last_resort, is_full=verdict.needs_compaction)
 
 
-def _send(progress: Progress, sent: Send, *, is_full: bool) -> State:
+def _before_sending(progress: Progress, sent: Send, *, is_full: bool) -> State:
     """Make the call, unless a summary or a probe goes first. `is_full` says that the route is likely to refuse it."""
     if progress.turn.only_summarises:
         return _summarise_up_to_now(progress, summary_timing.route_for_an_asked_summary(progress, sent.route))
-    if progress.queue[0].round is Round.CUT_ANYWAY:
+    if progress.queue[0].round is Round.CUT_ANYWAY:  # Its probe has said "too long", and is not repeated.
         verdict = evolve(sent.verdict, reason=Reason.LAST_RESORT)
         return State(progress, evolve(sent, verdict=verdict, call=evolve(sent.call, probe_status=ProbeStatus.TOO_LONG)))
-    if progress.turn.compaction and not progress.sought:
+    has_summarised = bool(progress.sought)  # A step writes a second summary only after a refusal.
+    if progress.turn.compaction and not has_summarised:
         target = summary_timing.route_to_summarise_for(progress, sent.call, is_full=is_full)
         if isinstance(target, Route):
             return _summarise_up_to_now(progress, target)

@@ -6,13 +6,14 @@ Such middleware can only be seen at work, by holding what was sent against what 
 from attrs import evolve
 
 from routefit_core.fallback.evidence import Withheld
-from routefit_core.references.ranking import words_in
 from routefit_core.routing.actions import Send
 from routefit_core.routing.events import Replied
 from routefit_core.routing.state import Progress
-from routefit_core.wire.messages import Speaker
+from routefit_core.wire.messages import Entry, Speaker
 from routefit_core.wire.prompts import Prompt, Request, read_request
 from routefit_core.wire.replies import Answer
+
+_TRACE_CHARS = 3  # A mask seldom covers both ends of a message.
 
 
 def after_a_reply(progress: Progress, sent: Send, event: Replied) -> Progress:
@@ -38,22 +39,26 @@ def heeded(progress: Progress) -> Progress:
 
 
 def _withheld(sent: Prompt, received: Prompt) -> Withheld:
-    """A text that has lost over half of its words was hidden, and one that has lost fewer was masked."""
+    """A text was masked if a new one starts or ends as it did. If none takes its place so, it was hidden."""
     before = _speech(sent)
     after = _speech(received)
-    rewritten = "\n".join(after - before)
-    changed = [text for text in before - after if text not in rewritten]
+    rewritten = after - before
+    all_rewritten = f" {' '.join(sorted(rewritten))} "
+    changed = [text for text in before - after if f" {text} " not in all_rewritten]
     if not changed:
         return Withheld.NOTHING
-    words_left = set(words_in(rewritten))
-    for words in map(words_in, changed):
-        lost = [word for word in words if word not in words_left]
-        if len(lost) > len(words) / 2:
-            return Withheld.MESSAGES
-    return Withheld.WORDS
+    starts = {text[:_TRACE_CHARS] for text in rewritten}
+    ends = {text[-_TRACE_CHARS:] for text in rewritten}
+    have_traces = all(text[:_TRACE_CHARS] in starts or text[-_TRACE_CHARS:] in ends for text in changed)
+    has_lost_a_message = len(_spoken(received)) < len(_spoken(sent))
+    return Withheld.WORDS if have_traces and not has_lost_a_message else Withheld.MESSAGES
 
 
 def _speech(prompt: Prompt) -> set[str]:
+    """Each text, with single spaces."""
+    return {" ".join(text.split()) for entry in _spoken(prompt) for text in entry.texts} - {""}
+
+
+def _spoken(prompt: Prompt) -> list[Entry]:
     """Tool results are left out, since what the search gives is one too, and gets the same treatment."""
-    spoken = [entry for entry in prompt.entries if entry.speaker in (Speaker.USER, Speaker.ASSISTANT)]
-    return {text.strip() for entry in spoken for text in entry.texts}
+    return [entry for entry in prompt.entries if entry.speaker in (Speaker.USER, Speaker.ASSISTANT)]

@@ -30,7 +30,7 @@ class _History:
         self.has_speech = False
         self._turn_starts: list[int] = []
         self._goal = ""
-        self._is_making_a_goal = False
+        self._goal_calls: set[str] = set()  # The model's calls of `create_goal` that have no output yet
         self._questions: dict[str, object] = {}  # The arguments of each open `request_user_input`, by its call's id
 
     def add(self, speaker: object, content: object) -> None:
@@ -58,7 +58,7 @@ class _History:
 
     def set_goal(self, goal: str) -> None:
         """Codex repeats a goal in a message and at each change of its status. The model can also set one itself."""
-        if goal and goal != self._goal and not self._is_making_a_goal:
+        if goal and goal != self._goal and not self._goal_calls:
             self.messages += spoken("user", [f"/goal {goal}"])
         self._goal = goal
 
@@ -66,11 +66,12 @@ class _History:
         """The user also speaks in the results of a few of Codex's own tools."""
         call_id = text_of(item.get("call_id"))
         if item.get("type") == "function_call":
-            self._is_making_a_goal = item.get("name") == "create_goal"
-            if item.get("name") == "request_user_input":
+            if item.get("name") == "create_goal":
+                self._goal_calls.add(call_id)
+            elif item.get("name") == "request_user_input":
                 self._questions[call_id] = item.get("arguments")
         elif item.get("type") == "function_call_output":
-            self._is_making_a_goal = False
+            self._goal_calls.discard(call_id)
             output = "".join(result_texts(item))
             if call_id in self._questions:
                 self.messages += codex_speech.questions_and_answers(self._questions.pop(call_id), output)
@@ -92,6 +93,8 @@ class _History:
             raise BadItem("rolls back an unknown number of turns")
         if turns and self._turn_starts:
             start = self._turn_starts[-turns:][0]
+            if any(one.text == f"/goal {self._goal}" for one in self.messages[start:]):
+                self._goal = ""
             del self.messages[start:], self._turn_starts[-turns:]
 
 

@@ -49,8 +49,8 @@ def _add_slack(messages: list[Message], prompt: Prompt) -> None:
     if any(message.get("tool_calls") or message.get("reasoning") for message in messages):
         thoughts = "".join(message.get("reasoning", "") for message in messages)
         slack_bytes = (text_bytes(prompt.entries) + utf8_bytes(thoughts)) // _SLACK_SHARE
-        first_answer = next(message for message in messages if message["role"] == "assistant")
-        first_answer["content"] += _FILLER * (slack_bytes // len(_FILLER))
+        first_text = next((message for message in messages if isinstance(message["content"], str)), {"content": ""})
+        first_text["content"] += _FILLER * (slack_bytes // len(_FILLER))
 
 
 def _messages_of(item: object) -> Iterator[Message]:

@@ -117,10 +117,10 @@ def is_safe_to_ask(prompt: Prompt, route: Route) -> bool:
 
 def without_thinking(prompt: Prompt) -> Prompt:
     """Claude refuses its earlier thinking in a request whose tools or instructions have changed."""
-    return prompt.with_lines(unbound_lines(prompt.lines))
+    return prompt.with_lines(without_thinking_and_citations(prompt.lines))
 
 
-def unbound_lines(lines: Sequence[Line]) -> list[Line]:
+def without_thinking_and_citations(lines: Sequence[Line]) -> list[Line]:
     return [(at, kept) for at, message in lines if (kept := unbound(message)) is not None]
 
 

@@ -57,8 +57,15 @@ CODEX = {
         [goal_event('A "B"'), sent("user", GOAL), goal_event('A "B"'), sent("user", GOAL.replace("user_goal", "goal"))],
         [*QA, 'user: /goal A "B"'],
     ),
+    "goal that is set again after an undo": (
+        [*turn("B", "C"), goal_event("G"), event("thread_rolled_back", num_turns=1), goal_event("G")],
+        [*QA, "user: /goal G"],
+    ),
     "goal with no event": ([sent("user", GOAL)], [*QA, 'user: /goal A "B"']),
-    "goal that the model set": ([tool("create_goal"), goal_event("G"), output("{}"), goal_event("G")], QA),
+    "goal that the model set": (
+        [tool("create_goal"), tool("shell"), goal_event("G"), output("{}"), goal_event("G")],
+        QA,
+    ),
     "delegation": ([sent("user", DELEGATION)], [*QA, "user: a < b"]),
     "delegation as an output": ([output(DELEGATION, name="create_thread")], [*QA, "user: a < b"]),
     "another tool that imitates these": ([tool("fetch"), output(DELEGATION), output(ANSWERS)], QA),

@@ -1,0 +1,27 @@
+"""What later middleware keeps from the model, as the core sees it (ADR 0026)."""
+
+import pytest
+
+from routefit_core import Ledger, Missing, Route
+from routefit_core.fallback.evidence import Withheld
+from routefit_core.routing import Replied, Turn, begin, step
+from routefit_core.wire.replies import Answer
+from tests.support.provider import user
+
+
+@pytest.mark.parametrize(
+    ("sent", "received", "withheld"),
+    [
+        (["A.", "B."], ["Note. A.", "B.\nNote."], Withheld.NOTHING),
+        (["A.", "B."], ["A.\nB."], Withheld.NOTHING),
+        (["My email is bob.smith@example.com"], ["My email is [EMAIL]"], Withheld.WORDS),
+        (["4111 1111 1111 1111 please"], ["**** please"], Withheld.WORDS),
+        (["My card is 4111."], ["[deleted]"], Withheld.MESSAGES),
+        (["4821", "Go on."], ["Go on. request 94821"], Withheld.MESSAGES),
+        (["My pin is 1234.", "My card is 4111."], ["My card is ****."], Withheld.MESSAGES),
+    ],
+)
+def test_added_text_withholds_nothing_a_mask_words_and_a_lost_text_messages(sent, received, withheld):
+    state = step(begin(Turn((Route("a", "m"),), {"messages": list(map(user, sent))}, 0), Ledger()), Missing.CAPACITY)
+    state = step(state, Replied(Answer(), None, received={"messages": list(map(user, received))}))
+    assert Ledger.from_json(state.ledger.to_json()).unwrap().withheld is withheld
