@@ -298,3 +298,12 @@ def test_a_stream_that_is_left_early_still_passes_its_summary_on(provider):
             next(stream)
         history = [*history, assistant(marked(turn, 900)), user("Go on.")]
     assert provider.calls().count(":400") == 1
+
+
+def test_with_an_id_an_edit_of_the_first_message_still_finds_and_deletes_the_summary():
+    store = {}
+    router = router_on(Model(), store=store)
+    stateless(router, requests(12), "chat-1")
+    system, _, *rest = requests(13)[-2]
+    router.conversation(session_id="chat-1").send({"messages": [system, user("Edited."), *rest]}).unwrap()
+    assert "<summary" not in str(store)

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from routefit_core.compaction.summaries import Void
 from routefit_core.fallback.pacing import STEPS_TO_EARN, Pacing
-from routefit_core.routing import Summarise
+from routefit_core.routing import Summarise, Turn, begin
 from tests.core.compaction.chats import POLICY, Chat, L, S, completion, marked, marks, talk
 from tests.support.provider import assistant, user
-from tests.support.simulation import prompt_of
+from tests.support.simulation import prompt_of, run_on
 
 LONG = "The card is 4111. " + "More text. " * 60
 EARLY = evolve(POLICY, at_tokens=1_000)
@@ -168,3 +168,24 @@ def test_a_summary_on_request_falls_back_and_fails_only_if_no_route_writes_it():
 def test_a_summary_on_request_needs_something_to_summarise_and_compaction():
     assert Chat().summarise([user("Hi."), assistant()]).unwrap().messages == 0
     assert "compact=True" in str(Chat(compaction=None).summarise(talk(4)).failure())
+
+
+def test_a_summary_on_request_is_tried_although_the_last_one_has_just_failed():
+    chat, history = Chat({S: 99_000}, script=[completion("No.", 900)] * 2), talk(12)
+    assert not chat.summarise(history).value_or(None)
+    assert chat.summarise([*history, user("More.")]).unwrap().messages
+
+
+def test_a_summary_of_a_route_s_own_history_is_voided_only_by_that_history():
+    """A framework may prepare other messages for each model."""
+
+    def summaries_left(first, second):
+        turn = Turn((L, S), {}, 0, compaction=POLICY, requests={L: {"messages": first}, S: {"messages": second}})
+        chat.down = {L}
+        return run_on(begin(turn, chat.ledger, chat.summaries), chat.answer, chat.known, ())[0].summaries
+
+    chat, own = Chat({L: 99_000, S: 2_000}), talk(21)
+    chat.summaries = summaries_left([user("Other."), *own[1:]], own)
+    assert [one.has_own_history for one in chat.summaries.written] == [True]
+    assert summaries_left(talk(3, 99), own) == chat.summaries
+    assert summaries_left(own, talk(3, 99)).written == ()

@@ -211,3 +211,9 @@ def test_an_empty_answer_is_spoilt_only_if_the_window_was_full(reply, settings, 
     served, ledger = send(reply, known={S: Capacity(4_000, source="catalog")}, **settings)
     assert [attempt.spoilt for attempt in served.attempts] == [Spoilt.EMPTY] * is_spoilt
     assert send({}, SECOND, ledger, **settings)[0].route == (L if is_spoilt else S)
+
+
+@pytest.mark.parametrize("block", [{"type": "image"}, {"type": "thinking"}])
+def test_a_message_whose_size_no_text_shows_can_explain_a_small_count(block):
+    said = [one("a " * 50) for one in (user, assistant) * 20] + [user("Q")]
+    assert [is_cut(400, [*first, *said], Ledger()) for first in ([], [assistant([block])])] == [False, True]

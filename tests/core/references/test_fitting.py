@@ -204,3 +204,9 @@ def test_a_cut_session_keeps_its_opening_request(sizes, max_bytes, checkpoints):
 def test_a_budget_under_2_kib_goes_to_the_newest_messages():
     session = Session("a", [Message("user", f"{number:03} " * 9) for number in range(99)])
     assert [fit_session(session, max_bytes).unwrap().kept[0] == 1 for max_bytes in (2_047, 2_048)] == [False, True]
+
+
+@pytest.mark.parametrize(("chars", "is_kept"), [(400, True), (401, False)])
+def test_an_older_summary_goes_before_the_answers_only_if_it_is_short(chars, is_kept):
+    summaries = [Message("user", "o" * chars, checkpoint=True), Message("user", "newest", checkpoint=True)]
+    assert (1 in fit_session(Session("s", [*summaries, *work(20)]), 4_100).unwrap().kept) == is_kept

@@ -1,11 +1,13 @@
 """What later middleware keeps from the model, as the core sees it (ADR 0026)."""
 
 import pytest
+from attrs import evolve
 
 from routefit_core import Ledger, Missing, Route
 from routefit_core.fallback.evidence import Withheld
 from routefit_core.routing import Replied, Turn, begin, step
 from routefit_core.wire.replies import Answer
+from tests.core.compaction.chats import Chat
 from tests.support.provider import user
 
 
@@ -25,3 +27,13 @@ def test_added_text_withholds_nothing_a_mask_words_and_a_lost_text_messages(sent
     state = step(begin(Turn((Route("a", "m"),), {"messages": list(map(user, sent))}, 0), Ledger()), Missing.CAPACITY)
     state = step(state, Replied(Answer(), None, received={"messages": list(map(user, received))}))
     assert Ledger.from_json(state.ledger.to_json()).unwrap().withheld is withheld
+
+
+def test_only_a_whole_history_that_arrives_unchanged_shows_that_nothing_is_withheld():
+    chat = Chat()
+    chat.converse(14)
+    chat.ledger = evolve(chat.ledger, withheld=Withheld.WORDS)
+    chat.say("Under a view.")
+    assert chat.ledger.withheld is Withheld.WORDS
+    chat.send([user("Whole.")])
+    assert chat.ledger.withheld is Withheld.NOTHING

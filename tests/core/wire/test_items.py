@@ -147,3 +147,12 @@ def test_a_thread_that_the_server_holds_is_not_summarised_early():
 def test_a_summary_request_s_settings(settings, kept):
     request = for_summary(prompt_of({"messages": LONG, **settings}), S, None, is_piece=False).request
     assert request == {"messages": LONG, **kept} | {name: settings[name] for name in settings if name == "tools"}
+
+
+@pytest.mark.parametrize(
+    "pointer", [{"type": "next_month", "call_id": "old"}, {"type": "new_call", "call_id": "new", "source_id": "old"}]
+)
+def test_an_item_in_the_tail_brings_back_the_round_that_it_points_at(pointer):
+    old_round = responses_round(["old"], "{}", "done")
+    _, view = around_a_summary([user("Go."), *old_round, *LONG, user("More.")], [assistant(), pointer, user("And?")])
+    assert view[1:4] == old_round
