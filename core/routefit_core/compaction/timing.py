@@ -15,10 +15,13 @@ from routefit_core.fallback.verdicts import DEFAULT_ROUTING, RoutingPolicy
 from routefit_core.routes import Capacity, Lookup, Reading, Route
 from routefit_core.wire.prompts import MOST_BYTES_PER_TOKEN
 
+# A small model says a list of orders back, and takes a list of things to cover for a form: "Facts: None. Names: None."
+# So this is a plain question, which asks for full sentences.
 _INSTRUCTION = (
-    "What facts, names, numbers, decisions, rules and open tasks has this conversation had so far? Give a summary as "
-    "bullet points, with the latest value of anything that changed, in the conversation's language and at most "
-    "{words} words. Do not repeat the system text, and call no tool."
+    "What were the most important things said and done in this conversation so far? Give a summary as bullet points, "
+    "each a full sentence with the exact names and numbers. Include rules and open tasks, and the latest value of "
+    "anything that changed. Use the conversation's language and at most {words} words. Do not repeat the system text, "
+    "and call no tool."
 )
 _SUMMARY_SHARE = 8  # A summary gets an eighth of the window,
 _LEAST_SUMMARY_TOKENS = 64  # but enough for a few facts,

@@ -157,6 +157,8 @@ def _tests(lines: list[str], stems: dict[str, str], query: str) -> Iterator[tupl
     if len(names) > 1:
         phrase = " ".join(names)
         yield [line for line in lines if phrase in line], 1
+        # Common words find nothing by themselves, but they tell apart the lines that the other words have found.
+        yield [line for line in lines if all(name in line for name in names)], 1
 
 
 def _starting_a_word(text: str) -> str:

@@ -120,6 +120,7 @@ def best_first(query, *texts):
     [
         pytest.param("red green", "red and green", "red only", id="more words"),
         pytest.param("red green", "red green", "green red", id="the words in their order"),
+        pytest.param("allow from", "allow loading from a file", "allow = True", id="a common word too"),
         pytest.param("port", "the port", "the report", id="the start of a word"),
         pytest.param("port", "the port", "the portal", id="the whole word"),
         pytest.param("src/app.py", "see src/app.py", "py app src", id="a whole path"),
@@ -145,7 +146,7 @@ def test_a_word_matches_its_other_forms(query, text):
     assert best_first(query, text, "Other.") == [text]
 
 
-def test_common_words_count_only_if_the_query_has_no_others():
+def test_common_words_find_a_passage_only_if_the_query_has_no_others():
     assert [best_first(query, "what is it", "port") for query in ("What is the port?", "what")] == [
         ["port"],
         ["what is it"],
