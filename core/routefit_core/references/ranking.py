@@ -155,10 +155,15 @@ def _tests(lines: list[str], stems: dict[str, str], query: str) -> Iterator[tupl
         assigning = _matching(_starting_a_word(name) + _GIVEN_A_VALUE, with_name)
         yield list(dict.fromkeys([*defining, *assigning])), _DEFINITION_BONUS
     if len(names) > 1:
-        phrase = " ".join(names)
-        yield [line for line in lines if phrase in line], 1
-        # Common words find nothing by themselves, but they tell apart the lines that the other words have found.
-        yield [line for line in lines if all(name in line for name in names)], 1
+        yield from _tests_of_the_whole_query(lines, names)
+
+
+def _tests_of_the_whole_query(lines: list[str], names: list[str]) -> Iterator[tuple[list[str], float]]:
+    """Common words find nothing by themselves, but here they tell apart the lines that the other words have found."""
+    with_every_name = [line for line in lines if all(name in line for name in names)]
+    yield with_every_name, 1
+    phrase = " ".join(names)
+    yield [line for line in with_every_name if phrase in line], 1
 
 
 def _starting_a_word(text: str) -> str:
