@@ -6,7 +6,7 @@ from importlib import import_module
 
 from tests.support.offline import keep_peers_offline
 
-COUNTING = ["compaction", "cuts", "recall", "decisions", "budgets"]
+COUNTING = ["compaction", "search", "cuts", "recall", "decisions", "budgets"]
 TIMING = ["routing", "adapters", "hosts", "startup", "streams", "fitting", "sessions", "growth"]
 PARTS = COUNTING + TIMING
 

@@ -22,6 +22,7 @@ WEIGHTS, ROUTE, WINDOW = "HuggingFaceTB/SmolLM2-1.7B-Instruct", Route("ollama", 
 CONVERSATIONS, HISTORY_BYTES, AT_TOKENS = 6, 6_000, 1_200
 NAMES = ["Heron", "Birch", "Comet", "Lantern", "Maple", "Otter", "Pepper", "Raven", "Tulip", "Violet", "Willow", "Zinc"]
 KINDS = ["The user's facts", "Corrections", "Its own choices", "Tool loops"]
+WHOLE, VIEW = "The whole history", "routefit's view"
 SYSTEM = {"role": "system", "content": "You are a helpful assistant. Keep your answers short."}
 TEMPLATE = (
     "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}"
@@ -90,21 +91,31 @@ def request(messages, max_tokens=24):
     return {"messages": messages, "temperature": 0, "max_tokens": max_tokens}
 
 
+def says(text, word):
+    return str(word).lower() in text.lower()
+
+
 def rows(send):
     totals = defaultdict(Counter)
     for seed in range(CONVERSATIONS):
         history, questions = conversation(seed)
         chat = Router({ROUTE: send}, compact=CompactionPolicy(at_tokens=AT_TOKENS)).conversation()
         chat.send(request(history[:-1], 1)).unwrap()
-        for way in ("The whole history", "routefit's view"):  # In this order, Ollama reuses its cache.
+        for way in (WHOLE, VIEW):  # In this order, Ollama reuses its cache.
             for kind, question, right in questions:
-                asked = request([*history, user(question)])
-                response = send(ROUTE, asked) if way == "The whole history" else chat.send(asked).unwrap().response
-                is_right = str(right).lower() in response.choices[0].message.content.lower()
-                totals[way].update({kind: int(is_right), "asked": 1, "tokens": response.usage.prompt_tokens})
+                sent = request([*history, user(question)])
+                if way == WHOLE:
+                    response = send(ROUTE, sent)
+                else:
+                    served = chat.send(sent).unwrap()
+                    sent, response = served.request, served.response
+                totals[way][kind] += says(response.choices[0].message.content, right)
+                totals[way]["shown"] += any(says(message["content"], right) for message in sent["messages"])
+                totals[way].update(asked=1, tokens=response.usage.prompt_tokens)
     for way, found in totals.items():
         right = [found[kind] for kind in KINDS]
-        yield way, *right, f"{sum(right)} of {found['asked']}", f"{found['tokens'] // found['asked']:,}"
+        mean_tokens = found["tokens"] // found["asked"]
+        yield way, *right, f"{sum(right)} of {found['asked']}", found["shown"], f"{mean_tokens:,}"
 
 
 def main():
@@ -117,4 +128,5 @@ def main():
             return to_ollama(route, asked | {"max_tokens": min(asked["max_tokens"], 400)})
 
         to_ollama = openai_chat(OpenAI(base_url=ollama.url, api_key="unused"))
-        table("Recall with SmolLM2-1.7B", ["The model is sent", *KINDS, "All", "Mean prompt tokens"], rows(send))
+        header = ["The model is sent", *KINDS, "All", "Answer in the prompt", "Mean prompt tokens"]
+        table("Recall with SmolLM2-1.7B", header, rows(send))
