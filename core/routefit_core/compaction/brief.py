@@ -3,13 +3,17 @@
 Lines are known here by their place in one list, which is oldest first.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
+from itertools import zip_longest
 from math import inf
 
 from attrs import define, field, frozen
 
+from routefit_core.compaction.follow_ups import Sentence, UserWords, in_order
 from routefit_core.compaction.summaries import Shown
-from routefit_core.compaction.turns import Line, lines_of
+from routefit_core.compaction.turns import SHORT_BYTES, Line, lines_of
 from routefit_core.wire.prompts import Prompt, utf8_bytes
 from routefit_core.wire.tool_calls import tool_name
 from routefit_core.wire.view_frames import USER_LABELS, Label
@@ -18,8 +22,7 @@ TO_DO_TOOLS = ("write_todos", "write_plan", "TodoWrite", "update_plan")
 """The planning tools of LangChain, pydantic-ai, Claude Code and Codex. Each call replaces the whole list."""
 _NUDGE_BYTES = 64  # A message as short as "Go on." sets no new task.
 _FRAME_BYTES = 16  # A line's label, and the mark of a gap beside it
-_SHORT_BYTES = 400  # A message of a few sentences is short in any room.
-_SHORT_SHARE = 16  # In a large room, so is one that takes a sixteenth of it.
+_SHORT_SHARE = 16  # In a large room, a message that takes a sixteenth of it is still short.
 _PINNED_SHARE = 3  # A pinned line may be larger, but takes only a third of the room from the user's short messages.
 
 
@@ -35,7 +38,7 @@ def brief_of(history: Prompt, length: int, *, room_bytes: int, task_bytes: int, 
     """Choose from the first `length` messages. Later ones are in the view anyway, but may hold the current task."""
     lines = _without_old_to_do_lists(lines_of(history, keep_tools))
     choice = _Choice(lines=lines, length=length, room_bytes=room_bytes, left_bytes=room_bytes)
-    shown = choice.make(task_bytes)
+    shown = [line.shown for line in choice.make(task_bytes)]
     has_hidden_steps = bool(history.said[length - 1].results) and shown[-1:] != [Shown(Label.GAP)]
     if has_hidden_steps:
         shown.append(Shown(Label.GAP))
@@ -43,7 +46,7 @@ def brief_of(history: Prompt, length: int, *, room_bytes: int, task_bytes: int, 
     return Brief(shown=tuple(shown), media=tuple(media))
 
 
-def shrunk(lines: Sequence[Line], length: int, most_bytes: int) -> list[Shown]:
+def shrunk(lines: Sequence[Line], length: int, most_bytes: int) -> list[Line]:
     """Choose again from a view's own lines, for a view that may lose things. Even the task must fit `most_bytes`."""
     choice = _Choice(lines=lines, length=length, room_bytes=most_bytes, left_bytes=most_bytes, spare_bytes=most_bytes)
     return choice.make(task_bytes=most_bytes)
@@ -51,7 +54,10 @@ def shrunk(lines: Sequence[Line], length: int, most_bytes: int) -> list[Shown]:
 
 @define(kw_only=True)
 class _Choice:
-    """The scratch state of one choice. `left_bytes` is what is left of the room, and `spare_bytes` of a hard limit."""
+    """The scratch state of one choice. `left_bytes` is what is left of the room, and `spare_bytes` of a hard limit.
+
+    The lines in `kept` are shown whole. Of the others, the sentences in `parts` are shown.
+    """
 
     lines: Sequence[Line]
     length: int
@@ -59,8 +65,9 @@ class _Choice:
     left_bytes: int
     spare_bytes: float = inf
     kept: set[int] = field(factory=set)
+    parts: defaultdict[int, dict[Sentence, Line]] = field(factory=lambda: defaultdict(dict))
 
-    def make(self, task_bytes: int) -> list[Shown]:
+    def make(self, task_bytes: int) -> list[Line]:
         words = self._places(USER_LABELS)
         for place in _current_task(self.lines):
             self._pin([place], max(task_bytes, self.room_bytes))
@@ -68,17 +75,24 @@ class _Choice:
         self._pin(words[:1], self.room_bytes)  # The opening request
         self._pin(self._newest_calls_first(), self.room_bytes)
 
-        short_bytes = max(_SHORT_BYTES, self.room_bytes // _SHORT_SHARE)
+        others = [place for place in words if place not in self.kept]
+        if self._spend(sum(map(self._size, others))):
+            self.kept.update(others)
+        else:
+            self._keep_some_of(words)
+        for place in reversed(self._answers_to_kept_words()):
+            if self._spend(self._size(place)):
+                self.kept.add(place)
+        return self._with_gaps()
+
+    def _keep_some_of(self, words: list[int]) -> None:
+        short_bytes = max(SHORT_BYTES, self.room_bytes // _SHORT_SHARE)
         newest_first = [place for place in reversed(words) if place not in self.kept]
         short = [place for place in newest_first if self._size(place) <= short_bytes]
         long = [place for place in newest_first if short_bytes < self._size(place) <= self.room_bytes]
-        # To go on past a short message that does not fit would show a statement without its correction. A long one
-        # can still be lost while an older short one stays, and only the mark of a gap says so.
         self._keep_until_one_does_not_fit(short)
+        self._add_follow_ups([place for place in reversed(words) if place in self.kept])
         self._keep_until_one_does_not_fit(long)
-        for place in reversed(self._answers_to_kept_words()):
-            self._keep_until_one_does_not_fit([place])
-        return self._with_gaps()
 
     def _places(self, labels: Collection[Label]) -> list[int]:
         return [place for place, line in enumerate(self.lines) if line.label in labels and self._is_covered(place)]
@@ -87,7 +101,7 @@ class _Choice:
         return self.lines[place].shown.number < self.length
 
     def _size(self, place: int) -> int:
-        return utf8_bytes(self.lines[place].text) + _FRAME_BYTES
+        return _size_of([self.lines[place]])
 
     def _pin(self, places: Iterable[int], most_bytes: int) -> None:
         """Keep these, in this order, for as long as they take at most `most_bytes` together."""
@@ -103,13 +117,50 @@ class _Choice:
         self.spare_bytes -= used_bytes
 
     def _keep_until_one_does_not_fit(self, places: Iterable[int]) -> None:
+        """Each comes with its likeliest correction. To go on past one would let an older statement outlive it."""
         for place in places:
-            size_bytes = self._size(place)
-            if size_bytes > min(self.left_bytes, self.spare_bytes):
+            new_parts = self._new_parts(self._follow_ups(place)[:1])
+            paid_bytes = _size_of(self.parts[place].values())
+            if not self._spend(self._size(place) - paid_bytes + _size_of(new_parts.values())):
                 return
             self.kept.add(place)
+            self._keep_parts(new_parts)
+
+    def _add_follow_ups(self, places: Iterable[int]) -> None:
+        """First each message's likeliest, then its second, and so on. They get a share even of a full room."""
+        extra_bytes = self.room_bytes // _PINNED_SHARE
+        self.left_bytes += extra_bytes
+        for sentences in zip_longest(*map(self._follow_ups, places)):
+            for sentence in filter(None, sentences):
+                if sentence.end - sentence.start > self.left_bytes:  # That saves looking for its thread.
+                    continue
+                new_parts = self._new_parts(self._user_words.thread_from(sentence, self.kept))
+                if self._spend(_size_of(new_parts.values())):
+                    self._keep_parts(new_parts)
+        self.left_bytes -= extra_bytes
+
+    def _follow_ups(self, place: int) -> list[Sentence]:
+        return self._user_words.follow_ups(place, self.kept)
+
+    @cached_property
+    def _user_words(self) -> UserWords:
+        return UserWords([line for line in self.lines if line.shown.number < self.length])
+
+    def _new_parts(self, sentences: Iterable[Sentence]) -> dict[Sentence, Line]:
+        new = [one for one in sentences if one not in self.parts[one.place]]
+        return {one: self.lines[one.place].part(one.start, one.end) for one in new}
+
+    def _keep_parts(self, parts: dict[Sentence, Line]) -> None:
+        for sentence, part in parts.items():
+            self.parts[sentence.place][sentence] = part
+
+    def _spend(self, size_bytes: int) -> bool:
+        """Take this from the room, if that much is left."""
+        fits = size_bytes <= min(self.left_bytes, self.spare_bytes)
+        if fits:
             self.left_bytes -= size_bytes
             self.spare_bytes -= size_bytes
+        return fits
 
     def _newest_calls_first(self) -> list[int]:
         """Each call, and then its result."""
@@ -124,24 +175,30 @@ class _Choice:
         is_asked = False
         for place in self._places([*USER_LABELS, Label.ANSWER, Label.ANSWER_LEFT_OUT]):
             if self.lines[place].label in USER_LABELS:
-                is_asked = is_asked or place in self.kept
+                is_asked = is_asked or place in self.kept or bool(self.parts[place])
             elif is_asked:
                 answers.append(place)
                 is_asked = False
         return answers
 
-    def _with_gaps(self) -> list[Shown]:
+    def _with_gaps(self) -> list[Line]:
         """A request whose answer had no room is still shown to have had one."""
         answers = set(self._answers_to_kept_words())
-        shown: list[Shown] = []
+        lines: list[Line] = []
         for place in self._places(tuple(Label)):
             if place in self.kept:
-                shown.append(self.lines[place].shown)
+                lines.append(self.lines[place])
+            elif parts := self.parts[place]:
+                lines += [parts[sentence] for sentence in sorted(parts, key=in_order)]
             elif place in answers:
-                shown.append(Shown(Label.ANSWER_LEFT_OUT))
-            elif shown[-1:] != [Shown(Label.GAP)]:
-                shown.append(Shown(Label.GAP))
-        return shown
+                lines.append(Line(Shown(Label.ANSWER_LEFT_OUT)))
+            elif not lines or lines[-1].label is not Label.GAP:
+                lines.append(Line(Shown(Label.GAP)))
+        return lines
+
+
+def _size_of(lines: Iterable[Line]) -> int:
+    return sum(utf8_bytes(line.text) + _FRAME_BYTES for line in lines)
 
 
 def _current_task(lines: Sequence[Line]) -> list[int]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Annotated
 
 import msgspec
-from attrs import field, frozen
+from attrs import asdict, field, frozen
 from returns.result import Failure, Result, Success
 
 from routefit_core.errors import BadInput, quoted
@@ -30,11 +30,16 @@ class Gap:
 
 @frozen
 class Shown:
-    """One line of a view. `number` is its message, and `index` says which call, result or line of that it is."""
+    """One line of a view. `number` is its message, and `index` says which call, result or line of that it is.
+
+    If `end` is not 0, only the characters from `start` to there are shown.
+    """
 
     label: Label
     number: int = 0
     index: int = 0
+    start: int = 0
+    end: int = 0
 
 
 class Void(StrEnum):
@@ -170,6 +175,16 @@ _Number = Annotated[int, msgspec.Meta(ge=0)]
 _Mark = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]+:[0-9]{1,15}\Z")]
 
 
+class _ShownRow(msgspec.Struct, array_like=True):
+    """It is stored as a list, so this order is part of the format."""
+
+    label: Label
+    number: _Number
+    index: _Number
+    start: _Number = 0
+    end: _Number = 0
+
+
 class _Row(msgspec.Struct, omit_defaults=True, kw_only=True):
     """Version 1 has the fields up to `standing`, and its own choice of the user's words, which is made anew."""
 
@@ -181,7 +196,7 @@ class _Row(msgspec.Struct, omit_defaults=True, kw_only=True):
     standing: tuple[_Number, ...] = ()
     results: tuple[_Mark, ...] = ()
     transcript_chars: _Number = 0
-    shown: tuple[tuple[Label, _Number, _Number], ...] = ()
+    shown: tuple[_ShownRow, ...] = ()
     media: tuple[_Number, ...] = ()
     own_history: bool = False
     v1: bool = False
@@ -206,7 +221,7 @@ def _row_of(summary: Summary) -> _Row:
         standing=summary.standing,
         results=summary.result_marks,
         transcript_chars=summary.transcript_chars,
-        shown=tuple((line.label, line.number, line.index) for line in summary.shown),
+        shown=tuple(_ShownRow(**asdict(line)) for line in summary.shown),
         media=summary.media,
         own_history=summary.has_own_history,
         v1=summary.is_version_1,
@@ -222,7 +237,7 @@ def _summary_of(row: _Row, version: int) -> Summary:
         result_marks=row.results,
         parts=tuple(part if isinstance(part, str) else Gap(start=part[0], end=part[1]) for part in row.parts),
         transcript_chars=row.transcript_chars,
-        shown=tuple(Shown(label=label, number=number, index=index) for label, number, index in row.shown),
+        shown=tuple(Shown(**msgspec.structs.asdict(line)) for line in row.shown),
         media=row.media,
         standing=row.standing,
         has_own_history=row.own_history,
@@ -231,5 +246,5 @@ def _summary_of(row: _Row, version: int) -> Summary:
 
 
 def _is_sound(row: _Row) -> bool:
-    kept = [*row.standing, *row.media, *(number for _, number, _ in row.shown)]
+    kept = [*row.standing, *row.media, *(line.number for line in row.shown)]
     return bool(row.parts) and max(kept, default=0) < row.length <= row.digest_length

@@ -3,15 +3,17 @@
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from routefit_core.compaction.summaries import Shown
 from routefit_core.wire.frames import without_blocks, without_reasoning
 from routefit_core.wire.messages import Entry, Speaker
 from routefit_core.wire.prompts import Prompt
 from routefit_core.wire.tool_calls import Place, answer_tools, results_by_call, tool_name
-from routefit_core.wire.view_frames import USER_LABELS, Label, ViewLine, unframed_view
+from routefit_core.wire.view_frames import GAP_MARK, USER_LABELS, Label, ViewLine, unframed_view
 
+SHORT_BYTES = 400
+"""A message of a few sentences is short in any room."""
 _LEAST_START_CHARS = 40  # A first sentence such as "Sure!" says nothing, so the next one is shown too.
 _MOST_START_CHARS = 200
 _SENTENCE_END = re.compile(r"[.!?](?= )|[。！？]")
@@ -28,6 +30,12 @@ class Line:
     @property
     def label(self) -> Label:
         return self.shown.label
+
+    def part(self, start: int, end: int) -> "Line":
+        """These characters alone, with a mark at each side that has more."""
+        before = f"{GAP_MARK} " if self.text[:start].strip() else ""
+        after = f" {GAP_MARK}" if self.text[end:].strip() else ""
+        return Line(evolve(self.shown, start=start, end=end), before + self.text[start:end] + after)
 
 
 def lines_of(history: Prompt, kept_tools: Collection[str]) -> list[Line]:
@@ -78,7 +86,7 @@ def lines_for(history: Prompt, shown: Iterable[Shown]) -> list[Line]:
             lines += [Line(one, line.text) for line in views[one.number][one.index : one.index + 1]]
         else:
             lines.append(Line(one, _text_of(read[one.number], one)))
-    return lines
+    return [line.part(line.shown.start, line.shown.end) if line.shown.end else line for line in lines]
 
 
 def start_of(answer: str) -> str:

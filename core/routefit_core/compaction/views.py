@@ -85,10 +85,8 @@ def _tail(history: Prompt, start: int, began_at: int, result_bytes: int | None) 
     if result_bytes:
         tail = [(position, _with_shorter_results(message, result_bytes)) for position, message in tail]
     older = max(0, began_at - start)
-    return [
-        *without_thinking_and_citations(tail[:older]),
-        *tail[older:],
-    ]  # Their thinking and citations are not valid under this one.
+    # The thinking and citations of the older ones are not valid under this view.
+    return [*without_thinking_and_citations(tail[:older]), *tail[older:]]
 
 
 def _loses_things(history: Prompt, summary: Summary, record: _SummaryMessage, most_bytes: int | None) -> bool:
@@ -120,7 +118,7 @@ def _record_of(history: Prompt, summary: Summary, most_bytes: int | None) -> _Su
     if most_bytes:
         text = shortened(text, most_bytes)
         if sum(utf8_bytes(line.text) for line in lines) > most_bytes:
-            lines = lines_for(history, shrunk(lines, summary.length, most_bytes))
+            lines = shrunk(lines, summary.length, most_bytes)
     if most_bytes and most_bytes < _LEAST_BYTES_FOR_MEDIA:
         media = ()
         standing = [position for position in standing if not items.is_unknown(fields(history.messages[position]))]

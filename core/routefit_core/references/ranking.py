@@ -70,7 +70,7 @@ def words_in(text: str) -> list[str]:
 def ranked(texts: Sequence[str], query: str) -> list[Passage]:
     """The passages that match, best first. Ties go to the newer, and so does a line that is repeated."""
     words = _words_to_look_for(query)
-    stems = {word: _stem(word) for word in words}
+    stems = {word: stem_of(word) for word in words}
     passages, total = _passages_with(texts, set(stems.values()))
     lines = list(passages)
     scores: defaultdict[str, float] = defaultdict(float)
@@ -93,12 +93,16 @@ def ranked(texts: Sequence[str], query: str) -> list[Passage]:
 
 
 def _words_to_look_for(query: str) -> list[str]:
-    words = list(dict.fromkeys(words_in(query[: _MOST_WORDS * PASSAGE_CHARS])))
-    telling = [word for word in words if word not in _COMMON_WORDS]
-    return (telling or words)[:_MOST_WORDS]
+    start = query[: _MOST_WORDS * PASSAGE_CHARS]
+    words = telling_words(start) or words_in(start)
+    return list(dict.fromkeys(words))[:_MOST_WORDS]
 
 
-def _stem(word: str) -> str:
+def telling_words(text: str) -> list[str]:
+    return [word for word in words_in(text) if word not in _COMMON_WORDS]
+
+
+def stem_of(word: str) -> str:
     """What a word's English forms start with: "stopped" and "stops" both give "stop"."""
     stem = _ENDING.sub("", word)
     if stem != word:

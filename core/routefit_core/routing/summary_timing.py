@@ -2,6 +2,7 @@
 
 from enum import Enum, auto
 from fractions import Fraction
+from math import inf
 
 from routefit_core.compaction.boundaries import boundaries_of, holds_current_results
 from routefit_core.compaction.summaries import Summary
@@ -16,7 +17,7 @@ from routefit_core.routing.keeping import new_summary
 from routefit_core.routing.state import Call, Progress, Try
 from routefit_core.routing.summarising import writers_for
 from routefit_core.wire.digests import size_of
-from routefit_core.wire.prompts import Prompt
+from routefit_core.wire.prompts import Prompt, text_bytes
 from routefit_core.wire.view_frames import USER_LABELS
 
 _WORTHWHILE = Fraction(3, 4)
@@ -115,14 +116,19 @@ def _is_worth_it(progress: Progress, route: Route, *, wins_back: bool, may_wait:
     summarised_length = shaped.view.summary.length if shaped.view.summary else 0
     if length <= summarised_length:
         return False
+    sizing = progress.sizing(route)
+    history_bytes = size_of(history).text_bytes
+    most_bytes = _WORTHWHILE * (sizing.limit_bytes or history_bytes) if wins_back else inf
+    # A route that is too small for the system text and the tail is asked about at every step, so that is settled first.
+    replaced = history.entries[history.head_length : history.position_after(length)]
+    if history_bytes - text_bytes(replaced) > most_bytes:
+        return False
+
     trial = new_summary(progress, route, length, parts=("",))
     if may_wait and _drops_the_newest_words(history, trial):
         return False
-
-    sizing = progress.sizing(route)
     new_size = size_of(view_of(shaped.history, trial, None, None).prompt)
-    window_bytes = sizing.limit_bytes or size_of(history).text_bytes
-    if wins_back and new_size.text_bytes > _WORTHWHILE * window_bytes:
+    if new_size.text_bytes > most_bytes:
         return False
     likely_summary_bytes = sizing.in_bytes(progress.reserve_tokens(route)) // 2
     return new_size.weight_bytes + likely_summary_bytes <= _WORTHWHILE * size_of(shaped.view.prompt).weight_bytes
@@ -133,7 +139,8 @@ def _drops_the_newest_words(history: Prompt, summary: Summary) -> bool:
     typed = [number for number, entry in enumerate(history.said) if entry.opens_turn and entry.is_typed and entry.text]
     if not typed or typed[-1] >= summary.length:
         return False
-    return not any(line.number == typed[-1] and line.label in USER_LABELS for line in summary.shown)
+    shown_whole = [line.number for line in summary.shown if line.label in USER_LABELS and not line.end]
+    return typed[-1] not in shown_whole
 
 
 def _has_lost_current_results(progress: Progress, route: Route) -> bool:

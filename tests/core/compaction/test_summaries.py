@@ -29,6 +29,12 @@ def summary(route, length, *parts):
     return summary_of(length, *parts, route=route)
 
 
+def test_a_stored_line_with_no_range_of_characters_is_shown_whole():
+    stored = Summaries((STORED,)).to_json()
+    without_a_range = stored.replace('["call",2,1,0,0]', '["call",2,1]')
+    assert without_a_range != stored and Summaries.from_json(without_a_range).unwrap().written == (STORED,)
+
+
 @pytest.mark.parametrize(
     ("position", "message", "holds"),
     [

@@ -11,7 +11,15 @@ from routefit_core.compaction.views import WHOLE, shortened, view_of
 from routefit_core.fallback.evidence import ViewStart
 from routefit_core.references.search import SESSION_TOOL
 from routefit_core.routing.state import Mentions
-from routefit_core.wire.view_frames import SUMMARY_RECEIPT, USER_LABELS, Label, ViewLine, framed_view, unframed_view
+from routefit_core.wire.view_frames import (
+    GAP_MARK,
+    SUMMARY_RECEIPT,
+    USER_LABELS,
+    Label,
+    ViewLine,
+    framed_view,
+    unframed_view,
+)
 from tests.core.compaction.chats import SYSTEM, Chat, chat_round, history, marked, marks, summary_of, talk
 from tests.support.provider import assistant, user
 from tests.support.released import old_view
@@ -35,7 +43,8 @@ def test_the_user_s_words_outlast_any_number_of_summaries(goes_on_from_the_view,
         summaries += bool(served.compaction)
         if goes_on_from_the_view:
             chat.history = [*served.request["messages"], assistant()]
-    assert (summaries >= 5, served.truncated, quotes_in(served.request)[:2]) == (True, False, [OPENING, RULE])
+    whole = [text for text in quotes_in(served.request) if GAP_MARK not in text]
+    assert (summaries >= 5, served.truncated, whole[:2]) == (True, False, [OPENING, RULE])
     assert marks(served.request) == marks(start) | {f"#{number}#" for number in range(30)}
     assert json.dumps(served.request).count("<earlier-conversation>") == 1
 
