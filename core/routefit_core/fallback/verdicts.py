@@ -49,6 +49,7 @@ class Reason(StrEnum):
     REFUSED_BEFORE = "refused_before"
     CUT_BEFORE = "cut_before"
     MAY_CUT = "may_cut"
+    LIKELY_TOO_SMALL = "likely_too_small"
     KEEPS_FAILING = "keeps_failing"
     OUTPUT_CAPPED = "output_capped"
     NO_SUMMARY_ROOM = "no_summary_room"
@@ -60,7 +61,14 @@ class Reason(StrEnum):
 _REASONS_TO_TRY = frozenset(
     {Reason.FITS, Reason.NO_READING, Reason.NO_CAPACITY, Reason.CATALOG_ONLY, Reason.LAST_RESORT, Reason.SERVER_DECIDES}
 )
-_FOR_SIZE = (Reason.TOO_FULL, Reason.OUTGROWN, Reason.REFUSED_BEFORE, Reason.CUT_BEFORE, Reason.MAY_CUT)
+_FOR_SIZE = (
+    Reason.TOO_FULL,
+    Reason.OUTGROWN,
+    Reason.REFUSED_BEFORE,
+    Reason.CUT_BEFORE,
+    Reason.MAY_CUT,
+    Reason.LIKELY_TOO_SMALL,
+)
 _REMEDIES = {
     **dict.fromkeys(_FOR_SIZE, Remedy.COMPACT),
     Reason.KEEPS_FAILING: Remedy.CHECK_SERVER,
@@ -81,6 +89,7 @@ _WORDS = {
     Reason.OUTGROWN: "this request takes at least {required:,} tokens, and it has {limit:,}",
     Reason.CUT_BEFORE: "it cut this request, or the start of it",
     Reason.MAY_CUT: "it cuts silently at {limit:,} tokens, and this request needs about {required:,}",
+    Reason.LIKELY_TOO_SMALL: "this request needs about {required:,} tokens, and it has {limit:,}",
     Reason.KEEPS_FAILING: "it keeps failing on this conversation, which another route serves",
     Reason.OUTPUT_CAPPED: "it allows {limit:,} tokens of output, and the request asks for {required:,}",
     Reason.SERVER_DECIDES: "it may be too full, but its server can be asked",

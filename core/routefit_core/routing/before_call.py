@@ -24,6 +24,7 @@ LEAST_OUTPUT_TOKENS = 16  # The Responses API allows no less.
 _PROBE_PAUSE_SECONDS = 3_600  # A server that does not know the probe evaluates it, so that is seldom tried.
 _LEAST_TRAINED_TOKENS = 2_048  # No chat model was trained for less.
 _SMALLEST_WINDOW_TOKENS = 512  # Nobody runs Ollama with less.
+_NEARLY_FULL = (Reason.TOO_FULL, Reason.MAY_CUT)
 _BARS = {
     findings.Overflowed: Reason.REFUSED_BEFORE,
     findings.Cut: Reason.CUT_BEFORE,
@@ -101,7 +102,8 @@ def judge_route(progress: Progress, call: Call) -> Verdict:
         verdict = evolve(verdict, reason=Reason.SERVER_DECIDES)
     if verdict.skip:
         return verdict
-    return _if_it_may_cut(progress, call, verdict) or _if_output_is_capped(progress, call) or verdict
+    by_an_estimate = _if_it_may_cut(progress, call, verdict) or _if_a_larger_one_waits(progress, call, verdict)
+    return by_an_estimate or _if_output_is_capped(progress, call) or verdict
 
 
 def _by_its_evidence(progress: Progress, call: Call) -> Verdict:
@@ -153,6 +155,23 @@ def _if_it_may_cut(progress: Progress, call: Call, verdict: Verdict) -> Verdict 
     return Verdict(
         call.route, Reason.MAY_CUT, tokens=verdict.tokens, required_tokens=required_tokens, limit_tokens=limit_tokens
     )
+
+
+def _if_a_larger_one_waits(progress: Progress, call: Call, verdict: Verdict) -> Verdict | None:
+    """A route that was put off as nearly full may well take the request, as it would have without routefit.
+
+    A smaller one that seems too small does not go before it, since it might cut the prompt and not say so.
+    """
+    limit_tokens = call.window.trusted_tokens
+    if limit_tokens is None or call.probe_status is not ProbeStatus.CANNOT_ASK or not call.draft.is_whole:
+        return None
+    nearly_full = [one for one in progress.attempts if isinstance(one, Verdict) and one.reason in _NEARLY_FULL]
+    if all((one.limit_tokens or 0) <= limit_tokens for one in nearly_full):
+        return None
+    estimate = call.estimate or cuts.estimate_of(call.draft, call.baseline, cuts.FIRST_SCALE)
+    if estimate.tokens <= limit_tokens:
+        return None
+    return evolve(verdict, reason=Reason.LIKELY_TOO_SMALL, required_tokens=estimate.tokens, limit_tokens=limit_tokens)
 
 
 def _if_output_is_capped(progress: Progress, call: Call) -> Verdict | None:

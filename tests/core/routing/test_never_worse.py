@@ -1,6 +1,7 @@
 """Cases where a careless rule would lose a turn, or pass a cut answer, that a plain fallback would not."""
 
 import pytest
+from attrs import evolve
 
 from routefit_core import Capacity, Reason, Route, Source
 from routefit_core.routing import Propagate, Turn
@@ -34,6 +35,26 @@ def test_only_a_stream_puts_off_an_unmeasured_route_that_the_text_cannot_fit(is_
     state, actions = play(turn, lambda sent: counted(5_000), KNOWN)
     assert sends(actions)[0].route == first
     assert [one.reason for one in state.attempts] == [Reason.OUTGROWN] * (first == L)
+
+
+@pytest.mark.parametrize("large", [L, Route("ollama", "m")])
+@pytest.mark.parametrize(("small_tokens", "goes_first"), [(1_954, False), (1_955, True), (None, True)])
+def test_a_route_that_seems_too_small_does_not_overtake_a_larger_one_that_is_nearly_full(
+    large, small_tokens, goes_first
+):
+    """Digits have few fragments, so only an estimate shows their size. A stream that is cut can't be taken back."""
+    turn = Turn((large, S), {"messages": [user("1" * 1_950)]}, 0, is_stream=True)
+    known = {large: Capacity(2_000)} | ({S: Capacity(small_tokens)} if small_tokens else {})
+    ledger = play(evolve(turn, chain=(large,)), lambda sent: counted(1_954), known)[0].ledger
+    assert play(turn, lambda sent: counted(1_950), known, ledger)[0].served.route == (S if goes_first else large)
+
+
+def test_a_route_that_seems_too_small_is_still_asked_if_the_larger_one_refuses():
+    turn = Turn((L, S), {"messages": [user("1" * 1_950)]}, 0)
+    known = KNOWN | {L: Capacity(2_000)}
+    ledger = play(turn, lambda sent: counted(1_954), known)[0].ledger
+    _, actions = play(turn, lambda sent: counted(650) if sent.route == S else too_long(), known, ledger)
+    assert [sent.route for sent in sends(actions)] == [L, S]
 
 
 @pytest.mark.parametrize("small_serves", [True, False])
