@@ -31,7 +31,7 @@ class Fingerprint:
 
     `may_shrink` says that it ended in a turn with text that a chat template drops once the user speaks again.
     `settled` is its digest without its last message and without the digits of its system text, which may be a clock.
-    `last_bytes` the size of that message.
+    `last_bytes` is the size of that message.
     """
 
     digest: str

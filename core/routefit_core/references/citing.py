@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from urllib.parse import quote, unquote
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 from returns.result import Failure, Result, Success
 
 from routefit_core.errors import BadInput, quoted
@@ -159,10 +159,8 @@ def with_ids(citations: list[Citation], new: Sequence[int], cited: Iterable[Ment
     """Add the host's own citations to the newest message."""
     mentions = as_cited(cited)
     if citations and citations[-1].is_new:
-        return [
-            *citations[:-1],
-            Citation(position=citations[-1].position, mentions=citations[-1].mentions + mentions, is_new=True),
-        ]
+        *earlier, newest = citations
+        return [*earlier, evolve(newest, mentions=newest.mentions + mentions)]
     return [*citations, Citation(position=max(new), mentions=mentions, is_new=True)]
 
 

@@ -19,7 +19,7 @@ from routefit_core.routing.state import Call, Progress, Shaped, Turn, Writing
 from routefit_core.wire.ollama import mark_for, with_mark
 from routefit_core.wire.prompts import Prompt
 
-_MANY_MESSAGES = 1_000
+_MANY_MESSAGES = 1_000  # With fewer, a step is over sooner than a thread could take it.
 
 
 @frozen

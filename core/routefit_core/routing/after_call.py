@@ -64,9 +64,8 @@ def as_received(progress: Progress, call: Call, event: Replied) -> Call:
     if event.received is None:
         return call
     received = prepare_call(progress, call.route, read_request(event.received).unwrap(), may_probe=False)
-    probe_status = (
-        ProbeStatus.CANNOT_ASK if call.probe_status is ProbeStatus.NOT_YET_ASKED else call.probe_status
-    )  # A probe is of what the model gets.
+    # A probe that was made is of what the model got. One that was spared was judged on another request.
+    probe_status = ProbeStatus.CANNOT_ASK if call.probe_status is ProbeStatus.NOT_YET_ASKED else call.probe_status
     is_trimmed = text_bytes(received.prompt.entries) < text_bytes(call.prompt.entries)
     return evolve(received, probe_status=probe_status, offered=None if is_trimmed else call.draft)
 
@@ -206,9 +205,8 @@ def _refused(
     elif route in progress.unprobed:  # The server is down, so its probe was not to blame either.
         progress = progress.with_habits(route, probe_failed_at=None)
     remedy = Remedy.COMPACT if spoilt else remedy_for(refusal, call.prompt)
-    return with_stated_limits(progress, route, refusal), Failed(
-        route=route, refusal=refusal, error=event.response, remedy=remedy, spoilt=spoilt
-    )
+    failed = Failed(route=route, refusal=refusal, error=event.response, remedy=remedy, spoilt=spoilt)
+    return with_stated_limits(progress, route, refusal), failed
 
 
 def _finding_of_refusal(refusal: Refusal, call: Call, earlier: Evidence | None) -> Finding | None:

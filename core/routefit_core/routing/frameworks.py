@@ -70,6 +70,7 @@ def window_to_share(windows: Iterable[Window]) -> int | None:
 
 
 def may_cut(routes: Iterable[Route], ledger: Ledger) -> bool:
+    """Say whether one of these routes is known to cut a prompt that is too long, and not to refuse it."""
     return any(scale_of(route, ledger.get(route), ledger.habits_of(route)) for route in routes)
 
 

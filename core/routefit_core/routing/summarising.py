@@ -152,11 +152,8 @@ def _was_read_whole(progress: Progress, call: Call, answer: Answer) -> bool:
     if not isinstance(count, Counted) or count.is_doubtful:
         return False
     # Only an answer's count can show that a route's counts are rough. A summary's may be the one that was cut.
-    return (
-        not count.is_rough
-        or call.probe_status is ProbeStatus.FITS
-        or progress.ledger.habits_of(call.route).has_rough_counts
-    )
+    is_known_to_be_rough = progress.ledger.habits_of(call.route).has_rough_counts
+    return not count.is_rough or is_known_to_be_rough or call.probe_status is ProbeStatus.FITS
 
 
 def _after_failure(progress: Progress, sent: Summarise, failed: Failed) -> tuple[Progress, Writing]:

@@ -340,11 +340,8 @@ def _as_ollama(progress: Progress, sent: Send, *, may_probe: bool) -> tuple[Prog
 
 def _needs_a_late_probe(progress: Progress, sent: Send, event: Replied, outcome: Served[object] | Failed) -> bool:
     """An answer that had no probe may be from a cut prompt. It can be taken back until the user has seen it."""
-    if (
-        sent.call.probe_status is not ProbeStatus.NOT_YET_ASKED
-        or event.committed
-        or not isinstance(event.reply, Answer)
-    ):
+    can_be_taken_back = isinstance(event.reply, Answer) and not event.committed
+    if sent.call.probe_status is not ProbeStatus.NOT_YET_ASKED or not can_be_taken_back:
         return False
     looks_cut = isinstance(outcome, Failed) and outcome.spoilt is Spoilt.CUT
     return looks_cut or before_call.needs_probe(progress, sent.call)

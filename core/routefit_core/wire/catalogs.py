@@ -99,12 +99,10 @@ _Windows: TypeAlias = dict[str, int | None]
 
 def listed(window: object, input_cap: object = None, vision: bool | None = None) -> Capacity | None:
     """Make a catalog's entry. Catalogs write an unknown window as zero or null."""
+    if not is_count(window):
+        return None
     cap = input_cap if is_count(input_cap) else None
-    return (
-        Capacity(window_tokens=window, input_tokens=cap, vision=vision, source=Source.CATALOG)
-        if is_count(window)
-        else None
-    )
+    return Capacity(window_tokens=window, input_tokens=cap, vision=vision, source=Source.CATALOG)
 
 
 def catalog_capacity(catalog: Catalog, route: Route) -> Capacity | Missing:

@@ -78,7 +78,7 @@ def plain_settings(request: Record, *, is_piece: bool, can_ban: bool = True) -> 
 
     Unless the caller `can_ban` the tools that run by themselves, those go too.
     """
-    dropped = _FORCING | _ACTING | _FOR_THE_HOSTS_PROMPT if is_piece else _FORCING | _ACTING
+    dropped = (_FORCING | _ACTING | _FOR_THE_HOSTS_PROMPT) if is_piece else (_FORCING | _ACTING)
     kept = {name: value for name, value in request.items() if name not in dropped}
     for name in ("plugins", "transforms"):  # OpenRouter cuts a prompt unless one of these turns that off.
         if isinstance(request.get(name), list):

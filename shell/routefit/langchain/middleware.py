@@ -67,9 +67,8 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
         """A tool that searches this conversation, and the sessions that its user cited. List it in `tools`."""
 
         def search(runtime: ToolRuntime[Any, Any], arguments: object) -> Program[str]:
-            answers = (
-                one.response_metadata for one in reversed(runtime.state["messages"]) if isinstance(one, AIMessage)
-            )
+            newest_first = reversed(runtime.state["messages"])
+            answers = (one.response_metadata for one in newest_first if isinstance(one, AIMessage))
             return self._adapter.search(next(answers, {}), get_runtime(), arguments)
 
         def call(runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:

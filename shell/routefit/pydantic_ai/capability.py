@@ -16,11 +16,7 @@ from pydantic_ai.models import Model, ModelRequestContext
 from routefit.pydantic_ai import translation
 from routefit.pydantic_ai.models import Borrowed
 from routefit.pydantic_ai.step import AgentStep, Handler
-from routefit.runtime.adapting import (
-    TOOL_PARTS,
-    Adapter,
-    SessionsFor,
-)
+from routefit.runtime.adapting import TOOL_PARTS, Adapter, SessionsFor
 from routefit.runtime.effects import arun
 from routefit.services.capacity import CapacityOption, CatalogOption
 from routefit.services.options import Setup

@@ -17,13 +17,7 @@ from pydantic_ai.models.instrumented import InstrumentedModel
 
 from routefit.pydantic_ai import translation
 from routefit.pydantic_ai.models import Candidate, Windowed, with_candidates
-from routefit.runtime.adapting import (
-    LEDGER_KEY,
-    SEARCHES_KEY,
-    SUMMARIES_KEY,
-    Adapter,
-    ModelStep,
-)
+from routefit.runtime.adapting import LEDGER_KEY, SEARCHES_KEY, SUMMARIES_KEY, Adapter, ModelStep
 from routefit.runtime.driver import Driver
 from routefit.runtime.effects import Program, arun
 from routefit_core import SESSION_TOOL, Route, Served, hosting
@@ -59,7 +53,7 @@ class AgentStep(ModelStep):
 
     def stage(self, context: ModelRequestContext, *, is_vouched: bool) -> Program[None]:
         history = self.ctx.messages
-        before = translation.history_prompt(self.ctx.messages)
+        before = translation.history_prompt(history)
         prompt = yield from self.adapter.stage(before, self.ctx.conversation_id, self.ctx, is_vouched=is_vouched)
         self.is_staged = prompt is not before
         changed = {id(old): new for old, new in zip(history, translation.messages_of(prompt, history), strict=True)}

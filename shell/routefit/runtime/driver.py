@@ -65,7 +65,7 @@ class Driver:
             if isinstance(event, Suspended):
                 yield from self.save()
                 return event
-            self.move_to((yield from computed(self.state, partial(routing.step, self.state), event)))
+            yield from self._step(event)
             if isinstance(event, (routing.Raised, routing.Loaded, routing.Probed)):
                 yield STOP_IF_CANCELLED
         yield from self.save()
@@ -75,8 +75,12 @@ class Driver:
 
     def feed(self, event: Event) -> Program[None]:
         """Report how a stream ended."""
-        self.move_to((yield from computed(self.state, partial(routing.step, self.state), event)))
+        yield from self._step(event)
         yield from self.save()
+
+    def _step(self, event: Event) -> Program[None]:
+        state = yield from computed(self.state, partial(routing.step, self.state), event)
+        self.move_to(state)
 
     def save(self, *, may_be_last: bool = True) -> Program[None]:
         if self._remembering:

@@ -1,4 +1,4 @@
-"""Read sessions from a mapping, a folder or the user's function, list a folder's.
+"""Read sessions from a mapping, a folder or the user's function, and list those of a folder.
 
 No path outside a folder is opened, and no file is read past a limit. A file that can't be read raises `BadInput`.
 """
