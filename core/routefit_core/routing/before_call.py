@@ -100,6 +100,8 @@ def judge_route(progress: Progress, call: Call) -> Verdict:
         verdict = _if_outgrown(progress, call, verdict) or verdict
     if _is_up_to_the_server(call, verdict):
         verdict = evolve(verdict, reason=Reason.SERVER_DECIDES)
+    if verdict.reason in (Reason.TOO_FULL, Reason.OUTGROWN):  # Such a route may not yet have shown that it cuts.
+        return _if_a_larger_one_waits(progress, call, verdict) or verdict
     if verdict.skip:
         return verdict
     by_an_estimate = _if_it_may_cut(progress, call, verdict) or _if_a_larger_one_waits(progress, call, verdict)

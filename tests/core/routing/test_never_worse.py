@@ -3,7 +3,7 @@
 import pytest
 from attrs import evolve
 
-from routefit_core import Capacity, Reason, Route, Source
+from routefit_core import Capacity, Ledger, Reason, Route, Source
 from routefit_core.routing import Propagate, Turn
 from tests.support.provider import assistant, chunk, user
 from tests.support.simulation import counted, play, sends, too_long
@@ -47,6 +47,17 @@ def test_a_route_that_seems_too_small_does_not_overtake_a_larger_one_that_is_nea
     known = {large: Capacity(2_000)} | ({S: Capacity(small_tokens)} if small_tokens else {})
     ledger = play(evolve(turn, chain=(large,)), lambda sent: counted(1_954), known)[0].ledger
     assert play(turn, lambda sent: counted(1_950), known, ledger)[0].served.route == (S if goes_first else large)
+
+
+@pytest.mark.parametrize("earlier_tokens", [None, 990])
+def test_a_route_that_is_surely_too_small_is_not_asked_before_a_larger_one_that_only_may_cut(earlier_tokens):
+    ollama, opening = Route("ollama", "m"), [user("Q")]
+    known, ledger = KNOWN | {ollama: Capacity(5_200)}, Ledger()
+    if earlier_tokens:
+        ledger = play(Turn((S,), {"messages": opening}, 0), lambda sent: counted(earlier_tokens), known)[0].ledger
+    turn = Turn((ollama, S), {"messages": [*opening, assistant(), PASTE]}, 0, is_stream=True)
+    state, actions = play(turn, lambda sent: counted(5_020), known, ledger)
+    assert (state.attempts[0].reason, [sent.route for sent in sends(actions)]) == (Reason.MAY_CUT, [ollama])
 
 
 def test_a_route_that_seems_too_small_is_still_asked_if_the_larger_one_refuses():
