@@ -25,12 +25,12 @@ _MOST_USES = 100  # Only a word's newest uses are weighed. One with more than th
 _END_CHARS = 8_000  # Text that is further than this from both ends of its message is taken for a paste.
 _LEAST_SENTENCE_CHARS = 24  # "About the port." says nothing without the next one.
 _MOST_SENTENCE_CHARS = 240
-_SENTENCE_END = r"[.!?](?=\s)|[。！？]|\S(?=\r?\n\r?\n)"
+# A sentence never runs past its line, and cuts no word. So a key that is pasted beside it does not come along in part,
+# which a mask of the host's might miss.
 _SENTENCE = re.compile(
-    rf"\S.{{{_LEAST_SENTENCE_CHARS},{_MOST_SENTENCE_CHARS}}}?(?:{_SENTENCE_END})"
-    rf"|\S.{{0,{_MOST_SENTENCE_CHARS}}}(?<=\S)(?!\S)"  # With no end in reach, whole words
-    rf"|\S{{1,{_MOST_SENTENCE_CHARS}}}",
-    re.DOTALL,
+    rf"\S.{{{_LEAST_SENTENCE_CHARS},{_MOST_SENTENCE_CHARS}}}?(?:[.!?](?=\s)|[。！？])"
+    rf"|\S.{{0,{_MOST_SENTENCE_CHARS}}}(?<=\S)(?!\S)"  # With no full stop in reach, whole words
+    r"|(?P<too_long>\S[^\s。！？]*)"
 )
 
 
@@ -130,6 +130,8 @@ def _stems_of(token: str) -> list[str]:
 
 def _sentences_in(text: str, place: int, stems_of: Callable[[str], list[str]]) -> Iterator[Sentence]:
     for found in _outside_a_paste(text):
+        if found["too_long"]:
+            continue
         stems = frozenset(chain.from_iterable(map(stems_of, found[0].split())))
         yield Sentence(place=place, start=found.start(), end=found.end(), stems=stems)
 

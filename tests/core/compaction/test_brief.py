@@ -67,16 +67,15 @@ def test_answers_give_way_before_the_user_s_words_and_leave_a_mark():
 
 def test_long_messages_get_what_the_short_ones_leave_newest_first():
     older, newer, huge = "a" * 500, "b" * 500, "c" * 5_000
-    lines = turns(exchanges("Hello.", "A rule.", "Thanks.", older, newer, "Fine.", huge, TASK), 1_300)
-    assert [line for line in lines if line.startswith("User") and "[…]" not in line] == [
-        f"User: {text}" for text in ("Hello.", "A rule.", "Thanks.", newer, "Fine.", TASK)
+    lines = turns(exchanges("Hello.", "A rule.", older, newer, huge, TASK), 700)
+    assert [line for line in lines if line.startswith("User")] == [
+        f"User: {text}" for text in ("Hello.", "A rule.", newer, TASK)
     ]
 
 
 @pytest.mark.parametrize(("task_bytes", "stays"), [(884, True), (885, False)])
 def test_the_current_task_may_take_three_times_the_room_and_crowds_out_no_rule(task_bytes, stays):
-    task = "This is how the task starts. ".ljust(task_bytes, "x")
-    lines = turns(exchanges("Hello.", "A rule.", task, "Go on."), 300)
+    lines = turns(exchanges("Hello.", "A rule.", task := "x" * task_bytes, "Go on."), 300)
     assert (f"User: {task}" in lines, "User: A rule." in lines) == (stays, True)
 
 
@@ -85,7 +84,7 @@ sizes = st.lists(st.sampled_from([5, 40, 120, 380, 700, 3_000]), min_size=1, max
 
 @given(sizes, st.integers(100, 3_000), st.none() | st.integers(256, 2_000))
 def test_a_short_statement_never_outlives_a_later_one_and_each_gap_is_marked(sizes, room_bytes, most_bytes):
-    texts = [f"{number:03}".ljust(size, ".") for number, size in enumerate(sizes)]
+    texts = [f"{number:03}".ljust(size, "x") for number, size in enumerate(sizes)]
     lines = turns(exchanges(*texts), room_bytes, most_bytes=most_bytes)
     places = {int(line[6:9]): at for at, line in enumerate(lines) if line.startswith("User: ")}
     assert list(places) == sorted(places)
@@ -193,10 +192,9 @@ def test_a_picture_stays_in_each_api_s_own_form(key, message, expected):
 
 
 def test_a_history_that_holds_a_view_keeps_its_turns_and_gaps():
-    first = view(exchanges("Hello.", "x" * 5_000, "y" * 5_000, "A rule.")).prompt.messages[0]
+    first = view(exchanges("Hello.", "x" * 5_000, "A rule.")).prompt.messages[0]
     lines = turns([first, assistant("Fine."), user("More.")])
-    assert lines[:4] == ["User: Hello.", "You: Noted.", f"User: {'x' * 240} […]", "You: Noted."]
-    assert lines[4:] == ["[…]", "User: A rule.", "You: Fine.", "User: More."]
+    assert lines == ["User: Hello.", "You: Noted.", "[…]", "User: A rule.", "You: Fine.", "User: More."]
 
 
 def test_a_view_of_release_0_3_0_does_not_say_what_it_lacks_so_a_gap_follows_each_of_its_messages():

@@ -67,6 +67,14 @@ def test_a_pasted_log_of_the_old_value_does_not_hide_the_correction(lines):
     assert f"{CORRECTION} […]" in said(["Hello.", STATEMENT, "Thanks.", f"{CORRECTION}\n{log}", TASK], 500)
 
 
+@pytest.mark.parametrize(
+    "key", ["SECRET+" * 99, "-----BEGIN KEY-----\n" + "SECRET+SECRET\n" * 40 + "-----END KEY-----"]
+)
+def test_no_part_of_a_pasted_key_comes_with_a_sentence(key):
+    shown = said(["Hello.", STATEMENT, f"Here it is:\n{key}\n{CORRECTION}", TASK], 500)
+    assert shown[2:-1] == ["Here it is: […]", f"[…] {CORRECTION}"]
+
+
 def test_the_opening_request_keeps_a_correction_that_newer_messages_have_pushed_out():
     shown = said([STATEMENT, "Thanks.", CORRECTION, *["Fine."] * 99], 500)
     assert shown[:3] == [STATEMENT, CORRECTION, "Fine."]
@@ -105,7 +113,7 @@ def test_a_part_is_the_user_s_own_text_and_cuts_no_word(texts, room_bytes):
             text = texts[line.number // 2]
             part = text[line.start : line.end]
             assert part == part.strip() != ""
-            assert part.endswith("。") or len(part.split()) == 1 or not text[line.end : line.end + 1].strip()
+            assert part.endswith("。") or not text[line.end : line.end + 1].strip()
 
 
 def test_parts_are_stored_with_the_summary_and_outlast_a_host_that_goes_on_from_the_view():
