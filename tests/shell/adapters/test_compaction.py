@@ -190,7 +190,7 @@ def test_langchain_s_structured_answer_is_not_asked_of_a_summary(provider):
 def test_pydantic_ai_s_structured_answer_is_not_asked_of_a_summary(provider):
     fit = RouteFit(compact=EARLY)
     agent, history = Agent(PydanticAI.model("medium", provider.url), output_type=Verdict, capabilities=[fit]), []
-    for turn in range(5):
+    for turn in range(6):
         result = agent.run_sync(f"{said(turn)} use the tool", message_history=history)
         history = result.all_messages()
         assert (result.output, sum(len(one.parts) for one in history)) == (Verdict(), 3 * turn + 3)
