@@ -7,12 +7,10 @@ import pickle
 from collections.abc import Callable, Iterable
 from enum import Enum
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from returns.result import Failure, Result, Success
 
-T = TypeVar("T")
-E = TypeVar("E")
 MAX_COUNT = 2**53
 
 
@@ -65,14 +63,14 @@ class Advises:
         return self.remedy.value if self.remedy else ""
 
 
-def value_of(result: Result[T, RoutefitError]) -> T:
+def value_of[T](result: Result[T, RoutefitError]) -> T:
     """Like `unwrap`, but raise the failure itself."""
     if isinstance(result, Failure):
         raise result.failure()
     return result.unwrap()
 
 
-def collect(results: Iterable[Result[T, E]]) -> Result[tuple[T, ...], E]:
+def collect[T, E](results: Iterable[Result[T, E]]) -> Result[tuple[T, ...], E]:
     """Every value, or the first failure."""
     values = []
     for result in results:
@@ -82,7 +80,7 @@ def collect(results: Iterable[Result[T, E]]) -> Result[tuple[T, ...], E]:
     return Success(tuple(values))
 
 
-def portable(error: T) -> T | Exception:
+def portable[T](error: T) -> T | Exception:
     """An outside error if it survives pickling, or else a stand-in that names its class. The SDKs' errors don't."""
     try:
         pickle.loads(pickle.dumps(error))
@@ -126,7 +124,7 @@ def exact_share(name: str, value: object) -> Fraction:
     return Fraction(str(value))
 
 
-def expect(name: str, value: object, kind: type[T]) -> T:
+def expect[T](name: str, value: object, kind: type[T]) -> T:
     """Give back a value of the right class, or raise `BadInput`."""
     if not isinstance(value, kind):
         raise BadInput(f"{name} must be a {kind.__name__}, not {type(value).__name__}")

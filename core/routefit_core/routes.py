@@ -3,7 +3,6 @@
 import re
 from enum import StrEnum
 from functools import cached_property
-from typing import TypeAlias
 
 import xxhash
 from attrs import evolve, field, frozen
@@ -142,7 +141,7 @@ class LookupFailed(RoutefitError, Advises):
         return f"LookupFailed({str(self)!r})"
 
 
-Lookup: TypeAlias = Capacity | Missing | LookupFailed
+Lookup = Capacity | Missing | LookupFailed
 
 
 def expect_lookup(value: object) -> None:

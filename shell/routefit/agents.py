@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from inspect import isawaitable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from returns.result import Failure, Result
 
@@ -15,8 +15,8 @@ from routefit.services.sources import SessionSource, expect_source, read_each
 from routefit_core import BadInput, BudgetPolicy, LookupFailed, Mention, Missing, References, Route
 from routefit_core._internal import collect, distinct_mentions, expect, references_for
 
-Prepared: TypeAlias = Result[References | None, BadInput | LookupFailed]
-Listener: TypeAlias = Callable[[Any, Any, Callable[[Any], Any]], Any]
+type Prepared = Result[References | None, BadInput | LookupFailed]
+type Listener = Callable[[Any, Any, Callable[[Any], Any]], Any]
 
 
 class Waterfall:

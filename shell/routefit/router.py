@@ -1,11 +1,9 @@
 """Send each request to the first route that can take it."""
 
-from __future__ import annotations  # Or each call would evaluate those of its inner functions.
-
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Generic, TypeAlias, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from attrs import define, evolve, field, frozen
 from returns.result import Failure, Result, Success
@@ -36,9 +34,9 @@ from routefit_core._internal import as_cited, value_of
 from routefit_core.hosting import as_told, has_cited, read_arguments, read_request
 from routefit_core.routing import Answered, Done, Mentions, Replied, Send, State, Summarise, Summarised, Turn, begin
 
+# In the `class Router[T]` form, mypy infers that these are invariant, and then refuses `asend` on a coroutine's router.
 ResponseT = TypeVar("ResponseT", covariant=True)
-AwaitedT = TypeVar("AwaitedT")
-Sender: TypeAlias = Callable[[Route, dict[str, Any]], ResponseT]
+type Sender[T] = Callable[[Route, dict[str, Any]], T]
 """A function that calls one route. An async one is a `Sender[Awaitable[Response]]`."""
 
 
@@ -53,7 +51,7 @@ class ReadySender:
         return self.send(route, request)
 
 
-class Router(Generic[ResponseT]):
+class Router(Generic[ResponseT]):  # noqa: UP046
     """A fallback chain, in the order of `senders`. Threads and tasks can share it.
 
     `capacity` maps a `Route` to a `Capacity`, as a mapping or a function that may give `None`, or is a list of those.
@@ -111,7 +109,7 @@ class Router(Generic[ResponseT]):
 
 
 @define(eq=False, repr=False, slots=False)
-class Conversation(Generic[ResponseT]):
+class Conversation(Generic[ResponseT]):  # noqa: UP046
     """One conversation's evidence. To resume it anywhere, store its `ledger` and `summaries` beside its messages."""
 
     _router: Router[ResponseT]
@@ -132,7 +130,7 @@ class Conversation(Generic[ResponseT]):
         """
         return run(self._send(self._turn(request, cite, pin, summary_tokens)))
 
-    async def asend(
+    async def asend[AwaitedT](
         self: Conversation[Awaitable[AwaitedT]],
         request: Request,
         *,
@@ -161,7 +159,7 @@ class Conversation(Generic[ResponseT]):
         return run(self._summarise(request))
 
     async def asummarise(
-        self: Conversation[Awaitable[AwaitedT]], request: Request
+        self: Conversation[Awaitable[object]], request: Request
     ) -> Result[Compaction, NoRoute | BadInput]:
         return await arun(self._summarise(request))
 

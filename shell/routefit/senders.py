@@ -1,10 +1,8 @@
 """Ready senders for the official SDKs. Each takes a sync or an async client, and uses the route's model."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from routefit.router import ReadySender, Sender
 from routefit.runtime.effects import Program, run_either_way
@@ -21,14 +19,12 @@ if TYPE_CHECKING:
     from openai.types.chat import ChatCompletion
     from openai.types.responses import Response
 
-MessagesT = TypeVar("MessagesT", covariant=True)
-
 
 class NotAnAnswer(ConnectionError):
     """Something other than the API answered with HTTP 200."""
 
 
-class AnthropicClient(Protocol[MessagesT]):
+class AnthropicClient[MessagesT](Protocol):
     """Anthropic's own client, or its client for Bedrock or Vertex. They share no class."""
 
     @property

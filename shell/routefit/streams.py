@@ -11,7 +11,7 @@ from routefit_core import Request, Served
 from routefit_core.hosting import StreamSoFar
 from routefit_core.routing import Replied, Send
 
-_END = object()
+_END = sentinel("_END")
 
 
 class Stream(Iterator[Any], AsyncIterator[Any], AbstractAsyncContextManager["Stream"]):
@@ -21,7 +21,7 @@ class Stream(Iterator[Any], AsyncIterator[Any], AbstractAsyncContextManager["Str
     known from the start, and `served` once the last event has been read.
     """
 
-    def __init__(self, driver: Driver, sent: Send, upstream: "SenderStream") -> None:
+    def __init__(self, driver: Driver, sent: Send, upstream: SenderStream) -> None:
         self.route = sent.route
         self.request: Request = sent.request
         self.history = sent.shaped.history.as_list

@@ -6,7 +6,6 @@ A setup gives a function that runs one turn, and one that makes a call of its se
 import json
 import logging
 from functools import partial
-from importlib.util import find_spec
 from random import Random
 
 from openai import OpenAI
@@ -87,12 +86,12 @@ def with_deepagents(url, trigger):
     return say, lambda word: ("grep", {"pattern": word, "path": "/", "output_mode": "content"})
 
 
-SETUPS = {"routefit": with_routefit}
-if find_spec("pydantic_ai_harness"):
-    SETUPS["pydantic-ai, summary"] = partial(with_pydantic_ai, resets=False)
-    SETUPS["pydantic-ai, reset"] = partial(with_pydantic_ai, resets=True)
-if find_spec("deepagents"):
-    SETUPS["deepagents"] = with_deepagents
+SETUPS = {
+    "routefit": with_routefit,
+    "pydantic-ai, summary": partial(with_pydantic_ai, resets=False),
+    "pydantic-ai, reset": partial(with_pydantic_ai, resets=True),
+    "deepagents": with_deepagents,
+}
 
 
 def play(setup, trigger, turns, names):

@@ -4,7 +4,6 @@ A setup gives a function of (history, turn), which returns the history to store 
 """
 
 from functools import partial
-from importlib.util import find_spec
 
 import litellm
 from langchain.agents import create_agent
@@ -130,9 +129,6 @@ COMPACTING = {
     "LangChain's summariser on large, told": partial(
         with_langchain, compact=True, declared=True, large_summarises=True
     ),
+    "pydantic-ai's summariser, told": partial(with_pydantic_ai, compact=True, declared=True),
+    "pydantic-ai's summariser + routefit": partial(with_pydantic_ai, compact=True, fit=True),
 }
-if find_spec("pydantic_ai_harness"):
-    COMPACTING |= {
-        "pydantic-ai's summariser, told": partial(with_pydantic_ai, compact=True, declared=True),
-        "pydantic-ai's summariser + routefit": partial(with_pydantic_ai, compact=True, fit=True),
-    }

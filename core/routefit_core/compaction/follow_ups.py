@@ -96,7 +96,7 @@ class UserWords:
 
     def _best_matches(self, earlier: Sentence, shown: Container[int]) -> list[_Match]:
         """Of the later sentences that share enough of its words, best first."""
-        uses = (one for stem in earlier.stems for one in self._uses[stem][-_MOST_USES:])
+        uses = [*self._uses[stem][-_MOST_USES:] for stem in earlier.stems]
         later = {one for one in uses if one.place > earlier.place and one.place not in shown}
         # The lines of a pasted log all share the same words, so only the last of them counts.
         distinct = {(one.place, one.stems & earlier.stems): one for one in sorted(later, key=in_order)}

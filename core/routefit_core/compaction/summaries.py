@@ -111,7 +111,7 @@ class Summaries:
 
     written: tuple[Summary, ...] = ()
 
-    def adding(self, new: Iterable[Summary]) -> "Summaries":
+    def adding(self, new: Iterable[Summary]) -> Summaries:
         """Each route keeps its newest summary, and its two newest complete ones."""
         written = self.written
         for summary in new:
@@ -121,13 +121,13 @@ class Summaries:
             written = (*others, *own[-room:], summary)
         return Summaries(written)
 
-    def without(self, dropped: Sequence[Summary]) -> "Summaries":
+    def without(self, dropped: Sequence[Summary]) -> Summaries:
         return Summaries(tuple(one for one in self.written if one not in dropped))
 
-    def since(self, earlier: "Summaries") -> tuple[Summary, ...]:
+    def since(self, earlier: Summaries) -> tuple[Summary, ...]:
         return tuple(one for one in self.written if one not in earlier.written)
 
-    def merged(self, before: "Summaries", after: "Summaries") -> "Summaries":
+    def merged(self, before: Summaries, after: Summaries) -> Summaries:
         """Take over what a turn changed from `before` to `after`, although other turns may have added to these."""
         if self is before:
             return after
@@ -147,7 +147,7 @@ class Summaries:
         return msgspec.json.encode(stored).decode()
 
     @staticmethod
-    def from_json(text: str | bytes) -> "Result[Summaries, BadInput]":
+    def from_json(text: str | bytes) -> Result[Summaries, BadInput]:
         """Open stored summaries of format version 1 or 2, all or none."""
         if not isinstance(text, str | bytes) or len(text) > MAX_SUMMARIES_BYTES:
             return Failure(BadInput("stored summaries are JSON text of at most 16 MiB"))

@@ -31,7 +31,7 @@ class Line:
     def label(self) -> Label:
         return self.shown.label
 
-    def part(self, start: int, end: int) -> "Line":
+    def part(self, start: int, end: int) -> Line:
         """These characters alone, with a mark at each side that has more."""
         before = f"{GAP_MARK} " if self.text[:start].strip() else ""
         after = f" {GAP_MARK}" if self.text[end:].strip() else ""

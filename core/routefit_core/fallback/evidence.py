@@ -2,7 +2,6 @@
 
 from enum import IntEnum
 from itertools import islice
-from typing import TypeAlias
 
 from attrs import field, frozen
 
@@ -159,13 +158,13 @@ class Failing:
     times: int = 1
     skips_left: int = 0
 
-    def again(self) -> "Failing":
+    def again(self) -> Failing:
         """The route is passed over for 4 steps, then 8, and then 16 at a time."""
         times = self.times + 1
         return Failing(times=times, skips_left=min(2 ** min(times, _MOST_SKIPS), _MOST_SKIPS))
 
 
-Finding: TypeAlias = Counted | Overflowed | Cut | Failing
+Finding = Counted | Overflowed | Cut | Failing
 
 
 @frozen

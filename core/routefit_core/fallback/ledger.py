@@ -1,7 +1,7 @@
 """One conversation's evidence. `ledger_rows` has its stored form. See ADR 0014."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from attrs import evolve, frozen
@@ -13,8 +13,8 @@ from routefit_core.fallback.evidence import Evidence, Habits, LearnedLimit, View
 from routefit_core.fallback.pacing import Pacing
 from routefit_core.routes import Route
 
-Note = TypeVar("Note", Evidence, LearnedLimit, Habits)
 MAX_LEDGER_BYTES = 1 << 20
+type _AnyNote = Evidence | LearnedLimit | Habits
 _NO_STEPS = Pacing()
 
 
@@ -44,19 +44,19 @@ class Ledger:
     def habits_of(self, route: Route) -> Habits:
         return _find(self.habits, route.key) or Habits(route.key)
 
-    def with_evidence(self, route: Route, new: Evidence | None) -> "Ledger":
+    def with_evidence(self, route: Route, new: Evidence | None) -> Ledger:
         return evolve(self, evidence=_replaced(self.evidence, route.key, new))
 
-    def with_limit(self, route: Route, new: LearnedLimit | None) -> "Ledger":
+    def with_limit(self, route: Route, new: LearnedLimit | None) -> Ledger:
         return self if new is self.limit(route) else evolve(self, limits=_replaced(self.limits, route.key, new))
 
-    def with_habits(self, route: Route, now: int, **changes: Any) -> "Ledger":
+    def with_habits(self, route: Route, now: int, **changes: Any) -> Ledger:
         old = self.habits_of(route)
         if (new := evolve(old, **changes)) == old:
             return self
         return evolve(self, habits=_replaced(self.habits, route.key, evolve(new, taken_at=now)))
 
-    def merged(self, before: "Ledger", after: "Ledger") -> "Ledger":
+    def merged(self, before: Ledger, after: Ledger) -> Ledger:
         """Take over what a turn changed from `before` to `after`, although other turns may have changed this ledger."""
         if self is before:
             return after
@@ -84,7 +84,7 @@ class Ledger:
         return msgspec.json.encode(stored).decode()
 
     @staticmethod
-    def from_json(text: str | bytes) -> "Result[Ledger, BadInput]":
+    def from_json(text: str | bytes) -> Result[Ledger, BadInput]:
         """Open a stored ledger, whole or not at all."""
         if not isinstance(text, str | bytes) or len(text) > MAX_LEDGER_BYTES:
             return Failure(BadInput("a stored ledger is JSON text of at most 1 MiB"))
@@ -96,20 +96,22 @@ class Ledger:
             return Failure(BadInput(f"the ledger is damaged: {quoted(str(error))}"))
 
 
-def _find(notes: Sequence[Note], key: str) -> Note | None:
+def _find[Note: _AnyNote](notes: Sequence[Note], key: str) -> Note | None:
     for note in notes:
         if note.route_key == key:
             return note
     return None
 
 
-def _replaced(notes: Sequence[Note], key: str, new: Note | None) -> tuple[Note, ...]:
+def _replaced[Note: _AnyNote](notes: Sequence[Note], key: str, new: Note | None) -> tuple[Note, ...]:
     by_key: dict[str, Note | None] = {note.route_key: note for note in notes}
     by_key[key] = new
     return tuple(filter(None, by_key.values()))
 
 
-def _merged(current: tuple[Note, ...], before: Sequence[Note], after: Sequence[Note]) -> tuple[Note, ...]:
+def _merged[Note: _AnyNote](
+    current: tuple[Note, ...], before: Sequence[Note], after: Sequence[Note]
+) -> tuple[Note, ...]:
     """Where two turns changed one route's note, the one that began later wins, and then the longer request."""
     for key in dict.fromkeys(note.route_key for note in (*before, *after)):
         old = _find(before, key)

@@ -1,7 +1,7 @@
 """What a routed request comes to."""
 
 from enum import StrEnum
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from attrs import field, frozen
@@ -14,6 +14,7 @@ from routefit_core.wire.prompts import Request
 from routefit_core.wire.refusals import Refusal
 from routefit_core.wire.wordings import RefusalKind
 
+# In the `class Served[T]` form, mypy infers that it is invariant.
 ResponseT = TypeVar("ResponseT", covariant=True)
 
 
@@ -71,7 +72,7 @@ class Failed(Advises):
         return f"{self.route}: {_WORDS[self.spoilt or refusal.kind]}" + (f" ({details})" if details else "")
 
 
-Attempt: TypeAlias = Verdict | Failed | LookupFailed
+Attempt = Verdict | Failed | LookupFailed
 """What became of a route that did not serve. Its `str` is one line, with no conversation text."""
 
 
@@ -164,7 +165,7 @@ class Compaction:
 
 
 @frozen
-class Served(Generic[ResponseT]):
+class Served(Generic[ResponseT]):  # noqa: UP046
     """An answer. `request` is what was sent. `history` is all the messages, with any cited text: go on from those."""
 
     route: Route
@@ -239,7 +240,7 @@ def read_outcome(stored: Any) -> Outcome | None:
             "summary_calls": list(map(_call_of, stored.get("summary_calls", ()))),
         }
         return msgspec.convert({**stored, **records}, Outcome, from_attributes=True)
-    except (ValueError, TypeError, KeyError, AttributeError):
+    except ValueError, TypeError, KeyError, AttributeError:
         return None
 
 

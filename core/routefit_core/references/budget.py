@@ -1,7 +1,6 @@
 """How many bytes each referenced session gets."""
 
 from fractions import Fraction
-from typing import TypeAlias
 
 from attrs import field, frozen, validators
 from returns.result import Failure, Result, Success
@@ -64,7 +63,7 @@ class Floor:
         return f"{self.max_bytes:,} bytes a session (the floor: {why})"
 
 
-Budget: TypeAlias = Explicit | Scaled | Floor
+Budget = Explicit | Scaled | Floor
 DEFAULT_BUDGET = BudgetPolicy()
 
 

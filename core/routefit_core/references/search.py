@@ -76,7 +76,7 @@ def read_arguments(arguments: object) -> Result[ToolQuery, BadInput]:
     """Read a model's arguments for the tool, as JSON text or as a mapping."""
     try:
         given = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         given = None
     if not isinstance(given, Mapping):
         return Failure(BadInput("the arguments must be a JSON object"))

@@ -1,6 +1,6 @@
 """What the step function asks a driver to do."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 from attrs import field, frozen
 from returns.result import Result
@@ -120,7 +120,7 @@ class Paused:
     wanted: Route | None = None
 
 
-Action: TypeAlias = LookUp | Read | Send | Summarise | Probe | Done | Summarised | Propagate | Paused
+Action = LookUp | Read | Send | Summarise | Probe | Done | Summarised | Propagate | Paused
 
 
 @frozen

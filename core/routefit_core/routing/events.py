@@ -1,7 +1,6 @@
 """What a driver reports to the step function."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 from attrs import field, frozen
 from returns.result import Result
@@ -59,4 +58,4 @@ class Probed:
     received: Request | None = field(default=None, repr=False)
 
 
-Event: TypeAlias = Lookup | Loaded | Answered | Raised | Replied | Probed
+Event = Lookup | Loaded | Answered | Raised | Replied | Probed

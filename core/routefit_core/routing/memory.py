@@ -159,7 +159,7 @@ def _memory_in(text: object) -> Memory | None:
     """A record that is damaged, or of another version, counts as missing."""
     try:
         memory = msgspec.json.decode(text, type=Memory) if isinstance(text, str | bytes) else None
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
     return memory if memory and memory.version == _VERSION else None
 

@@ -211,7 +211,7 @@ class Writing:
     def writer(self) -> Route:
         return self.writers[0]
 
-    def with_next_writer(self) -> "Writing":
+    def with_next_writer(self) -> Writing:
         return Writing(route=self.route, summary=self.summary, writers=self.writers[1:])
 
 
@@ -281,13 +281,13 @@ class Progress:
         """The tokens that are kept for a summary that is to fit this route."""
         return self.compaction.reserve_tokens(self.sizing(route).limit_tokens)
 
-    def with_habits(self, route: Route, **changes: Any) -> "Progress":
+    def with_habits(self, route: Route, **changes: Any) -> Progress:
         return evolve(self, ledger=self.ledger.with_habits(route, self.turn.now, **changes))
 
-    def with_pacing(self, pacing: Pacing) -> "Progress":
+    def with_pacing(self, pacing: Pacing) -> Progress:
         return evolve(self, ledger=evolve(self.ledger, pacing=pacing))
 
-    def with_stated_limit(self, route: Route, tokens: int) -> "Progress":
+    def with_stated_limit(self, route: Route, tokens: int) -> Progress:
         stated = LearnedLimit(
             route_key=route.key,
             tokens=tokens,
@@ -297,6 +297,6 @@ class Progress:
         )
         return evolve(self, ledger=self.ledger.with_limit(route, stated))
 
-    def with_too_long(self, call: Call) -> "Progress":
+    def with_too_long(self, call: Call) -> Progress:
         size_bytes = min(size_of(call.prompt).weight_bytes, self.too_many_bytes.get(call.route, MAX_COUNT))
         return evolve(self, too_many_bytes={**self.too_many_bytes, call.route: size_bytes})

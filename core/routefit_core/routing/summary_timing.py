@@ -2,7 +2,6 @@
 
 from enum import Enum, auto
 from fractions import Fraction
-from math import inf
 
 from routefit_core.compaction.boundaries import boundaries_of, holds_current_results
 from routefit_core.compaction.summaries import Summary
@@ -118,17 +117,18 @@ def _is_worth_it(progress: Progress, route: Route, *, wins_back: bool, may_wait:
         return False
     sizing = progress.sizing(route)
     history_bytes = size_of(history).text_bytes
-    most_bytes = _WORTHWHILE * (sizing.limit_bytes or history_bytes) if wins_back else inf
+    window_bytes = sizing.limit_bytes or history_bytes
+    most_bytes = window_bytes * _WORTHWHILE
     # A route that is too small for the system text and the tail is asked about at every step, so that is settled first.
     replaced = history.entries[history.head_length : history.position_after(length)]
-    if history_bytes - text_bytes(replaced) > most_bytes:
+    if wins_back and history_bytes - text_bytes(replaced) > most_bytes:
         return False
 
     trial = new_summary(progress, route, length, parts=("",))
     if may_wait and _drops_the_newest_words(history, trial):
         return False
     new_size = size_of(view_of(shaped.history, trial, None, None).prompt)
-    if new_size.text_bytes > most_bytes:
+    if wins_back and new_size.text_bytes > most_bytes:
         return False
     likely_summary_bytes = sizing.in_bytes(progress.reserve_tokens(route)) // 2
     return new_size.weight_bytes + likely_summary_bytes <= _WORTHWHILE * size_of(shaped.view.prompt).weight_bytes

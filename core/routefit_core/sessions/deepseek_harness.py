@@ -38,7 +38,7 @@ def read(session_id: str, rows: Iterable[Record]) -> Session:
             said[seq] = _said(kind, fields(data.get("message", data)))
         elif "surfaceOp" in event and not event.get("ignorable"):
             raise BadItem(f"is a message of the unknown type {quoted(text_of(kind))}")
-    messages = [message for live in surface for message in said[live]]
+    messages = [*said[live] for live in surface]
     return Session(
         id=session_id,
         messages=messages,

@@ -35,7 +35,7 @@ class SessionFile:
         return len(self.parts) > 1
 
     @staticmethod
-    def at(parts: tuple[str, ...]) -> "SessionFile | None":
+    def at(parts: tuple[str, ...]) -> SessionFile | None:
         """Name the session in a file, if its name allows one. In subfolders, only a log can be one.
 
         >>> SessionFile.at(("--work-shop--", "plan~0020b", "session.v3.jsonl.zstd")).id

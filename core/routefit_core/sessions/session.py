@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from attrs import field, frozen
 
@@ -12,7 +12,7 @@ from routefit_core.wire.messages import SPEAKERS, Speaker
 from routefit_core.wire.shapes import Record, dig, entries, fields, text_of
 from routefit_core.wire.view_frames import SUMMARY_RECEIPT, Label, is_view, unframed_view
 
-Role: TypeAlias = Literal["user", "assistant"]
+type Role = Literal["user", "assistant"]
 
 _ROLES: dict[Speaker, Role] = {Speaker.USER: "user", Speaker.ASSISTANT: "assistant"}
 _ROLES_IN_A_VIEW: dict[Label, Role] = {Label.USER: "user", Label.USER_OR_TOOL: "user", Label.ANSWER: "assistant"}

@@ -7,7 +7,6 @@ model's id, less any parts that only say where or how the model is reached. No i
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import TypeAlias
 
 from attrs import frozen
 from returns.result import Failure, Result, Success
@@ -93,8 +92,8 @@ class Provider:
         return self.endpoint_pattern is not None and re.match(bounded, endpoint) is not None
 
 
-Catalog: TypeAlias = Mapping[str, Provider]
-_Windows: TypeAlias = dict[str, int | None]
+type Catalog = Mapping[str, Provider]
+type _Windows = dict[str, int | None]
 
 
 def listed(window: object, input_cap: object = None, vision: bool | None = None) -> Capacity | None:

@@ -31,7 +31,7 @@ def encodable(value: Any) -> object:
 def encoded(value: object) -> bytes:
     try:
         return _ENCODER.encode(value)
-    except (TypeError, UnicodeEncodeError):
+    except TypeError, UnicodeEncodeError:
         return _ENCODER.encode(_with_plain_text(value))
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from attrs import evolve, field, frozen
 from returns.result import Failure, Result, Success
@@ -16,8 +16,8 @@ from routefit_core.wire.frames import without_reasoning
 from routefit_core.wire.messages import Entry, Speaker, read_entry, read_parts
 from routefit_core.wire.shapes import Record, dig, entries, fields
 
-Request: TypeAlias = Record
-Line: TypeAlias = tuple[int | None, Any]
+type Request = Record
+type Line = tuple[int | None, Any]
 """A message, after the position in the host's history that it comes from. A message of routefit's own has none."""
 
 PROSE_BYTES_PER_TOKEN = 4
@@ -155,14 +155,14 @@ class Prompt:
         is_bare = self.key == "input" and isinstance(self.given["input"], str)
         return [{"role": "user", "content": self.messages[0]}] if is_bare else list(self.messages)
 
-    def with_lines(self, lines: Iterable[Line]) -> "Prompt":
+    def with_lines(self, lines: Iterable[Line]) -> Prompt:
         origins, messages = zip(*lines, strict=True)
         return evolve(self, messages=messages, origins=origins)
 
-    def with_output(self, tokens: int) -> "Prompt":
+    def with_output(self, tokens: int) -> Prompt:
         return evolve(self, settings=evolve(self.settings, output_tokens=tokens), output_tokens=tokens)
 
-    def with_prefix(self, position: int, text: str) -> "Prompt":
+    def with_prefix(self, position: int, text: str) -> Prompt:
         """Put text at the start of one user message. Strict chat templates allow no extra message."""
         changed = with_text(self.messages[position], text, self.key)
         return evolve(self, messages=(*self.messages[:position], changed, *self.messages[position + 1 :]))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import reduce
-from typing import TypeAlias
 
 from attrs import evolve, field, frozen
 
@@ -67,7 +66,7 @@ class Bug:
     error: Exception = field(repr=False)
 
 
-Reply: TypeAlias = Answer | Refusal | Bug
+Reply = Answer | Refusal | Bug
 
 
 def read_response(response: object) -> Answer | Refusal:
@@ -136,8 +135,8 @@ def joined(said: Sequence[Entry]) -> Entry:
     """One answer from its items or parts."""
     if len(said) == 1:
         return said[0]
-    texts = [text for one in said for text in one.texts]
-    calls = [call for one in said for call in one.calls]
+    texts = [*one.texts for one in said]
+    calls = [*one.calls for one in said]
     return Entry(Speaker.ASSISTANT, tuple(texts), calls=tuple(calls), has_media=any(one.has_media for one in said))
 
 
@@ -154,7 +153,7 @@ class StreamSoFar:
     usage: UsageTally = NO_USAGE
     is_from_ollama: bool = False
 
-    def after(self, event: object) -> "StreamSoFar":
+    def after(self, event: object) -> StreamSoFar:
         refusal = self.refusal or refusal_in(event)
         usage = self.usage.after(event)
         if self.has_content:

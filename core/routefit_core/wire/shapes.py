@@ -4,13 +4,13 @@ import codecs
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from returns.result import Failure, Result, Success, safe
 
 from routefit_core.errors import BadInput
 
-Record: TypeAlias = Mapping[str, Any]
+type Record = Mapping[str, Any]
 _SCALARS = frozenset({str, bytes, int, float, bool, list, tuple, type(None)})
 _PIECE_BYTES = 1 << 18
 _VALUE_START = re.compile(r"[^\s\ufeff]")

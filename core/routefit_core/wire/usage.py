@@ -74,7 +74,7 @@ class UsageTally:
     is_sum: bool = False
     output_tokens: int | None = None
 
-    def after(self, event: object) -> "UsageTally":
+    def after(self, event: object) -> UsageTally:
         bodies = _bodies(fields(event))
         if not bodies:
             return self

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+lazy from rich.console import Console  # Slow to import, and only a plan needs it.
+lazy from rich.text import Text
+
 from routefit_core import Capacity, Floor, ListedSession, Missing, Snapshot, Source
 from routefit_core._internal import Overview
 
@@ -47,9 +50,6 @@ def print_sessions(sessions: Sequence[ListedSession]) -> None:
 
 
 def print_plan(overviews: Sequence[Overview]) -> None:
-    from rich.console import Console  # Slow to import.
-    from rich.text import Text
-
     console = Console(soft_wrap=True)
     cells = "#." if console.options.ascii_only else "█░"
 

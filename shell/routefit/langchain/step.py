@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from attrs import evolve
 from langchain.agents.middleware import ExtendedModelResponse, ModelRequest, ModelResponse
@@ -22,9 +22,9 @@ from routefit_core import SESSION_TOOL, Route, Served, hosting
 from routefit_core._internal import dig
 from routefit_core.routing import Owner, Probe, Probed, Replied, Send, Summarise
 
-FallbackOn: TypeAlias = tuple[type[Exception], ...] | Callable[[Exception], bool]
-Handler: TypeAlias = Callable[[ModelRequest[Any]], Any]
-Response: TypeAlias = ModelResponse[Any] | ExtendedModelResponse[Any]
+type FallbackOn = tuple[type[Exception], ...] | Callable[[Exception], bool]
+type Handler = Callable[[ModelRequest[Any]], Any]
+type Response = ModelResponse[Any] | ExtendedModelResponse[Any]
 _AS_A_SUMMARY: RunnableConfig = {"tags": [TAG_NOSTREAM], "metadata": {"lc_source": "summarization"}}
 """How LangChain marks its own summaries. It also keeps the call out of the user's stream."""
 _ANOTHER_MODEL = (

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from traceback import walk_tb
-from typing import Any, TypeAlias
+from typing import Any
 
 from attrs import field, frozen
 from langchain.agents.middleware import ModelRequest
@@ -36,7 +36,7 @@ class ModelCall:
         return translation.plain_request(changed, request.model, forms)
 
 
-Gate: TypeAlias = Callable[[ModelCall], Program[None]]
+type Gate = Callable[[ModelCall], Program[None]]
 """Runs just before a model is called, and may raise `Stopped`."""
 
 

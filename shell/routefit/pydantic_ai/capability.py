@@ -1,7 +1,5 @@
 """The hooks through which pydantic-ai hands routefit each model step. ADR 0020 has the rules."""
 
-from __future__ import annotations  # Or each call would evaluate those of its inner functions.
-
 import time
 from collections.abc import Callable
 from copy import copy

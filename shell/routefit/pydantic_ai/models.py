@@ -1,7 +1,5 @@
 """Put routefit directly in front of each model that pydantic-ai can really call. See ADR 0020."""
 
-from __future__ import annotations  # Or each call would evaluate those of its inner functions.
-
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from copy import copy

@@ -1,12 +1,10 @@
 """One model step in pydantic-ai: what its attempts share, and what is stored on its answer. See ADR 0020."""
 
-from __future__ import annotations  # Or each call would evaluate those of its inner functions.
-
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.capabilities import Instrumentation, ModelFallback
@@ -23,7 +21,7 @@ from routefit.runtime.effects import Program, arun
 from routefit_core import SESSION_TOOL, Route, Served, hosting
 from routefit_core.routing import Owner, Paused, offer, out_of_routes
 
-Handler: TypeAlias = Callable[[ModelRequestContext], Awaitable[ModelResponse]]
+type Handler = Callable[[ModelRequestContext], Awaitable[ModelResponse]]
 
 
 class AgentStep(ModelStep):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from operator import is_
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 from pydantic_ai import CachePoint, ModelMessage, ModelRequest, ModelResponse, TextContent, TextPart, UserPromptPart
 from pydantic_ai.exceptions import ModelAPIError, ModelContextWindowExceededError, ModelHTTPError
@@ -16,7 +16,7 @@ from routefit_core import Attempt, Failed, Request, Route, hosting
 from routefit_core._internal import dig, entries, fields
 from routefit_core.routing import Send, Summarise
 
-Arguments: TypeAlias = tuple[list[ModelMessage], ModelSettings | None, ModelRequestParameters]
+type Arguments = tuple[list[ModelMessage], ModelSettings | None, ModelRequestParameters]
 """What a model's `request` takes."""
 
 _OWN_COUNTS = ("context_input_tokens", "initial_input_tokens")
@@ -93,7 +93,7 @@ def arguments_for(sent: Send | Summarise, given: Arguments, prompt: hosting.Prom
 def messages_of(prompt: hosting.Prompt, given: Sequence[ModelMessage]) -> list[ModelMessage]:
     """Turn a prompt that the core made from the `given` messages back into messages. Most stay the same objects."""
     forms = prompt.given["messages"]
-    old_parts = [part for message in given for part in message.parts]
+    old_parts = [*message.parts for message in given]
     parts = [
         old_parts[at] if at is not None and form is forms[at] else _part(form, at, old_parts)
         for at, form in prompt.lines
@@ -147,7 +147,7 @@ def _plain_value(name: str, value: object, *, is_piece: bool) -> object:
 
 
 def _with_parts(message: Any, parts: list[Any]) -> Any:
-    is_same = len(parts) == len(message.parts) and all(map(is_, parts, message.parts))
+    is_same = len(parts) == len(message.parts) and all(map(is_, parts, message.parts, strict=True))
     return message if is_same else replace(message, parts=parts)
 
 

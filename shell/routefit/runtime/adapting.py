@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any
 
 from attrs import evolve
 from returns.result import Failure
@@ -25,9 +25,9 @@ OUTCOME_KEY = "routefit_outcome"
 SEARCHES_KEY = "routefit_searches"
 SUMMARIES_KEY = "routefit_summaries"
 TOOL_PARTS: tuple[str, str, Any] = SESSION_TOOL["name"], SESSION_TOOL["description"], SESSION_TOOL["parameters"]
-Stored: TypeAlias = Sequence[Mapping[str, Any]]
+type Stored = Sequence[Mapping[str, Any]]
 """The metadata of a history's messages, oldest first."""
-SessionsFor: TypeAlias = Callable[[Any], SessionSource]
+type SessionsFor = Callable[[Any], SessionSource]
 _NOT_ASKED = "Error: this search was not made in time. Call the tool again."
 _DECLINED = "Error: searching is turned off in this conversation."
 

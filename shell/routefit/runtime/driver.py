@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeAlias, assert_never
+from typing import assert_never
 
 from attrs import define, field, frozen
 
@@ -38,7 +38,7 @@ class Suspended:
     """A stream has begun to answer. Its driver waits to be fed how it ended."""
 
 
-Caller: TypeAlias = Callable[[Send | Summarise], Program[Answered | Replied | Suspended]]
+type Caller = Callable[[Send | Summarise], Program[Answered | Replied | Suspended]]
 
 
 @define(eq=False, repr=False, kw_only=True)

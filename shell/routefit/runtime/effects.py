@@ -12,14 +12,13 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from attrs import frozen
 
-T = TypeVar("T")
-Program: TypeAlias = Generator[Any, Any, T]
+type Program[T] = Generator[Any, Any, T]
 
-STOP_IF_CANCELLED = object()
+STOP_IF_CANCELLED = sentinel("STOP_IF_CANCELLED")
 _background_tasks: set[object] = set()  # An event loop holds its tasks only weakly.
 log = logging.getLogger("routefit")
 
@@ -48,14 +47,14 @@ class Start:
     """Run a program in the background, and put its result in a future."""
 
     program: Program[Any]
-    result: "Future[Any]"
+    result: Future[Any]
 
 
 @frozen
 class Wait:
     """Give a future's result, or raise `TimeoutError`. The work goes on."""
 
-    result: "Future[Any]"
+    result: Future[Any]
     seconds: float
 
 
@@ -68,7 +67,7 @@ def calling(function: Callable[..., Any], *arguments: object) -> Program[Any]:
     return (yield function(*arguments))
 
 
-def caught(program: Program[T]) -> Program[T | Exception]:
+def caught[T](program: Program[T]) -> Program[T | Exception]:
     """Give a program's error as a value, unless it is a cancellation or a `Misuse`."""
     try:
         return (yield from program)
@@ -84,7 +83,7 @@ def run_either_way(program: Program[Any]) -> Any:
     return arun(program, first) if inspect.isawaitable(first) else run(program, first)
 
 
-def run(program: Program[T], value: Any = None) -> T:
+def run[T](program: Program[T], value: Any = None) -> T:
     """`value` is what the program has yielded, if it has been started."""
     resume: Callable[[Any], Any] = program.send
     while True:
@@ -115,7 +114,7 @@ def _perform(request: Blocking | Together | Start | Wait) -> object:
     return request.result.result(request.seconds)
 
 
-async def arun(program: Program[T], value: Any = None) -> T:
+async def arun[T](program: Program[T], value: Any = None) -> T:
     task = asyncio.current_task()
     cancelled_before = task.cancelling() if task else 0
     while True:
@@ -169,7 +168,7 @@ async def _in_task(request: Start) -> None:
         request.result.set_exception(TimeoutError() if is_closing else error)
 
 
-def _in_thread(work: Callable[[], T], result: "Future[T]") -> "Future[T]":
+def _in_thread[T](work: Callable[[], T], result: Future[T]) -> Future[T]:
     """The thread is a daemon, unlike a pool's, so that work which hangs can't keep the process from ending."""
 
     def finish() -> None:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from functools import cache, partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from attrs import frozen
 
@@ -28,15 +28,15 @@ from routefit_core._internal import (
 WAIT_SECONDS = 3.0
 GIVE_UP_SECONDS = 60.0
 _WHAT_CAPACITY_IS = "capacity must be a mapping such as {route: Capacity(8_192)}, a function of a Route, or a list"
-Found: TypeAlias = Capacity | Missing | None
-Service: TypeAlias = Callable[[Route], Found | Awaitable[Found]]
-CapacityOption: TypeAlias = Mapping[Route, Capacity] | Service | Sequence[Mapping[Route, Capacity] | Service]
-CatalogOption: TypeAlias = bool | str | PathLike[str]
+type Found = Capacity | Missing | None
+type Service = Callable[[Route], Found | Awaitable[Found]]
+type CapacityOption = Mapping[Route, Capacity] | Service | Sequence[Mapping[Route, Capacity] | Service]
+type CatalogOption = bool | str | PathLike[str]
 
 
 @frozen
 class _Pending:
-    found: "Future[Any]"
+    found: Future[Any]
     started_at: float
 
 
@@ -70,7 +70,7 @@ class SharedLookups:
         return found
 
 
-Services: TypeAlias = Sequence[Service | SharedLookups]
+type Services = Sequence[Service | SharedLookups]
 
 
 def look_up(services: Services, route: Route | None) -> Program[Lookup]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from routefit.runtime.effects import Program, calling, caught
 from routefit.services.live import PROMPTLY, root_of
 from routefit_core import hosting
 from routefit_core.routing import Probe, Probed
 
-Prober: TypeAlias = Callable[[Probe], Program[Probed]]
+type Prober = Callable[[Probe], Program[Probed]]
 
 
 def prober_through(client: Any, render: Callable[[Probe], Any], *, is_exact: bool = True) -> Prober | None:

@@ -11,7 +11,8 @@ from io import BufferedReader, BytesIO
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias, TypeVar
+from typing import Any
+lazy from compression import zstd  # Few files need it.
 
 from attrs import evolve
 from returns.result import Failure, Result, Success
@@ -36,11 +37,11 @@ from routefit_core._internal import (
     value_of,
 )
 
-T = TypeVar("T")
-SessionSource: TypeAlias = Mapping[str, Any] | str | PathLike[str] | Callable[[str], Any]
+type SessionSource = Mapping[str, Any] | str | PathLike[str] | Callable[[str], Any]
 
 MAX_FILE_BYTES = 256 << 20
 _TOO_LARGE = f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB"
+_READ_BYTES = 1 << 20
 _ZSTANDARD_MAGIC = b"\x28\xb5\x2f\xfd"
 _GLANCE_BYTES = 1 << 16
 _MOST_FILES_TRIED = 200
@@ -118,17 +119,18 @@ def full_id(folder: str | PathLike[str], start: str) -> str:
 
 def _listed(root: Path, file: SessionFile, files: list[SessionFile], titles: dict[str, str]) -> ListedSession | None:
     try:
-        with open(os.path.join(root, *file.parts), "rb") as opened, _content_of(opened) as content:
+        with open(os.path.join(root, *file.parts), "rb") as opened:
             status = os.fstat(opened.fileno())
-            head = content.read(_GLANCE_BYTES)
+            is_plain = not _is_compressed(opened)
+            head = _start_of_content(opened, _GLANCE_BYTES)
             tail = b""
-            if content is opened and status.st_size > len(head):
+            if is_plain and status.st_size > len(head):
                 opened.seek(max(0, status.st_size - _GLANCE_BYTES))
                 tail = opened.read(_GLANCE_BYTES)
         if file.is_subagent(head):
             return None
         session = file.glance(head, tail) or _read(root, file, files)
-    except (OSError, BadInput):
+    except OSError, BadInput:
         return None
     title = title_of(session, titles.get(file.id, ""))
     return ListedSession(
@@ -215,7 +217,7 @@ def _indexed_titles(root: Path) -> dict[str, str]:
     return {}
 
 
-def read_file(path: Path, parse: Callable[[bytes], Result[T, BadInput]]) -> T:
+def read_file[T](path: Path, parse: Callable[[bytes], Result[T, BadInput]]) -> T:
     with naming(repr(str(path))), path.open("rb") as file:
         if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
             raise BadInput(f"the file is {_TOO_LARGE}")
@@ -223,13 +225,11 @@ def read_file(path: Path, parse: Callable[[bytes], Result[T, BadInput]]) -> T:
 
 
 def read_stream(file: BufferedReader) -> bytes:
-    """Read a MiB at a time, because neither a pipe nor compressed content has a size that can be trusted."""
-    data = BytesIO()
-    with _content_of(file) as content:
-        while data.write(content.read(1 << 20)):
-            if data.tell() > MAX_FILE_BYTES:
-                raise BadInput(f"the content is {_TOO_LARGE}")
-    return data.getvalue()
+    """Neither a pipe nor compressed content has a size that can be trusted, so reading stops past the limit."""
+    content = _start_of_content(file, MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise BadInput(f"the content is {_TOO_LARGE}")
+    return content
 
 
 @contextmanager
@@ -241,15 +241,19 @@ def naming(source: str) -> Iterator[None]:
         raise BadInput(f"{source}: {error.strerror if isinstance(error, OSError) else error}") from None
 
 
-@contextmanager
-def _content_of(file: BufferedReader) -> Iterator[BinaryIO]:
-    """The file itself, or what it decompresses to. A last frame that is still being written gives what it holds."""
-    if not file.peek().startswith(_ZSTANDARD_MAGIC):
-        yield file
-        return
-    import zstandard  # Few files need it.
+def _is_compressed(file: BufferedReader) -> bool:
+    return file.peek().startswith(_ZSTANDARD_MAGIC)
 
+
+def _start_of_content(file: BufferedReader, most_bytes: int) -> bytes:
+    """Up to this much of the file itself, or of what it decompresses to."""
+    content = zstd.ZstdFile(file) if _is_compressed(file) else file
+    data = BytesIO()
     try:
-        yield zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
-    except zstandard.ZstdError as error:
+        while piece := content.read1(min(_READ_BYTES, most_bytes - data.tell())):
+            data.write(piece)
+    except EOFError:
+        pass  # A last frame that is still being written gives what it holds.
+    except zstd.ZstdError as error:
         raise BadInput(f"the compressed data is damaged ({error})") from None
+    return data.getvalue()

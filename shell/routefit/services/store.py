@@ -7,7 +7,6 @@ from collections.abc import Callable, MutableMapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import TypeAlias, TypeVar
 
 from cachetools import LRUCache
 
@@ -17,8 +16,7 @@ from routefit_core import BadInput, Summaries
 from routefit_core.hosting import memory
 from routefit_core.routing import State
 
-T = TypeVar("T")
-Store: TypeAlias = MutableMapping[str, str]
+type Store = MutableMapping[str, str]
 
 DEFAULT_BYTES = 64 << 20
 WAIT_SECONDS = 1.0
@@ -57,7 +55,7 @@ class Memories:
     def write(self, changes: memory.Changes) -> Program[None]:
         return self._use(partial(_write, changes))
 
-    def _use(self, work: Callable[[Store], T]) -> Program[T]:
+    def _use[T](self, work: Callable[[Store], T]) -> Program[T]:
         """The host's store is used in a thread, so that it blocks no event loop and can be given up on."""
         if self._given is not None and time.monotonic() >= self._paused_until:
             done: Future[T] = Future()

@@ -29,6 +29,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.usage import RequestUsage
+from pydantic_ai_harness import guardrails
 
 from routefit.pydantic_ai import RouteFit, route_of
 from routefit_core import Capacity, Ledger
@@ -220,7 +221,6 @@ class RedactingOnTheWay(AbstractCapability):
 
 
 def input_guardrail():
-    guardrails = pytest.importorskip("pydantic_ai_harness.guardrails")
     return guardrails.InputGuardrail(lambda prompt: guardrails.GuardrailResult.replace(prompt.replace("jo@", "")))
 
 

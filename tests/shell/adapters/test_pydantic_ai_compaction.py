@@ -19,6 +19,7 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.ollama import OllamaProvider
+from pydantic_ai_harness import compaction
 
 from routefit import outcome_of
 from routefit.pydantic_ai import RouteFit, RouteSkipped, route_of
@@ -90,12 +91,11 @@ def test_a_run_that_only_compacts_keeps_the_learned_window(provider):
 
 
 def test_the_harness_s_summarisers_write_from_the_cached_prefix(provider):
-    compaction = pytest.importorskip("pydantic_ai_harness.compaction")
     provider.models["small"] = (4_000, 4)
     own = [
         capabilities.CompactionThreshold(),
         compaction.InContextCompaction(),
-        compaction.SummarizingCompaction(keep_tokens=900),
+        compaction.SummarizingCompaction(keep_tokens=1_500),
     ]
     with pytest.warns(UserWarning, match="no known `context_window`"):
         calls = converse(

@@ -2,10 +2,10 @@ import json
 import os
 import subprocess
 import sys
+from compression import zstd
 from pathlib import Path
 
 import pytest
-import zstandard
 
 from routefit.cli.commands import main
 from routefit.services.sources import MAX_FILE_BYTES
@@ -193,14 +193,14 @@ def test_a_file_past_a_limit_is_refused_under_a_memory_cap(tmp_path, start, size
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces `ulimit -v`")
 def test_a_small_file_that_unpacks_past_the_limit_is_refused_under_a_memory_cap(tmp_path):
-    (bomb := tmp_path / "bomb.jsonl.zst").write_bytes(zstandard.compress(b" " * (8 << 20)) * 1_024)
+    (bomb := tmp_path / "bomb.jsonl.zst").write_bytes(zstd.compress(b" " * (8 << 20)) * 1_024)
     capped = ["sh", "-c", 'ulimit -v 500000; exec "$@"', "sh", *COMMAND]
     done = subprocess.run([*capped, "plan", "--route", "a/m=9", bomb], capture_output=True, text=True)
     assert (done.returncode, done.stderr.endswith("the content is larger than the limit of 256 MiB\n")) == (2, True)
 
 
 @posix_only
-@pytest.mark.parametrize(("name", "pack"), [("/dev/stdin", bytes), ("-", bytes), ("-", zstandard.compress)])
+@pytest.mark.parametrize(("name", "pack"), [("/dev/stdin", bytes), ("-", bytes), ("-", zstd.compress)])
 def test_a_session_can_come_through_a_pipe(name, pack):
     shown = subprocess.check_output([*COMMAND, "plan", "--route", "a/m=9", name], input=pack(LINES.encode()))
     assert b"stdin: all 2 messages" in shown

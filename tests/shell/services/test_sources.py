@@ -3,10 +3,11 @@ import json
 import os
 import sqlite3
 import threading
+from compression import zstd
 from contextlib import closing
+from functools import partial
 
 import pytest
-from zstandard import ZstdCompressor
 
 from routefit import ReferencePreparer, list_sessions
 from routefit.services import sources
@@ -14,7 +15,7 @@ from routefit_core import find_mentions
 from tests.support.provider import user
 
 UUID = "0199aaaa-bbbb-7ccc-8ddd-eeeeffff0000"
-compress = ZstdCompressor(write_checksum=True).compress
+compress = partial(zstd.compress, options={zstd.CompressionParameter.checksum_flag: 1})
 
 
 def lines(*rows):
