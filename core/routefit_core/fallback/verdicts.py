@@ -49,7 +49,7 @@ class Reason(StrEnum):
     REFUSED_BEFORE = "refused_before"
     CUT_BEFORE = "cut_before"
     MAY_CUT = "may_cut"
-    LIKELY_TOO_SMALL = "likely_too_small"
+    SAFER_ONE_WAITS = "safer_one_waits"
     KEEPS_FAILING = "keeps_failing"
     OUTPUT_CAPPED = "output_capped"
     NO_SUMMARY_ROOM = "no_summary_room"
@@ -67,7 +67,7 @@ _FOR_SIZE = (
     Reason.REFUSED_BEFORE,
     Reason.CUT_BEFORE,
     Reason.MAY_CUT,
-    Reason.LIKELY_TOO_SMALL,
+    Reason.SAFER_ONE_WAITS,
 )
 _REMEDIES = {
     **dict.fromkeys(_FOR_SIZE, Remedy.COMPACT),
@@ -89,7 +89,7 @@ _WORDS = {
     Reason.OUTGROWN: "this request takes at least {required:,} tokens, and it has {limit:,}",
     Reason.CUT_BEFORE: "it cut this request, or the start of it",
     Reason.MAY_CUT: "it cuts silently at {limit:,} tokens, and this request needs about {required:,}",
-    Reason.LIKELY_TOO_SMALL: "this request needs about {required:,} tokens, and it has {limit:,}",
+    Reason.SAFER_ONE_WAITS: "it might cut this request, so an earlier route that is only nearly full goes first",
     Reason.KEEPS_FAILING: "it keeps failing on this conversation, which another route serves",
     Reason.OUTPUT_CAPPED: "it allows {limit:,} tokens of output, and the request asks for {required:,}",
     Reason.SERVER_DECIDES: "it may be too full, but its server can be asked",

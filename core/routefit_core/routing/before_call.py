@@ -8,6 +8,7 @@ from routefit_core.compaction.views import view_of
 from routefit_core.errors import BadInput
 from routefit_core.fallback import cuts
 from routefit_core.fallback import evidence as findings
+from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.verdicts import Reason, Verdict, is_blind, judge
 from routefit_core.references.block import Placed, render_citations, with_blocks
 from routefit_core.references.citing import Citation, checked_citations, find_citations, newest_position, with_ids
@@ -101,10 +102,10 @@ def judge_route(progress: Progress, call: Call) -> Verdict:
     if _is_up_to_the_server(call, verdict):
         verdict = evolve(verdict, reason=Reason.SERVER_DECIDES)
     if verdict.reason in (Reason.TOO_FULL, Reason.OUTGROWN):  # Such a route may not yet have shown that it cuts.
-        return _if_a_larger_one_waits(progress, call, verdict) or verdict
+        return _if_a_safer_one_waits(progress, call, verdict) or verdict
     if verdict.skip:
         return verdict
-    by_an_estimate = _if_it_may_cut(progress, call, verdict) or _if_a_larger_one_waits(progress, call, verdict)
+    by_an_estimate = _if_it_may_cut(progress, call, verdict) or _if_a_safer_one_waits(progress, call, verdict)
     return by_an_estimate or _if_output_is_capped(progress, call) or verdict
 
 
@@ -159,21 +160,32 @@ def _if_it_may_cut(progress: Progress, call: Call, verdict: Verdict) -> Verdict 
     )
 
 
-def _if_a_larger_one_waits(progress: Progress, call: Call, verdict: Verdict) -> Verdict | None:
+def _if_a_safer_one_waits(progress: Progress, call: Call, verdict: Verdict) -> Verdict | None:
     """A route that was put off as nearly full may well take the request, as it would have without routefit.
 
-    A smaller one that seems too small does not go before it, since it might cut the prompt and not say so.
+    So a later one does not go before it at the risk of cutting the prompt and not saying so.
     """
+    waiting = [one for one in progress.attempts if isinstance(one, Verdict) and one.reason in _NEARLY_FULL]
+    if not waiting or call.probe_status is not ProbeStatus.CANNOT_ASK or not call.draft.is_whole:
+        return None
+    one_would_refuse = any(not is_known_to_cut(one.route, progress.ledger) for one in waiting)
+    largest_tokens = max(one.limit_tokens or 0 for one in waiting)
+    if (is_known_to_cut(call.route, progress.ledger) and one_would_refuse) or _seems_too_small(call, largest_tokens):
+        return evolve(verdict, reason=Reason.SAFER_ONE_WAITS)
+    return None
+
+
+def is_known_to_cut(route: Route, ledger: Ledger) -> bool:
+    return cuts.scale_of(route, ledger.get(route), ledger.habits_of(route)) is not None
+
+
+def _seems_too_small(call: Call, other_limit_tokens: int) -> bool:
+    """Its limit is under the other's, and under its own estimate of the request."""
     limit_tokens = call.window.trusted_tokens
-    if limit_tokens is None or call.probe_status is not ProbeStatus.CANNOT_ASK or not call.draft.is_whole:
-        return None
-    nearly_full = [one for one in progress.attempts if isinstance(one, Verdict) and one.reason in _NEARLY_FULL]
-    if all((one.limit_tokens or 0) <= limit_tokens for one in nearly_full):
-        return None
+    if limit_tokens is None or limit_tokens >= other_limit_tokens:
+        return False
     estimate = call.estimate or cuts.estimate_of(call.draft, call.baseline, cuts.FIRST_SCALE)
-    if estimate.tokens <= limit_tokens:
-        return None
-    return evolve(verdict, reason=Reason.LIKELY_TOO_SMALL, required_tokens=estimate.tokens, limit_tokens=limit_tokens)
+    return estimate.tokens > limit_tokens
 
 
 def _if_output_is_capped(progress: Progress, call: Call) -> Verdict | None:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from attrs import evolve
 
 from routefit_core.errors import BadInput
-from routefit_core.fallback.cuts import scale_of
 from routefit_core.fallback.evidence import Window, window_of
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.verdicts import RoutingPolicy
@@ -14,6 +13,7 @@ from routefit_core.references.budget import BudgetPolicy
 from routefit_core.references.staging import staged, unstaged
 from routefit_core.routes import Lookup, LookupFailed, Missing, Route, Source
 from routefit_core.routing.actions import Paused, State
+from routefit_core.routing.before_call import is_known_to_cut
 from routefit_core.routing.state import Round, Try
 from routefit_core.routing.transitions import next_try
 from routefit_core.wire.prompts import Prompt, Request
@@ -71,7 +71,7 @@ def window_to_share(windows: Iterable[Window]) -> int | None:
 
 def may_cut(routes: Iterable[Route], ledger: Ledger) -> bool:
     """Say whether one of these routes is known to cut a prompt that is too long, and not to refuse it."""
-    return any(scale_of(route, ledger.get(route), ledger.habits_of(route)) for route in routes)
+    return any(is_known_to_cut(route, ledger) for route in routes)
 
 
 def staged_for(prompt: Prompt, windows: Iterable[Window], budget: BudgetPolicy) -> tuple[Prompt, tuple[Placed, ...]]:

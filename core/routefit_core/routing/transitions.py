@@ -52,7 +52,7 @@ _LATER_ROUNDS = {
     Reason.OUTGROWN: Round.REFUSED,
     Reason.CUT_BEFORE: Round.CUTTING,
     Reason.MAY_CUT: Round.CUTTING,
-    Reason.LIKELY_TOO_SMALL: Round.CUTTING,
+    Reason.SAFER_ONE_WAITS: Round.CUTTING,
 }
 """The skips that rest on evidence, and when such a route is asked after all. Any other skip excludes the route."""
 

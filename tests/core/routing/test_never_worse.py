@@ -60,6 +60,15 @@ def test_a_route_that_is_surely_too_small_is_not_asked_before_a_larger_one_that_
     assert (state.attempts[0].reason, [sent.route for sent in sends(actions)]) == (Reason.MAY_CUT, [ollama])
 
 
+@pytest.mark.parametrize(("first", "is_asked_first"), [(S, True), (Route("ollama", "small"), False)])
+def test_a_route_that_cuts_overtakes_a_nearly_full_one_only_if_that_cuts_too(first, is_asked_first):
+    ollama, known = Route("ollama", "m"), {first: Capacity(1_000)}
+    turn = Turn((first, ollama), {"messages": [user("word " * 900)]}, 0)
+    ledger = play(evolve(turn, chain=(first,)), lambda sent: counted(990), known)[0].ledger
+    served = play(turn, lambda sent: counted(990), known, ledger)[0].served
+    assert served.route == (first if is_asked_first else ollama)
+
+
 def test_a_route_that_seems_too_small_is_still_asked_if_the_larger_one_refuses():
     turn = Turn((L, S), {"messages": [user("1" * 1_950)]}, 0)
     known = KNOWN | {L: Capacity(2_000)}
