@@ -72,10 +72,13 @@ def baseline_for(evidence: Evidence | None, draft: Draft) -> Baseline | None:
     if draft.extends(earlier):
         return Baseline(tokens, prompt.entries_from(earlier.length))
     if draft.nearly_extends(earlier):
-        removed_bytes = earlier.last_bytes - utf8_bytes(prompt.entry(earlier.length - 1).text)
-        if -removed_bytes > earlier.last_bytes:  # Most of that message is new, so all of it counts as added.
-            return Baseline(max(0, tokens - earlier.last_bytes), prompt.entries_from(earlier.length - 1))
-        return Baseline(max(0, tokens - max(0, removed_bytes)), prompt.entries_from(earlier.length))
+        old_bytes = earlier.last_bytes
+        new_bytes = utf8_bytes(prompt.entry(earlier.length - 1).text)
+        is_rewritten = new_bytes > 2 * old_bytes or old_bytes > 2 * new_bytes
+        if is_rewritten:  # Its new text may take far fewer tokens a byte, so it counts as removed, and added anew.
+            return Baseline(max(0, tokens - old_bytes), prompt.entries_from(earlier.length - 1))
+        removed_bytes = max(0, old_bytes - new_bytes)
+        return Baseline(max(0, tokens - removed_bytes), prompt.entries_from(earlier.length))
     return Baseline(tokens, ()) if isinstance(finding, Cut) and is_about(evidence, draft) else None
 
 

@@ -53,6 +53,11 @@ def test_the_whole_request_s_lower_bound_stands_in_for_a_missing_count():
     assert judge_count(9, Answer(9), draft, None, Missing.CAPACITY) == Cut(180)
 
 
+@pytest.mark.parametrize(("last_bytes", "expected"), [(19, (60, 3)), (20, (80, 2)), (80, (100, 2)), (81, (60, 3))])
+def test_a_last_message_that_has_more_than_halved_or_doubled_counts_as_added_anew(last_bytes, expected):
+    assert built_on(Counted(100), [*FIRST[:2], user("x" * last_bytes), *MORE]) == expected
+
+
 def test_bytes_removed_from_the_last_message_lower_the_bound_and_bytes_added_to_it_count_for_nothing():
     lasts = ("two " * 10, "two " * 9, "two " * 11)
     assert [built_on(Counted(100), [*FIRST[:2], user(last), *MORE]) for last in lasts] == [(100, 2), (96, 2), (100, 2)]
