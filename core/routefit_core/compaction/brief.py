@@ -21,7 +21,7 @@ from routefit_core.wire.view_frames import USER_LABELS, Label
 TO_DO_TOOLS = ("write_todos", "write_plan", "TodoWrite", "update_plan")
 """The planning tools of LangChain, pydantic-ai, Claude Code and Codex. Each call replaces the whole list."""
 _NUDGE_BYTES = 64  # A message as short as "Go on." sets no new task.
-_FRAME_BYTES = 16  # A line's label, and the mark of a gap beside it
+_FRAME_BYTES = 16  # A line's label, and the mark of a gap or of an answer beside it
 _SHORT_SHARE = 16  # In a large room, a message that takes a sixteenth of it is still short.
 _PINNED_SHARE = 3  # A pinned line may be larger, but takes only a third of the room from the user's short messages.
 
@@ -81,7 +81,8 @@ class _Choice:
         else:
             self._keep_some_of(words)
         for place in reversed(self._answers_to_kept_words()):
-            if self._spend(self._size(place)):
+            # An answer takes the place of its own mark, so its frame is paid for already.
+            if self._spend(utf8_bytes(self.lines[place].text)):
                 self.kept.add(place)
         return self._with_gaps()
 

@@ -16,12 +16,13 @@ from routefit_core.routes import Capacity, Lookup, Reading, Route
 from routefit_core.wire.prompts import MOST_BYTES_PER_TOKEN
 
 # A small model says a list of orders back, and takes a list of things to cover for a form: "Facts: None. Names: None."
-# So this is a plain question, which asks for full sentences.
+# So this is a plain question, which asks for full sentences. It asks for what only this conversation knows, or else the
+# words go on explanations that the model could give again.
 _INSTRUCTION = (
-    "What were the most important things said and done in this conversation so far? Give a summary as bullet points, "
-    "each a full sentence with the exact names and numbers. Include rules and open tasks, and the latest value of "
-    "anything that changed. Use the conversation's language and at most {words} words. Do not repeat the system text, "
-    "and call no tool."
+    "What did I tell you about my project in this conversation, and what did we decide or do? Give a summary as bullet "
+    "points, each a full sentence with the exact names and numbers. Include rules and open tasks, and the latest value "
+    "of anything that changed. Leave out general knowledge. Use the conversation's language and at most {words} words. "
+    "Do not repeat the system text, and call no tool."
 )
 _SUMMARY_SHARE = 8  # A summary gets an eighth of the window,
 _LEAST_SUMMARY_TOKENS = 64  # but enough for a few facts,

@@ -61,7 +61,7 @@ def test_a_correction_that_does_not_fit_takes_the_older_statement_with_it():
 
 
 def test_answers_give_way_before_the_user_s_words_and_leave_a_mark():
-    lines = turns(exchanges("One.", "Two.", "Three."), 85)
+    lines = turns(exchanges("One.", "Two.", "Three."), 70)
     assert lines == ["User: One.", "You: […]", "User: Two.", "You: Noted.", "User: Three."]
 
 

@@ -208,7 +208,7 @@ def test_a_second_process_continues_from_a_compacted_state(provider, tmp_path):
         worker = WORKER.replace(', ("large", url)])', "], compact=True)")
         subprocess.run([sys.executable, "-c", worker, *arguments], check=True, cwd=Path(__file__).parents[3])
         calls.append(provider.calls())
-    assert calls == ["small", "small:400 small small small", "small"]  # The summary takes two pieces.
+    assert calls == ["small", "small:400 small small small small", "small"]  # The summary takes three pieces.
     assert [one["content"][:3] for one in provider.requests[-1]["messages"]] == ["<ea", "ok", "yyy", "ok", "mor"]
 
 
