@@ -24,6 +24,7 @@ _NUDGE_BYTES = 64  # A message as short as "Go on." sets no new task.
 _FRAME_BYTES = 16  # A line's label, and the mark of a gap or of an answer beside it
 _SHORT_SHARE = 16  # In a large room, a message that takes a sixteenth of it is still short.
 _PINNED_SHARE = 3  # A pinned line may be larger, but takes only a third of the room from the user's short messages.
+_FOLLOW_UP_SHARE = 8  # The opening request can't give way, so its follow-ups need a share even of a full room.
 
 
 @frozen
@@ -91,8 +92,12 @@ class _Choice:
         newest_first = [place for place in reversed(words) if place not in self.kept]
         short = [place for place in newest_first if self._size(place) <= short_bytes]
         long = [place for place in newest_first if short_bytes < self._size(place) <= self.room_bytes]
+        held_back_bytes = self.room_bytes // _FOLLOW_UP_SHARE
+        self.left_bytes -= held_back_bytes
         self._keep_until_one_does_not_fit(short)
-        self._add_follow_ups([place for place in reversed(words) if place in self.kept])
+        self.left_bytes += held_back_bytes
+        self._add_follow_ups([place for place in words if place in self.kept])
+        self._keep_until_one_does_not_fit([place for place in short if place not in self.kept])
         self._keep_until_one_does_not_fit(long)
 
     def _places(self, labels: Collection[Label]) -> list[int]:
@@ -128,9 +133,7 @@ class _Choice:
             self._keep_parts(new_parts)
 
     def _add_follow_ups(self, places: Iterable[int]) -> None:
-        """First each message's likeliest, then its second, and so on. They get a share even of a full room."""
-        extra_bytes = self.room_bytes // _PINNED_SHARE
-        self.left_bytes += extra_bytes
+        """First each message's likeliest, then its second, and so on."""
         for sentences in zip_longest(*map(self._follow_ups, places)):
             for sentence in filter(None, sentences):
                 if sentence.end - sentence.start > self.left_bytes:  # That saves looking for its thread.
@@ -138,7 +141,6 @@ class _Choice:
                 new_parts = self._new_parts(self._user_words.thread_from(sentence, self.kept))
                 if self._spend(_size_of(new_parts.values())):
                     self._keep_parts(new_parts)
-        self.left_bytes -= extra_bytes
 
     def _follow_ups(self, place: int) -> list[Sentence]:
         return self._user_words.follow_ups(place, self.kept)
