@@ -4,7 +4,6 @@ A program yields whatever a user's function returned and gets it back, awaited i
 requests below.
 """
 
-import asyncio
 import inspect
 import logging
 import threading
@@ -13,6 +12,7 @@ from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
 from typing import Any
+lazy import asyncio  # Slow to import, and a sync program never needs it.
 
 from attrs import frozen
 
