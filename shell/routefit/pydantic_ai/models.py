@@ -1,9 +1,10 @@
 """Put routefit directly in front of each model that pydantic-ai can really call. See ADR 0020."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from copy import copy
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from pydantic_ai import RunContext
@@ -70,25 +71,40 @@ class Candidate(WrapperModel):
             if not isinstance(sent := driver.state.action, Send):
                 raise self._failure(driver)
             stream = streams[0]
-            # Some models write their `provider_details` anew while they stream.
-            counts = _watch_counts(stream, at_end=partial(self._step.stamp, stream, None))
+            counts: list[int] = []
+
+            async def at_end() -> None:
+                if not stream.get().parts and stream.state == "complete" and not stream.cancelled:
+                    # The framework is still waiting for a first event, so it can fall back from an empty answer.
+                    await self._report(driver, replace(stream.get(), state="complete"), counts)
+                    if driver.state.served is None:
+                        raise self._failure(driver)
+                self._step.stamp(stream, None)  # Some models write their `provider_details` anew while they stream.
+
+            _watch(stream, counts, at_end)
             self._step.settle(self._step.blocks[sent.route])  # Now: `run_stream` copies the history before the end.
             self._step.stamp(stream, None)
             try:
                 yield stream
             except ModelAPIError as error:
+                if driver.state.action is not sent:  # It came from `at_end`.
+                    raise
                 # A refusal can be the stream's first event.
                 await arun(driver.feed(Replied(hosting.read_failure(error), error, committed=bool(stream.get().parts))))
                 if (failure := self._failure(driver)) is error:
                     raise
                 raise failure from error
         response = stream.get()
-        # The framework adds up a count that a server repeats on every chunk.
+        if driver.state.action is sent:
+            await self._report(driver, response, counts)
+        await self._step.search_for(self.route, response)
+        self._step.stamp(stream, driver.state.served)
+
+    async def _report(self, driver: Driver, response: ModelResponse, counts: list[int]) -> None:
+        """Tell the step how a stream ended. The framework adds up a count that a server repeats on every chunk."""
         is_sum = bool(counts) and hosting.is_repeated_count(response.usage.input_tokens, counts[0])
         answer = translation.read_answer(response, is_sum)
         await arun(driver.feed(Replied(answer, response, committed=not answer.is_empty)))
-        await self._step.search_for(self.route, response)
-        self._step.stamp(stream, driver.state.served)
 
     async def _offer(self, given: translation.Arguments, send: Callable[[translation.Arguments], Any]) -> Driver:
         def call(sent: Send | Summarise) -> Program[Replied | Suspended]:
@@ -137,9 +153,8 @@ class Candidate(WrapperModel):
         return translation.error_for(driver.state.attempts[-1], self.model_name)
 
 
-def _watch_counts(stream: StreamedResponse, at_end: Callable[[], None]) -> list[int]:
-    """The list will hold the first prompt count that the stream shows."""
-    counts: list[int] = []
+def _watch(stream: StreamedResponse, counts: list[int], at_end: Callable[[], Awaitable[None]]) -> None:
+    """Add to `counts` the first prompt count that the stream shows."""
     events = stream._get_event_iterator  # The method that each model's stream class implements.
 
     async def watched() -> AsyncIterator[Any]:
@@ -148,10 +163,9 @@ def _watch_counts(stream: StreamedResponse, at_end: Callable[[], None]) -> list[
                 if not counts and stream.usage.input_tokens:
                     counts.append(stream.usage.input_tokens)
                 yield event
-        at_end()
+        await at_end()
 
     stream._get_event_iterator = watched  # type: ignore[method-assign]
-    return counts
 
 
 def with_candidates(model: Model, step: AgentStep, routes: list[Route], named: Model | None = None) -> Model | None:

@@ -213,6 +213,20 @@ def test_a_cut_answer_falls_back_and_is_returned_only_when_nothing_else_serves(f
     )
 
 
+def empty_stream(reason):
+    usage = {"prompt_tokens": 9, "completion_tokens": 0, "total_tokens": 9}
+    return [chunk(assistant("")), chunk({}, reason, usage=usage)]
+
+
+@seeing_the_chain
+def test_a_stream_that_is_empty_for_want_of_room_falls_back_within_its_step(framework, provider):
+    host = framework(chain(provider), "stream")
+    provider.script("small", 200, empty_stream("length"))
+    assert host.say("hello") == "ok"
+    assert provider.calls() == "small large"
+    assert len(host.history()) == 2, "no empty answer is stored, and no retry is spent on it"
+
+
 @every_framework
 @every_mode
 def test_a_count_that_is_repeated_on_every_chunk_is_never_added_up(framework, mode, provider):
