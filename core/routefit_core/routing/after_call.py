@@ -24,7 +24,7 @@ from routefit_core.fallback.evidence import (
 from routefit_core.fallback.outcomes import Compaction, Failed, Served, Spoilt
 from routefit_core.routes import Reading, Route
 from routefit_core.routing.actions import Send
-from routefit_core.routing.before_call import prepare_call, surely_fits
+from routefit_core.routing.before_call import is_known_to_cut, prepare_call, surely_fits
 from routefit_core.routing.events import Replied
 from routefit_core.routing.retries import remedy_for
 from routefit_core.routing.state import Call, CutAnswer, ProbeStatus, Progress
@@ -88,8 +88,8 @@ def _is_only_miscounted(progress: Progress, call: Call, tokens: int) -> bool:
     """A count is too low for the whole prompt. But some gateways only guess at their counts, and cut nothing."""
     if call.probe_status is ProbeStatus.FITS or progress.ledger.habits_of(call.route).has_rough_counts:
         return True
-    is_known_to_cut = call.estimate is not None or call.probe_status is not ProbeStatus.CANNOT_ASK
-    if not is_known_to_cut and surely_fits(progress, call, call.window.trusted_tokens or 0):
+    fits_its_window = surely_fits(progress, call, call.window.trusted_tokens or 0)
+    if fits_its_window and not is_known_to_cut(call.route, progress.ledger):
         return True
     return cuts.no_window_explains(tokens, call.draft, progress.ledger.get(call.route))
 

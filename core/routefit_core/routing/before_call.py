@@ -101,12 +101,9 @@ def judge_route(progress: Progress, call: Call) -> Verdict:
         verdict = _if_outgrown(progress, call, verdict) or verdict
     if _is_up_to_the_server(call, verdict):
         verdict = evolve(verdict, reason=Reason.SERVER_DECIDES)
-    if verdict.reason in (Reason.TOO_FULL, Reason.OUTGROWN):  # Such a route may not yet have shown that it cuts.
-        return _if_a_safer_one_waits(progress, call, verdict) or verdict
     if verdict.skip:
         return verdict
-    by_an_estimate = _if_it_may_cut(progress, call, verdict) or _if_a_safer_one_waits(progress, call, verdict)
-    return by_an_estimate or _if_output_is_capped(progress, call) or verdict
+    return _if_it_may_cut(progress, call, verdict) or _if_output_is_capped(progress, call) or verdict
 
 
 def _by_its_evidence(progress: Progress, call: Call) -> Verdict:
@@ -160,19 +157,18 @@ def _if_it_may_cut(progress: Progress, call: Call, verdict: Verdict) -> Verdict 
     )
 
 
-def _if_a_safer_one_waits(progress: Progress, call: Call, verdict: Verdict) -> Verdict | None:
+def a_safer_one_waits(progress: Progress, call: Call) -> bool:
     """A route that was put off as nearly full may well take the request, as it would have without routefit.
 
     So a later one does not go before it at the risk of cutting the prompt and not saying so.
     """
     waiting = [one for one in progress.attempts if isinstance(one, Verdict) and one.reason in _NEARLY_FULL]
     if not waiting or call.probe_status is not ProbeStatus.CANNOT_ASK or not call.draft.is_whole:
-        return None
+        return False
     one_would_refuse = any(not is_known_to_cut(one.route, progress.ledger) for one in waiting)
-    largest_tokens = max(one.limit_tokens or 0 for one in waiting)
-    if (is_known_to_cut(call.route, progress.ledger) and one_would_refuse) or _seems_too_small(call, largest_tokens):
-        return evolve(verdict, reason=Reason.SAFER_ONE_WAITS)
-    return None
+    if one_would_refuse and is_known_to_cut(call.route, progress.ledger):
+        return True
+    return _seems_too_small(call, max(one.limit_tokens or 0 for one in waiting))
 
 
 def is_known_to_cut(route: Route, ledger: Ledger) -> bool:

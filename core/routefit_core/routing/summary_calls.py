@@ -32,9 +32,8 @@ def whole_call(progress: Progress, writing: Writing) -> Summarise | None:
     if call is None:
         return None
     verdict = judge_route(progress, call)
-    # The threshold keeps room for a next turn, but this call has just been sized to what is really left. Nor does the
-    # order of the chain matter to it.
-    is_too_long = verdict.needs_compaction and verdict.reason not in (Reason.TOO_FULL, Reason.SAFER_ONE_WAITS)
+    # The threshold keeps room for a next turn, but this call has just been sized to what is really left.
+    is_too_long = verdict.needs_compaction and verdict.reason is not Reason.TOO_FULL
     return None if is_too_long else Summarise(call=call, piece=None, writing=writing)
 
 

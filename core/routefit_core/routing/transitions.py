@@ -35,7 +35,7 @@ from routefit_core.routing.actions import (
 )
 from routefit_core.routing.after_call import SILENT_OVERFLOW, after_a_skip, assess
 from routefit_core.routing.events import Answered, Event, Loaded, Probed, Raised, Replied
-from routefit_core.routing.state import Mentions, Owner, ProbeStatus, Progress, Round, Shaped, Try, Turn, Writing
+from routefit_core.routing.state import Call, Mentions, Owner, ProbeStatus, Progress, Round, Shaped, Try, Turn, Writing
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.editing import user_message
 from routefit_core.wire.messages import Speaker
@@ -52,9 +52,10 @@ _LATER_ROUNDS = {
     Reason.OUTGROWN: Round.REFUSED,
     Reason.CUT_BEFORE: Round.CUTTING,
     Reason.MAY_CUT: Round.CUTTING,
-    Reason.SAFER_ONE_WAITS: Round.CUTTING,
 }
 """The skips that rest on evidence, and when such a route is asked after all. Any other skip excludes the route."""
+_SKIPS_THAT_MAY_HIDE_A_CUTTER = (Reason.TOO_FULL, Reason.OUTGROWN, Reason.OUTPUT_CAPPED)
+"""None of these shows what the route does with a prompt that is too long."""
 
 
 def begin(turn: Turn, ledger: Ledger, summaries: Summaries = _NO_SUMMARIES) -> State:
@@ -193,6 +194,9 @@ def _send_or_put_off(progress: Progress, shaped: Shaped) -> State:
         prompt = prompt.with_output(current.output_tokens)
     call = before_call.prepare_call(progress, current.route, prompt)
     verdict = before_call.judge_route(progress, call)
+    if _waits_for_a_safer_one(progress, call, verdict):
+        reason = verdict.reason if verdict.needs_compaction else Reason.SAFER_ONE_WAITS
+        return _put_off(progress, call, evolve(verdict, reason=reason), Round.CUTTING)
     if not verdict.skip:
         return _before_sending(progress, Send(call, verdict, shaped), is_full=False)
 
@@ -202,13 +206,29 @@ def _send_or_put_off(progress: Progress, shaped: Shaped) -> State:
     later_round = _LATER_ROUNDS.get(verdict.reason)
     if later_round is None:
         return _move_on(progress, verdict)
-    if current.round is Round.FIRST and _another_goes_first(progress, later_round):
-        # Of the routes that would cut, the largest cuts the least.
-        priority = call.window.likely_tokens if later_round is Round.CUTTING else 0
-        put_off = evolve(current, round=later_round, priority=priority)
-        return _move_on(after_a_skip(progress, current.route), verdict, put_off)
+    if _can_wait(progress, later_round):
+        return _put_off(progress, call, verdict, later_round)
     last_resort = Send(call, evolve(verdict, reason=Reason.LAST_RESORT), shaped)
     return _before_sending(progress, last_resort, is_full=verdict.needs_compaction)
+
+
+def _waits_for_a_safer_one(progress: Progress, call: Call, verdict: Verdict) -> bool:
+    might_cut = not verdict.skip or verdict.reason in _SKIPS_THAT_MAY_HIDE_A_CUTTER
+    return might_cut and before_call.a_safer_one_waits(progress, call) and _can_wait(progress, Round.CUTTING)
+
+
+def _can_wait(progress: Progress, later: Round) -> bool:
+    """A route is put off only once, and only if another would then go before it."""
+    current, *others = progress.queue
+    another_waits = progress.turn.pin is None and any(other.round <= later for other in others)
+    return current.round is Round.FIRST and (another_waits or progress.turn.owner is Owner.FRAMEWORK)
+
+
+def _put_off(progress: Progress, call: Call, verdict: Verdict, later: Round) -> State:
+    # Of the routes that would cut, the largest cuts the least.
+    priority = call.window.likely_tokens if later is Round.CUTTING else 0
+    again = evolve(progress.queue[0], round=later, priority=priority)
+    return _move_on(after_a_skip(progress, call.route), verdict, again)
 
 
 def _before_sending(progress: Progress, sent: Send, *, is_full: bool) -> State:
@@ -230,11 +250,6 @@ def _before_sending(progress: Progress, sent: Send, *, is_full: bool) -> State:
 
 def _summarise_up_to_now(progress: Progress, route: Route) -> State:
     return _summarise(progress, route, boundaries_of(progress.history(route)).before_last_answer)
-
-
-def _another_goes_first(progress: Progress, later: Round) -> bool:
-    is_waiting = progress.turn.pin is None and any(other.round <= later for other in progress.queue[1:])
-    return is_waiting or progress.turn.owner is Owner.FRAMEWORK
 
 
 def _summarise(progress: Progress, route: Route, length: int, *, is_needed: bool = False) -> State:
