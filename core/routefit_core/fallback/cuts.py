@@ -9,12 +9,28 @@ from fractions import Fraction
 
 from attrs import frozen
 
-from routefit_core.fallback.evidence import Counted, Cut, Draft, Evidence, Habits, is_about, next_power_of_two
+from routefit_core.fallback.evidence import (
+    Counted,
+    Cut,
+    Draft,
+    Evidence,
+    Fingerprint,
+    Habits,
+    is_about,
+    next_power_of_two,
+)
 from routefit_core.routes import Capacity, Missing, Route
-from routefit_core.wire.digests import settings_text, size_of
+from routefit_core.wire.digests import bytes_by_kind, settings_text, size_of
 from routefit_core.wire.messages import Entry
 from routefit_core.wire.ollama import is_ollama
-from routefit_core.wire.prompts import PROSE_BYTES_PER_TOKEN, fewest_tokens, system_entries, text_bytes, utf8_bytes
+from routefit_core.wire.prompts import (
+    PROSE_BYTES_PER_TOKEN,
+    Prompt,
+    fewest_tokens,
+    system_entries,
+    text_bytes,
+    utf8_bytes,
+)
 from routefit_core.wire.replies import Answer, Stop
 
 LEAST_WINDOW_TOKENS = 1_024  # Hardly any model is run with less.
@@ -31,6 +47,7 @@ _SLACK_SHARE = 128
 _MOST_SLACK_TOKENS = 128
 _NEXT_TO_NO_OUTPUT_TOKENS = 16  # An answer that ran out of room this soon had none.
 _WELL_PAST = Fraction(11, 10)  # A count this far past a limit is no matter of rounding.
+_LEAST_SHARE_KEPT = Fraction(9, 10)  # A message that is over a tenth new may be another text altogether.
 
 # For estimates
 FIRST_SCALE = 1_000
@@ -72,14 +89,22 @@ def baseline_for(evidence: Evidence | None, draft: Draft) -> Baseline | None:
     if draft.extends(earlier):
         return Baseline(tokens, prompt.entries_from(earlier.length))
     if draft.nearly_extends(earlier):
-        old_bytes = earlier.last_bytes
-        new_bytes = utf8_bytes(prompt.entry(earlier.length - 1).text)
-        is_rewritten = new_bytes > 2 * old_bytes or old_bytes > 2 * new_bytes
-        if is_rewritten:  # Its new text may take far fewer tokens a byte, so it counts as removed, and added anew.
-            return Baseline(max(0, tokens - old_bytes), prompt.entries_from(earlier.length - 1))
-        removed_bytes = max(0, old_bytes - new_bytes)
-        return Baseline(max(0, tokens - removed_bytes), prompt.entries_from(earlier.length))
+        return _after_an_edit(tokens, earlier, prompt)
     return Baseline(tokens, ()) if isinstance(finding, Cut) and is_about(evidence, draft) else None
+
+
+def _after_an_edit(tokens: int, earlier: Fingerprint, prompt: Prompt) -> Baseline:
+    """The earlier request's last message may have changed. Each byte that it lost may have been a token.
+
+    Its size alone would not show that: digits that give way to as many letters take far fewer tokens.
+    """
+    kinds_now = bytes_by_kind(prompt.entry(earlier.length - 1).text)
+    kept_bytes = sum(map(min, earlier.last_kinds, kinds_now, strict=False))  # An older ledger has no kinds.
+    is_rewritten = kept_bytes < sum(kinds_now) * _LEAST_SHARE_KEPT
+    if is_rewritten:  # It counts as removed, and added anew.
+        return Baseline(max(0, tokens - earlier.last_bytes), prompt.entries_from(earlier.length - 1))
+    lost_bytes = earlier.last_bytes - kept_bytes
+    return Baseline(max(0, tokens - lost_bytes), prompt.entries_from(earlier.length))
 
 
 def from_nothing(draft: Draft) -> Baseline:

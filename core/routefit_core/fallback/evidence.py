@@ -7,7 +7,15 @@ from attrs import field, frozen
 
 from routefit_core.fallback.verdicts import RoutingPolicy
 from routefit_core.routes import Capacity, Missing, Source, with_stated_limit
-from routefit_core.wire.digests import Digests, Size, message_digests, shows_whole_prompt, size_of, version_1_digest
+from routefit_core.wire.digests import (
+    Digests,
+    Size,
+    bytes_by_kind,
+    message_digests,
+    shows_whole_prompt,
+    size_of,
+    version_1_digest,
+)
 from routefit_core.wire.messages import Speaker, read_entry
 from routefit_core.wire.prompts import Prompt, utf8_bytes
 
@@ -30,7 +38,7 @@ class Fingerprint:
 
     `may_shrink` says that it ended in a turn with text that a chat template drops once the user speaks again.
     `settled` is its digest without its last message and without the digits of its system text, which may be a clock.
-    `last_bytes` is the size of that message.
+    `last_bytes` is the size of that message, and `last_kinds` says how many of those bytes are of each kind.
     """
 
     digest: str
@@ -38,6 +46,7 @@ class Fingerprint:
     may_shrink: bool = False
     settled: str | None = None
     last_bytes: int = 0
+    last_kinds: tuple[int, ...] = field(default=(), kw_only=True)
     sketch: Sketch | None = None
     is_version_1: bool = False
 
@@ -68,6 +77,7 @@ class Draft:
             may_shrink=may_shrink,
             settled=settled,
             last_bytes=utf8_bytes(last.text),
+            last_kinds=bytes_by_kind(last.text),
             sketch=sketch,
         )
 

@@ -85,6 +85,7 @@ class EvidenceRow(_Object):
     at: int
     shrinks: bool = False
     settled: SettledRow | None = None
+    kinds: tuple[Amount, ...] = ()
     sketch: SketchRow | None = None
     v1: bool = False
     counted: CountedRow | None = None
@@ -239,6 +240,7 @@ def evidence_row(evidence: Evidence) -> EvidenceRow:
     )
     if fingerprint.settled:
         row.settled = SettledRow(digest=fingerprint.settled, last_bytes=fingerprint.last_bytes)
+        row.kinds = fingerprint.last_kinds
     if sketch := fingerprint.sketch:
         size = SizeRow(
             text_bytes=sketch.size.text_bytes,
@@ -272,6 +274,7 @@ def evidence_of(row: EvidenceRow) -> Evidence:
         may_shrink=row.shrinks,
         settled=row.settled.digest if row.settled else None,
         last_bytes=row.settled.last_bytes if row.settled else 0,
+        last_kinds=row.kinds,
         sketch=_sketch_of(row.sketch) if row.sketch else None,
         is_version_1=row.v1,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from string import ascii_uppercase, digits, punctuation, whitespace
 from typing import Any
 
 import msgspec
@@ -20,6 +21,8 @@ _BATCH = 64  # Messages are encoded this many at a time, so that no copy of a wh
 _OPAQUE_BYTES = 1_024
 _ROOM_SETTINGS = ("beta", "betas", "num_ctx", "options", "extra_body")
 _CHOICES = ("tool_choice", "function_call")  # They change from step to step, and hold no text.
+# Lower case is two kinds, so that a word which is masked as "xxxx" shows as a loss.
+_KINDS = ("abcdefghijklm", "nopqrstuvwxyz", ascii_uppercase, digits, punctuation, whitespace)
 _ZEROED = bytes.maketrans(b"123456789", b"000000000")
 
 
@@ -69,6 +72,21 @@ def size_of(prompt: Prompt) -> Size:
         non_ascii_bytes=sum(utf8_bytes(text) - len(text.encode("ascii", "ignore")) for text in not_ascii),
         opaque_messages=sum(entry.has_media or entry.has_reasoning for entry in prompt.entries),
     )
+
+
+def bytes_by_kind(text: str) -> tuple[int, ...]:
+    """How many bytes of a text are a to m, n to z, upper case, digits, punctuation, white space, and anything else.
+
+    >>> bytes_by_kind("Port: 8980 é")
+    (0, 3, 1, 4, 1, 2, 2)
+    """
+    rest = text.encode(errors="replace")
+    counts = []
+    for kind in _KINDS:
+        others = rest.translate(None, delete=kind.encode())
+        counts.append(len(rest) - len(others))
+        rest = others
+    return (*counts, len(rest))
 
 
 def digests_of(prompt: Prompt, lengths: Iterable[int] = ()) -> Digests | None:

@@ -1,6 +1,7 @@
 """The least that a request can take, and how far a count may fall below it (ADR 0022)."""
 
 import pytest
+from attrs import evolve
 
 from routefit_core import Capacity, Missing
 from routefit_core.fallback.cuts import Baseline, baseline_for, is_empty_from_a_full_window, judge_count
@@ -53,9 +54,25 @@ def test_the_whole_request_s_lower_bound_stands_in_for_a_missing_count():
     assert judge_count(9, Answer(9), draft, None, Missing.CAPACITY) == Cut(180)
 
 
-@pytest.mark.parametrize(("last_bytes", "expected"), [(19, (60, 3)), (20, (80, 2)), (80, (100, 2)), (81, (60, 3))])
-def test_a_last_message_that_has_more_than_halved_or_doubled_counts_as_added_anew(last_bytes, expected):
-    assert built_on(Counted(100), [*FIRST[:2], user("x" * last_bytes), *MORE]) == expected
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [
+        ("two " * 9 + "1234", (96, 2)),
+        ("two " * 9 + "12345", (60, 3)),
+        ("two " * 10 + "more", (100, 2)),
+        ("two " * 10 + " more", (60, 3)),
+        ("*" * 40, (60, 3)),
+    ],
+)
+def test_a_last_message_that_is_over_a_tenth_new_counts_as_removed_and_added_anew(last, expected):
+    assert built_on(Counted(100), [*FIRST[:2], user(last), *MORE]) == expected
+
+
+def test_a_last_message_whose_kinds_of_bytes_were_not_stored_counts_as_removed_and_added_anew():
+    fingerprint = evolve(draft_of({"messages": FIRST}).fingerprint(None), last_kinds=())
+    later = draft_of({"messages": [*FIRST[:2], user("two " * 9), *MORE]}, [len(FIRST)])
+    baseline = baseline_for(Evidence("route", fingerprint, Counted(100), 0), later)
+    assert (baseline.tokens, len(baseline.added)) == (60, 3)
 
 
 def test_bytes_removed_from_the_last_message_lower_the_bound_and_bytes_added_to_it_count_for_nothing():

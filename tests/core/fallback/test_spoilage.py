@@ -59,6 +59,24 @@ def test_the_last_count_is_built_on_across_a_clock_a_dropped_note_and_any_wait()
     assert not is_cut(1_000, [later, user("word " * 900)])
 
 
+@given(
+    old=st.text("ab19*中 ", min_size=1, max_size=40),
+    new=st.text("ab19*中 ", min_size=1, max_size=40),
+    times=st.integers(1, 40),
+)
+def test_no_rewrite_of_the_last_message_is_taken_for_a_cut(old, new, times):
+    """This server makes a token of each digit, space and byte of Chinese, and packs letters and stars tightly."""
+
+    def honest(messages):
+        text = "".join(message["content"] for message in messages)
+        packed = sum(map(text.count, "ab*"))
+        return max(len(text.encode()) - packed + packed // 8, fewest_tokens(list(map(read_entry, messages))))
+
+    before = [*SECOND[:-1], user(old * times)]
+    after = [*SECOND[:-1], user(new * times), assistant(), user("Go on.")]
+    assert not is_cut(honest(after), after, send(counted(honest(before)), before)[1])
+
+
 def test_small_shortfalls_add_up():
     history, ledger, routes = list(FIRST), send(counted(1_200))[1], []
     for _ in range(3):

@@ -62,7 +62,7 @@ def test_an_entry_has_one_finding_and_leaves_out_fields_at_their_default(entry, 
 
 
 def test_every_field_is_read_and_written():
-    entry = {"cut": 7, "shrinks": True, "settled": [C, 2], "sketch": [A, [3, 4, 6]], "v1": True}
+    entry = {"cut": 7, "shrinks": True, "settled": [C, 2], "kinds": [1, 1], "sketch": [A, [3, 4, 6]], "v1": True}
     document = stored(
         entry | {"reported": 8, "passed": True},
         limits=[[A, 9, 10, False, 11]],
@@ -74,7 +74,7 @@ def test_every_field_is_read_and_written():
         pacing={"steps": 19, "wasted": 1, "waits_through": 20, "hang_ups": 2, "trial": [A * 4, 3]},
         memory=B * 4,
     )
-    fingerprint = Fingerprint(B, 1, True, C, 2, Sketch(A, Size(3, 4, 6)), True)
+    fingerprint = Fingerprint(B, 1, True, C, 2, Sketch(A, Size(3, 4, 6)), True, last_kinds=(1, 1))
     ledger = Ledger(
         (Evidence(A, fingerprint, Cut(7), 5, 8, True),),
         (LearnedLimit(A, 9, 10, False, 11),),
