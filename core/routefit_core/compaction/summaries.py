@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Annotated
 
 import msgspec
-from attrs import asdict, field, frozen
+from attrs import asdict, evolve, field, frozen
 from returns.result import Failure, Result, Success
 
 from routefit_core.errors import BadInput, quoted
@@ -84,6 +84,11 @@ class Summary:
     @property
     def is_complete(self) -> bool:
         return all(isinstance(part, str) for part in self.parts)
+
+    def with_parts(self, parts: tuple[str | Gap, ...]) -> Summary:
+        """The same summary with more of it written."""
+        has_gaps = any(isinstance(part, Gap) for part in parts)
+        return evolve(self, parts=parts, transcript_chars=self.transcript_chars if has_gaps else 0)
 
     def why_void(self, history: Prompt) -> Void | None:
         """Form voids no summary, and content does."""

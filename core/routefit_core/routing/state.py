@@ -199,9 +199,13 @@ class Output(Enum):
 
 @frozen
 class Writing:
-    """A summary for `route`, as it stands. The first of `writers` is asked next: for all of it, or else by pieces."""
+    """A summary for `route`, as it stands. The first of `writers` is asked next: for all of it, or else by pieces.
+
+    `sizing` is the route's, as it was when the lines of the summary's view were chosen.
+    """
 
     route: Route
+    sizing: Sizing
     summary: Summary
     writers: tuple[Route, ...]
     by_pieces: bool = False
@@ -212,7 +216,7 @@ class Writing:
         return self.writers[0]
 
     def with_next_writer(self) -> Writing:
-        return Writing(route=self.route, summary=self.summary, writers=self.writers[1:])
+        return Writing(route=self.route, sizing=self.sizing, summary=self.summary, writers=self.writers[1:])
 
 
 @frozen
@@ -296,6 +300,9 @@ class Progress:
             reported_tokens=self.window(route).reported_tokens,
         )
         return evolve(self, ledger=self.ledger.with_limit(route, stated))
+
+    def with_sought(self, route: Route, length: int) -> Progress:
+        return evolve(self, sought=self.sought | {(route, length)})
 
     def with_too_long(self, call: Call) -> Progress:
         size_bytes = min(size_of(call.prompt).weight_bytes, self.too_many_bytes.get(call.route, MAX_COUNT))

@@ -64,7 +64,7 @@ def start_summary(progress: Progress, route: Route, length: int) -> Writing | No
     if not (has_enough or is_begun):
         return None
     summary = new_summary(progress, route, length, asking.parts_up_to(history, length, base))
-    return Writing(route=route, summary=summary, writers=writers_for(progress))
+    return Writing(route=route, sizing=progress.sizing(route), summary=summary, writers=writers_for(progress))
 
 
 def next_summary_call(progress: Progress, writing: Writing) -> Summarise | None:
@@ -111,11 +111,15 @@ def after_summary_call(progress: Progress, sent: Summarise, event: Replied) -> t
 def _after_text(progress: Progress, sent: Summarise, text: str) -> tuple[Progress, Writing]:
     writing = sent.writing
     parts = (*sent.piece.rest, text) if sent.piece else (text,)
-    summary = new_summary(progress, writing.route, writing.summary.length, parts)
+    sizing = progress.sizing(writing.route)
+    if sizing == writing.sizing:
+        summary = writing.summary.with_parts(parts)
+    else:  # A refusal has shown the route's limit, so its view has another room than was thought.
+        summary = new_summary(progress, writing.route, writing.summary.length, parts)
     progress = evolve(progress, summaries=progress.summaries.adding([summary]))
     progress = progress.with_habits(sent.route, summary_failed_at=0, summary_failures=0)
     progress = progress.with_pacing(evolve(progress.ledger.pacing, hang_ups=0))  # The host has waited for this much.
-    return progress, evolve(writing, summary=summary, by_pieces=True)
+    return progress, evolve(writing, sizing=sizing, summary=summary, by_pieces=True)
 
 
 def _text_or_failure(progress: Progress, sent: Summarise, event: Replied, answer: Answer) -> str | Failed:

@@ -12,9 +12,8 @@ from routefit_core.fallback.verdicts import Verdict
 from routefit_core.routes import Reading, Route
 from routefit_core.routing.actions import LookUp
 from routefit_core.routing.before_call import shape
-from routefit_core.routing.keeping import new_summary
-from routefit_core.routing.state import Call, Progress, Try
-from routefit_core.routing.summarising import writers_for
+from routefit_core.routing.state import Call, Progress, Try, Writing
+from routefit_core.routing.summarising import start_summary
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.prompts import Prompt, text_bytes
 from routefit_core.wire.view_frames import USER_LABELS
@@ -33,8 +32,8 @@ class _Need(Enum):
     """It is full now, or its count is past the host's `at_tokens`."""
 
 
-def route_to_summarise_for(progress: Progress, call: Call, *, is_full: bool) -> Route | LookUp | None:
-    """An earlier route that a summary would win back, or else the one in hand if it needs a summary.
+def summary_to_write(progress: Progress, call: Call, *, is_full: bool) -> Writing | LookUp | None:
+    """One for an earlier route that it would win back, or else for the route in hand if that needs one.
 
     A `LookUp` means that the answer depends on a later route's window. `is_full` says that the route in hand is being
     asked only as a last resort.
@@ -45,7 +44,8 @@ def route_to_summarise_for(progress: Progress, call: Call, *, is_full: bool) -> 
     for target in _targets(progress, call.route, need):
         wins_back = target != call.route
         may_wait = wins_back or need is not _Need.FORCED
-        if not _is_worth_it(progress, target, wins_back=wins_back, may_wait=may_wait):
+        writing = _if_worth_it(progress, target, wins_back=wins_back, may_wait=may_wait)
+        if writing is None:
             continue
         # A summary already covers some of this turn's tool results. A model that loses more may only fetch them again,
         # so a larger route is preferred to another summary.
@@ -56,14 +56,16 @@ def route_to_summarise_for(progress: Progress, call: Call, *, is_full: bool) -> 
             has_larger = any(progress.room_tokens(route) > progress.room_tokens(target) for route in later)
             if has_larger or progress.turn.is_open:
                 continue
-        return target if writers_for(progress) else None
+        return writing if writing.writers else None
     return None
 
 
-def route_for_an_asked_summary(progress: Progress, in_hand: Route) -> Route:
+def asked_summary(progress: Progress, in_hand: Route) -> Writing | None:
     """The host wants a summary now. It is for the first route that it would win back, or else for the one in hand."""
-    lost = _targets(progress, in_hand, _Need.NONE)
-    return next((route for route in lost if _is_worth_it(progress, route, wins_back=True, may_wait=False)), in_hand)
+    for lost in _targets(progress, in_hand, _Need.NONE):
+        if writing := _if_worth_it(progress, lost, wins_back=True, may_wait=False):
+            return writing
+    return start_summary(progress, in_hand, boundaries_of(progress.history(in_hand)).before_last_answer)
 
 
 def _need_of(progress: Progress, call: Call, *, is_full: bool) -> _Need:
@@ -105,16 +107,16 @@ def _targets(progress: Progress, in_hand: Route, need: _Need) -> list[Route]:
     return [] if progress.compaction.use_every_window else lost
 
 
-def _is_worth_it(progress: Progress, route: Route, *, wins_back: bool, may_wait: bool) -> bool:
-    """Say whether a summary would make the route's view a quarter shorter, by building the view that it would give."""
+def _if_worth_it(progress: Progress, route: Route, *, wins_back: bool, may_wait: bool) -> Writing | None:
+    """Begin a summary if it would make the route's view a quarter shorter. The view that it would give shows that."""
     history = progress.history(route)
     shaped = shape(progress, Try(route)).value_or(None)
     if shaped is None:
-        return False
+        return None
     length = boundaries_of(history).before_last_answer
     summarised_length = shaped.view.summary.length if shaped.view.summary else 0
     if length <= summarised_length:
-        return False
+        return None
     sizing = progress.sizing(route)
     history_bytes = size_of(history).text_bytes
     window_bytes = sizing.limit_bytes or history_bytes
@@ -122,16 +124,20 @@ def _is_worth_it(progress: Progress, route: Route, *, wins_back: bool, may_wait:
     # A route that is too small for the system text and the tail is asked about at every step, so that is settled first.
     replaced = history.entries[history.head_length : history.position_after(length)]
     if wins_back and history_bytes - text_bytes(replaced) > most_bytes:
-        return False
+        return None
 
-    trial = new_summary(progress, route, length, parts=("",))
+    writing = start_summary(progress, route, length)
+    if writing is None:
+        return None
+    trial = writing.summary.with_parts(("",))
     if may_wait and _drops_the_newest_words(history, trial):
-        return False
+        return None
     new_size = size_of(view_of(shaped.history, trial, None, None).prompt)
     if wins_back and new_size.text_bytes > most_bytes:
-        return False
+        return None
     likely_summary_bytes = sizing.in_bytes(progress.reserve_tokens(route)) // 2
-    return new_size.weight_bytes + likely_summary_bytes <= _WORTHWHILE * size_of(shaped.view.prompt).weight_bytes
+    new_bytes = new_size.weight_bytes + likely_summary_bytes
+    return writing if new_bytes <= _WORTHWHILE * size_of(shaped.view.prompt).weight_bytes else None
 
 
 def _drops_the_newest_words(history: Prompt, summary: Summary) -> bool:

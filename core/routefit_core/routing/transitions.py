@@ -10,7 +10,6 @@ If a framework walks the chain, the functions in `frameworks` take the place of 
 from attrs import evolve
 from returns.result import Failure, Result, Success
 
-from routefit_core.compaction.boundaries import boundaries_of
 from routefit_core.compaction.summaries import Summaries
 from routefit_core.errors import BadInput
 from routefit_core.fallback.evidence import Draft
@@ -164,7 +163,9 @@ def _consider(progress: Progress) -> State:
     if has_a_cut_answer_already or (shortening and not progress.turn.compaction):
         return _move_on(progress, None)
     if shortening and (current.route, shortening.length) not in progress.sought:
-        return _summarise(progress, current.route, shortening.length, is_needed=True)
+        progress = progress.with_sought(current.route, shortening.length)
+        writing = summarising.start_summary(progress, current.route, shortening.length)
+        return _summarise(progress, writing, is_needed=True)
 
     result = before_call.shape(progress, current)
     if isinstance(result, Failure):
@@ -234,28 +235,22 @@ def _put_off(progress: Progress, call: Call, verdict: Verdict, later: Round) -> 
 def _before_sending(progress: Progress, sent: Send, *, is_full: bool) -> State:
     """Make the call, unless a summary or a probe goes first. `is_full` says that the route is likely to refuse it."""
     if progress.turn.only_summarises:
-        return _summarise_up_to_now(progress, summary_timing.route_for_an_asked_summary(progress, sent.route))
+        return _summarise(progress, summary_timing.asked_summary(progress, sent.route))
     if progress.queue[0].round is Round.CUT_ANYWAY:  # Its probe has said "too long", and is not repeated.
         verdict = evolve(sent.verdict, reason=Reason.LAST_RESORT)
         return State(progress, evolve(sent, verdict=verdict, call=evolve(sent.call, probe_status=ProbeStatus.TOO_LONG)))
     has_summarised = bool(progress.sought)  # A step writes a second summary only after a refusal.
     if progress.turn.compaction and not has_summarised:
-        target = summary_timing.route_to_summarise_for(progress, sent.call, is_full=is_full)
-        if isinstance(target, Route):
-            return _summarise_up_to_now(progress, target)
-        if isinstance(target, LookUp):
-            return State(progress, target)
+        first = summary_timing.summary_to_write(progress, sent.call, is_full=is_full)
+        if isinstance(first, Writing):
+            return _summarise(progress.with_sought(first.route, first.summary.length), first)
+        if isinstance(first, LookUp):
+            return State(progress, first)
     return State(progress, _probe(sent) if before_call.needs_probe(progress, sent.call) else sent)
 
 
-def _summarise_up_to_now(progress: Progress, route: Route) -> State:
-    return _summarise(progress, route, boundaries_of(progress.history(route)).before_last_answer)
-
-
-def _summarise(progress: Progress, route: Route, length: int, *, is_needed: bool = False) -> State:
-    """Begin a summary. It `is_needed` if no route takes the conversation without it."""
-    progress = evolve(progress, sought=progress.sought | {(route, length)})
-    writing = summarising.start_summary(progress, route, length)
+def _summarise(progress: Progress, writing: Writing | None, *, is_needed: bool = False) -> State:
+    """Write a summary, if there is one to write. It `is_needed` if no route takes the conversation without it."""
     if writing is None:
         return _after_a_summary(progress)
     if not (progress.turn.only_summarises or progress.pacing.allows_summary(is_needed=is_needed)):
