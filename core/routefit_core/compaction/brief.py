@@ -6,7 +6,7 @@ Lines are known here by their place in one list, which is oldest first.
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from math import inf
 
 from attrs import define, field, frozen
@@ -23,6 +23,7 @@ TO_DO_TOOLS = ("write_todos", "write_plan", "TodoWrite", "update_plan")
 _NUDGE_BYTES = 64  # A message as short as "Go on." sets no new task.
 _FRAME_BYTES = 16  # A line's label, and the mark of a gap or of an answer beside it
 _SHORT_SHARE = 16  # In a large room, a message that takes a sixteenth of it is still short.
+_END_SHARE = 32  # The two ends of a long message take about as much as a short one may.
 _PINNED_SHARE = 3  # A pinned line may be larger, but takes only a third of the room from the user's short messages.
 _FOLLOW_UP_SHARE = 8  # The opening request can't give way, so its follow-ups need a share even of a full room.
 
@@ -99,6 +100,8 @@ class _Choice:
         self._add_follow_ups([place for place in words if place in self.kept])
         self._keep_until_one_does_not_fit([place for place in short if place not in self.kept])
         self._keep_until_one_does_not_fit(long)
+        if self.kept.issuperset(short):  # Otherwise an older sentence could outlive a short message that corrects it.
+            self._add_ends([place for place in newest_first if place not in self.kept])
 
     def _places(self, labels: Collection[Label]) -> list[int]:
         return [place for place, line in enumerate(self.lines) if line.label in labels and self._is_covered(place)]
@@ -141,6 +144,16 @@ class _Choice:
                 new_parts = self._new_parts(self._user_words.thread_from(sentence, self.kept))
                 if self._spend(_size_of(new_parts.values())):
                     self._keep_parts(new_parts)
+
+    def _add_ends(self, places: Iterable[int]) -> None:
+        """Newest first, up to the first that does not fit. Each comes with what may correct it in its turn."""
+        for place in places:
+            ends = self._user_words.ends_of(place, self.room_bytes // _END_SHARE)
+            threads = [self._user_words.thread_from(sentence, self.kept) for sentence in ends]
+            new_parts = self._new_parts(chain.from_iterable(threads))
+            if not self._spend(_size_of(new_parts.values())):
+                return
+            self._keep_parts(new_parts)
 
     def _follow_ups(self, place: int) -> list[Sentence]:
         return self._user_words.follow_ups(place, self.kept)
@@ -192,12 +205,22 @@ class _Choice:
             if place in self.kept:
                 lines.append(self.lines[place])
             elif parts := self.parts[place]:
-                lines += [parts[sentence] for sentence in sorted(parts, key=in_order)]
+                lines += _joined(self.lines[place], parts)
             elif place in answers:
                 lines.append(Line(Shown(Label.ANSWER_LEFT_OUT)))
             elif not lines or lines[-1].label is not Label.GAP:
                 lines.append(Line(Shown(Label.GAP)))
         return lines
+
+
+def _joined(line: Line, sentences: Iterable[Sentence]) -> list[Line]:
+    """These parts of a line. Sentences that at most a space divides are one part, with no mark between them."""
+    parts: list[Line] = []
+    for sentence in sorted(sentences, key=in_order):
+        follows_on = bool(parts) and sentence.start - parts[-1].shown.end <= 1
+        start = parts.pop().shown.start if follows_on else sentence.start
+        parts.append(line.part(start, sentence.end))
+    return parts
 
 
 def _size_of(lines: Iterable[Line]) -> int:

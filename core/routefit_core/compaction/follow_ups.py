@@ -85,6 +85,21 @@ class UserWords:
             thread.append(matches[0].sentence)
         return thread
 
+    def ends_of(self, place: int, most_chars: int) -> list[Sentence]:
+        """The sentences of a message's first and last line, which around a paste are the user's own words.
+
+        Of a longer line, only those that reach into the first or last `most_chars` of the message count.
+        """
+        text = self._lines[place].text
+        sentences = self._sentences[place]
+        if not sentences:
+            return []
+        start = sentences[0].start
+        end = sentences[-1].end
+        first_line = text[start : start + most_chars].partition("\n")[0]
+        last_line = text[max(start, end - most_chars) : end].rpartition("\n")[2]
+        return [one for one in sentences if one.start < start + len(first_line) or one.end > end - len(last_line)]
+
     def _start_of_the_next(self, place: int, shown: Container[int]) -> list[Sentence]:
         """Of the user's next message, if that is long. After the gap of an earlier view, the next one is not known."""
         for later in range(place + 1, len(self._lines)):

@@ -33,9 +33,31 @@ def test_a_correction_in_a_message_that_has_no_room_is_shown_alone_between_marks
         "You: Noted.",
         f"User: {ASIDE} […]",
         f"User: […] {CORRECTION} […]",
+        f"User: […] {ASIDE}",
         "You: Noted.",
         f"User: {TASK}",
     ]
+
+
+@pytest.mark.parametrize("lines", [99, 30_000])
+def test_the_user_s_words_around_a_paste_stay_whatever_they_are(lines):
+    before, after = "Here is what the gateway printed last night:", "Oh, and Dana says to take 8980 after all."
+    paste = "\n".join([before, *["GET /index.html 200 OK"] * lines, after])
+    shown = said(["Hello.", STATEMENT, "Thanks.", paste, TASK], 500)
+    assert shown[3:-1] == [f"{before} […]", f"[…] {after}"]
+
+
+def test_a_larger_room_shows_more_sentences_of_the_line_before_a_paste_and_none_of_the_paste():
+    words = "Here is what the gateway printed last night. It has done that since Monday. Dana says to take 8980."
+    paste = "\n".join([words, *["GET /index.html 200 OK"] * 999, "Any idea?"])
+    assert said(["Hello.", paste, TASK], 4_000)[1:-1] == [f"{words} […]", "[…] Any idea?"]
+    assert said(["Hello.", paste, TASK], 1_000)[1] == "Here is what the gateway printed last night. […]"
+
+
+def test_no_end_of_a_long_message_outlives_a_later_short_one():
+    opening, change = "Dana says to take 8980 from now on.", "Forget whatever she told you. " * 12
+    shown = said(["Hello.", "Thanks.", long(opening, before=0), change.strip(), TASK], 400)
+    assert shown == ["Hello.", TASK]
 
 
 @pytest.mark.parametrize(
