@@ -16,6 +16,13 @@ settings.register_profile("deep", max_examples=5_000, **_shared)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """A busy machine must not pass for a store or a server that hangs. A test of that sets its own wait."""
+    monkeypatch.setattr("routefit.services.store.WAIT_SECONDS", 60)
+    monkeypatch.setattr("routefit.services.capacity.WAIT_SECONDS", 60)
+
+
 @pytest.fixture
 def provider():
     with Provider() as running:

@@ -19,6 +19,8 @@ from routefit_core.sessions import claude_code, codex, codex_speech, deepseek_ha
 from routefit_core.wire import catalogs, digests, listings, messages, prompts, refusals, replies, usage
 from routefit_core.wire.prompts import fewest_tokens
 from tests.core.compaction.chats import Chat, L, S, chat_round, marked
+from tests.core.fallback.test_ledger import VERSION_1
+from tests.core.fallback.test_stored_ledger import EVERY_FIELD, VERSION_2
 from tests.support.provider import user
 from tests.support.simulation import draft_of, prompt_of, run_on
 from tests.support.strategies import json_values
@@ -144,7 +146,7 @@ def test_mention_scanning_never_raises_and_finds_only_what_is_there(pieces):
 
 
 def a_used_chat():
-    """It has counts, a refusal, a stated limit, tool results and summaries, so what it stores has every kind of row."""
+    """It has counts, a refusal, a stated limit, tool results and summaries, so it stores many kinds of row."""
     chat = Chat({S: 2_000, L: 9_000}, known=False)
     for turn in range(16):
         chat.history += [user(marked(turn)), *chat_round([f"c{turn}"], "{}", marked(turn))]
@@ -181,6 +183,20 @@ def test_damage_to_what_a_host_stores_is_refused_or_costs_no_turn(name, kind, mo
 
     check()
     assert len(results) / 10 < sum(results) < len(results), "damage must often get past the parser, and reach a step"
+
+
+@pytest.mark.parametrize("text", [VERSION_1, VERSION_2, json.dumps(EVERY_FIELD)], ids=["1", "2", "4"])
+def test_damage_to_any_field_of_any_version_of_a_ledger_is_refused_or_is_stored_again(text):
+    results = []
+
+    @given(st.data())
+    def check(data):
+        opened = Ledger.from_json(damaged(text, data, ledger_rows)).value_or(None)
+        results.append(opened is not None)
+        assert opened is None or Ledger.from_json(opened.to_json()).unwrap() == opened
+
+    check()
+    assert 0 < sum(results) < len(results)
 
 
 def test_damage_to_a_store_s_record_is_passed_over_or_costs_no_turn():

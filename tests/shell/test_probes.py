@@ -160,6 +160,8 @@ class Tracer(BaseCallbackHandler):
 def test_a_langchain_probe_holds_only_what_later_middleware_lets_through(
     has_fallback, runs, is_async, provider, recwarn
 ):
+    gc.collect()  # Earlier tests may have left coroutines of their own.
+    recwarn.clear()
     redacting, tracer, history = Redacting(), Tracer(), []
     fit = RouteFitMiddleware(*([LangChain.model("large", provider.url)] if has_fallback else []))
     with Ollama() as ollama:

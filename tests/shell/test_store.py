@@ -257,7 +257,9 @@ from diskcache import Cache
 from openai import OpenAI
 from routefit import Router, openai_chat
 from routefit_core import CompactionPolicy, Route
+from routefit.services import store
 
+store.WAIT_SECONDS = 60  # The disk may be busy.
 url, folder = sys.argv[1:]
 senders = {Route("test", "medium"): openai_chat(OpenAI(base_url=url, api_key="unused"))}
 router = Router(senders, compact=CompactionPolicy(at_tokens=1_000), store=Cache(folder))

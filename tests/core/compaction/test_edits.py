@@ -42,7 +42,7 @@ def why_void(before, after):
     return summary.why_void(prompt_of({"messages": [user("Look."), *after, assistant(), *talk(21)]}))
 
 
-THINKING = {"type": "thinking", "thinking": "Hm.", "signature": "ask small"}
+THINKING = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
 FORM = {
     "null fields": ([call(refusal=None, audio=None), result("a")], [call(), result("a")]),
     "spelling of arguments": ([call(), result("a")], [call('{"line":1,"path":"a"}'), result("a")]),

@@ -155,9 +155,7 @@ def test_a_view_says_what_no_summary_covers_and_names_the_search_only_if_the_hos
 
 
 def test_only_thinking_that_was_written_under_this_view_stays():
-    thought = assistant(
-        [{"type": "thinking", "thinking": "Hm.", "signature": "ask small"}, {"type": "text", "text": "A"}]
-    )
+    thought = assistant([{"type": "thinking", "thinking": "Hm.", "signature": "s"}, {"type": "text", "text": "A"}])
     whole, summary = prompt_of({"messages": [user("Q"), thought] * 3 + [user("Q")]}), summary_of(1)
     digest = view_of(whole, summary, None, None).digest
 

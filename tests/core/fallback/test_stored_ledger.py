@@ -61,19 +61,21 @@ def test_an_entry_has_one_finding_and_leaves_out_fields_at_their_default(entry, 
     assert astuple(opened(stored(entry)).unwrap().evidence[0].finding) == astuple(finding)
 
 
+EVERY_FIELD = stored(
+    {"cut": 7, "shrinks": True, "settled": [C, 2], "kinds": [1, 1], "sketch": [A, [3, 4, 6]], "v1": True}
+    | {"reported": 8, "passed": True},
+    limits=[[A, 9, 10, False, 11]],
+    habits=[
+        {"route_key": A, "taken_at": 14, "summary_failed_at": 12, "summary_failures": 2, "output_cap": [15, 13]}
+        | {"is_ollama": True, "probe_failed_at": 0, "has_rough_counts": True, "last_size": [17, 18]}
+    ],
+    view=[B, 16],
+    pacing={"steps": 19, "wasted": 1, "waits_through": 20, "hang_ups": 2, "trial": [A * 4, 3]},
+    memory=B * 4,
+)
+
+
 def test_every_field_is_read_and_written():
-    entry = {"cut": 7, "shrinks": True, "settled": [C, 2], "kinds": [1, 1], "sketch": [A, [3, 4, 6]], "v1": True}
-    document = stored(
-        entry | {"reported": 8, "passed": True},
-        limits=[[A, 9, 10, False, 11]],
-        habits=[
-            {"route_key": A, "taken_at": 14, "summary_failed_at": 12, "summary_failures": 2, "output_cap": [15, 13]}
-            | {"is_ollama": True, "probe_failed_at": 0, "has_rough_counts": True, "last_size": [17, 18]}
-        ],
-        view=[B, 16],
-        pacing={"steps": 19, "wasted": 1, "waits_through": 20, "hang_ups": 2, "trial": [A * 4, 3]},
-        memory=B * 4,
-    )
     fingerprint = Fingerprint(B, 1, True, C, 2, Sketch(A, Size(3, 4, 6)), True, last_kinds=(1, 1))
     ledger = Ledger(
         (Evidence(A, fingerprint, Cut(7), 5, 8, True),),
@@ -83,7 +85,7 @@ def test_every_field_is_read_and_written():
         Pacing(steps=19, wasted=1, waits_through=20, hang_ups=2, trial=Trial(A * 4, 3)),
         B * 4,
     )
-    assert (json.loads(ledger.to_json()), opened(document).unwrap()) == (document, ledger)
+    assert (json.loads(ledger.to_json()), opened(EVERY_FIELD).unwrap()) == (EVERY_FIELD, ledger)
 
 
 def test_a_version_2_ledger_opens_whole_and_its_failed_summary_counts_for_each_route():

@@ -113,5 +113,6 @@ def test_the_notice_says_which_messages_are_missing():
 
     said = [Message("user", "x" * 99, number == 3) for number in range(1, 21)]
     assert notice(said, 500) == 'Session "a" is incomplete. It has 20 messages. Left out: 1-2, 4-18.'
+    # Each even message is a summary. The older ones give way before the user's own, which makes many gaps.
     said = [Message("user", "x" * 99, number % 2 == 0) for number in range(1, 41)]
     assert "Left out: 2-4, 6, 8, 10, 12, 14, 16, 18 and more up to 38." in notice(said, 2_600)

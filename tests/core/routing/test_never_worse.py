@@ -11,6 +11,7 @@ from tests.support.simulation import counted, play, sends, too_long
 S, L = Route("s", "m"), Route("l", "m")
 KNOWN = {S: Capacity(1_000)}
 PASTE = user("word " * 5_000)
+ESTIMATE = 1_955  # Of a message of 1,950 digits: a unit for each, and five for the message and its request
 
 
 @pytest.mark.parametrize("setting", [{"extra_body": {"logit_bias": {7: 1}}}, {"tools": [object()]}])
@@ -38,7 +39,7 @@ def test_only_a_stream_puts_off_an_unmeasured_route_that_the_text_cannot_fit(is_
 
 
 @pytest.mark.parametrize("large", [L, Route("ollama", "m")])
-@pytest.mark.parametrize(("small_tokens", "goes_first"), [(1_954, False), (1_955, True), (None, True)])
+@pytest.mark.parametrize(("small_tokens", "goes_first"), [(ESTIMATE - 1, False), (ESTIMATE, True), (None, True)])
 def test_a_route_that_seems_too_small_does_not_overtake_a_larger_one_that_is_nearly_full(
     large, small_tokens, goes_first
 ):

@@ -52,6 +52,7 @@ def test_only_the_newest_reminder_stays():
 def test_an_approval_is_in_no_summary_request_unless_its_call_is_too():
     asked, view = around_a_summary([*LONG, user("Send it."), ASKING, APPROVAL], [APPROVED, assistant(), user("And?")])
     assert view[1:4] == [ASKING, APPROVAL, APPROVED]
+    assert all((APPROVAL in one.request["input"]) == (APPROVED in one.request["input"]) for one in asked)
     asked, view = around_a_summary([*LONG, user("Send it.")], [ASKING, APPROVAL])
     assert view[1:] == [ASKING, APPROVAL]
     assert all(APPROVAL not in one.request["input"] for one in asked)
@@ -74,14 +75,18 @@ def test_a_call_id_that_a_server_reuses_keeps_no_old_round():
 @given(st.lists(st.tuples(st.integers(0, 12), st.booleans()), min_size=1, max_size=12))
 def test_no_view_parts_an_unknown_item_from_what_it_points_at_or_drops_it(plan):
     chat, history = Chat({S: 99_000}, compaction=EARLY, key="input"), []
+    view = []
     for turn, (target, is_pointing) in enumerate(plan):
         pointer = [{"type": "next_month", "about_id": f"call{target}"}] if is_pointing else []
-        history += [user(marked(turn, 2_000)), *pointer, *responses_round([f"call{turn}"], "{}", "done")]
+        history += [user(marked(turn, 2_000))]
+        chat.send(history)
+        history += [*pointer, *responses_round([f"call{turn}"], "{}", "done")]
         view = chat.send(history).request["input"]
         assert [one for one in view if "about_id" in one] == [one for one in history if "about_id" in one]
         wanted = {f"call{target}" for at, (target, points) in enumerate(plan[: turn + 1]) if points and target < at}
         for kind in ("function_call", "function_call_output"):
             assert wanted <= {one["call_id"] for one in view if one.get("type") == kind}
+    assert len(plan) < 6 or view != history, "a long history must get a view, or nothing above was put to the test"
 
 
 def test_an_unknown_item_that_no_window_takes_is_dropped_last_and_not_silently():

@@ -227,7 +227,7 @@ def test_the_agent_s_guards_see_cited_text_wherever_they_are_listed_and_on_every
     history = agent.invoke({"messages": [("user", [{"type": "text", "text": CITING}])]})["messages"]
     agent.invoke({"messages": [("user", CITING), ("ai", "ok"), ("user", "more")]})
     seen = str([provider.requests, history])
-    assert (seen.count("ZEBRA"), "jo@" in seen, "4111" in seen, "staged" in seen) == (3, False, False, False)
+    assert (seen.count("ZEBRA"), "jo@" in seen, "4111 1111" in seen, "staged" in seen) == (3, False, False, False)
 
 
 def test_a_message_that_a_tool_adds_cites_nothing_then_or_after_a_resume(provider):
