@@ -66,10 +66,12 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
     def session_tool(self) -> BaseTool:
         """A tool that searches this conversation, and the sessions that its user cited. List it in `tools`."""
 
-        def search(runtime: ToolRuntime[Any, Any], arguments: object) -> Program[str]:
-            newest_first = reversed(runtime.state["messages"])
-            answers = (one.response_metadata for one in newest_first if isinstance(one, AIMessage))
-            return self._adapter.search(next(answers, {}), get_runtime(), arguments)
+        def search(runtime: ToolRuntime[Any, Any], arguments: dict[str, Any]) -> Program[str]:
+            answers = (one for one in reversed(runtime.state["messages"]) if isinstance(one, AIMessage))
+            answer = next(answers, AIMessage(""))
+            # The framework takes out an argument that the model happens to call "runtime", so that is put back.
+            asked = next((one["args"] for one in answer.tool_calls if one["id"] == runtime.tool_call_id), {})
+            return self._adapter.search(answer.response_metadata, get_runtime(), asked | arguments)
 
         def call(runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
             return run(search(runtime, arguments))

@@ -272,7 +272,7 @@ def test_a_summary_never_shows_in_the_user_s_stream(framework, provider):
 def test_odd_arguments_for_the_session_tool_come_back_as_text(framework, mode, name, provider):
     provider.arguments = {name: 1}
     assert host_of(framework, provider, mode, lists_session_tool=True).say("use the tool") == "ok"
-    assert provider.requests[-1]["messages"][-1]["content"].startswith(("Error: ", "<session-excerpt>"))
+    assert provider.requests[-1]["messages"][-1]["content"].startswith("Error: the arguments")
 
 
 def test_the_picture_that_pydantic_ai_is_working_from_stays_and_an_older_one_leaves_its_name(provider):
