@@ -9,7 +9,7 @@ from routefit_core.compaction.asking import Piece
 from routefit_core.compaction.summaries import Summaries, Void
 from routefit_core.errors import BadInput
 from routefit_core.fallback.ledger import Ledger
-from routefit_core.fallback.outcomes import Attempt, Compaction, Failed, NoRoute, Served
+from routefit_core.fallback.outcomes import Attempt, Compaction, Failed, NoRoute, Served, Spoilt
 from routefit_core.fallback.verdicts import Verdict
 from routefit_core.references.block import References
 from routefit_core.references.citing import Mention
@@ -145,6 +145,12 @@ class State:
     @property
     def attempts(self) -> tuple[Attempt, ...]:
         return self.progress.attempts
+
+    @property
+    def had_no_room_to_answer(self) -> bool:
+        """Whether it is a framework's move because the route that it offered gave an empty answer, for want of room."""
+        last = self.attempts[-1] if self.attempts else None
+        return isinstance(self.action, Paused) and isinstance(last, Failed) and last.spoilt is Spoilt.EMPTY
 
     @property
     def is_slow(self) -> bool:

@@ -53,8 +53,8 @@ _LATER_ROUNDS = {
     Reason.MAY_CUT: Round.CUTTING,
 }
 """The skips that rest on evidence, and when such a route is asked after all. Any other skip excludes the route."""
-_SKIPS_THAT_MAY_HIDE_A_CUTTER = (Reason.TOO_FULL, Reason.OUTGROWN, Reason.OUTPUT_CAPPED)
-"""None of these shows what the route does with a prompt that is too long."""
+_SKIPS_BY_NUMBERS_ALONE = (Reason.TOO_FULL, Reason.OUTGROWN, Reason.OUTPUT_CAPPED)
+"""Such a route has not refused the request, so it may be one that would cut it."""
 
 
 def begin(turn: Turn, ledger: Ledger, summaries: Summaries = _NO_SUMMARIES) -> State:
@@ -214,7 +214,7 @@ def _send_or_put_off(progress: Progress, shaped: Shaped) -> State:
 
 
 def _waits_for_a_safer_one(progress: Progress, call: Call, verdict: Verdict) -> bool:
-    might_cut = not verdict.skip or verdict.reason in _SKIPS_THAT_MAY_HIDE_A_CUTTER
+    might_cut = not verdict.skip or verdict.reason in _SKIPS_BY_NUMBERS_ALONE
     return might_cut and before_call.a_safer_one_waits(progress, call) and _can_wait(progress, Round.CUTTING)
 
 

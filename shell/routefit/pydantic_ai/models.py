@@ -73,11 +73,14 @@ class Candidate(WrapperModel):
             stream = streams[0]
             counts: list[int] = []
 
+            def is_reported() -> bool:
+                return driver.state.action is not sent
+
             async def at_end() -> None:
                 if not stream.get().parts and stream.state == "complete" and not stream.cancelled:
                     # The framework is still waiting for a first event, so it can fall back from an empty answer.
                     await self._report(driver, replace(stream.get(), state="complete"), counts)
-                    if driver.state.served is None:
+                    if driver.state.had_no_room_to_answer:
                         raise self._failure(driver)
                 self._step.stamp(stream, None)  # Some models write their `provider_details` anew while they stream.
 
@@ -87,7 +90,7 @@ class Candidate(WrapperModel):
             try:
                 yield stream
             except ModelAPIError as error:
-                if driver.state.action is not sent:  # It came from `at_end`.
+                if is_reported():  # The error came from `at_end`.
                     raise
                 # A refusal can be the stream's first event.
                 await arun(driver.feed(Replied(hosting.read_failure(error), error, committed=bool(stream.get().parts))))
@@ -95,7 +98,7 @@ class Candidate(WrapperModel):
                     raise
                 raise failure from error
         response = stream.get()
-        if driver.state.action is sent:
+        if not is_reported():
             await self._report(driver, response, counts)
         await self._step.search_for(self.route, response)
         self._step.stamp(stream, driver.state.served)

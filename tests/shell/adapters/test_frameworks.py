@@ -213,15 +213,11 @@ def test_a_cut_answer_falls_back_and_is_returned_only_when_nothing_else_serves(f
     )
 
 
-def empty_stream(reason):
-    usage = {"prompt_tokens": 9, "completion_tokens": 0, "total_tokens": 9}
-    return [chunk(assistant("")), chunk({}, reason, usage=usage)]
-
-
 @seeing_the_chain
 def test_a_stream_that_is_empty_for_want_of_room_falls_back_within_its_step(framework, provider):
     host = framework(chain(provider), "stream")
-    provider.script("small", 200, empty_stream("length"))
+    usage = {"prompt_tokens": 9, "completion_tokens": 0, "total_tokens": 9}
+    provider.script("small", 200, [chunk(assistant("")), chunk({}, "length", usage=usage)])
     assert host.say("hello") == "ok"
     assert provider.calls() == "small large"
     assert len(host.history()) == 2, "no empty answer is stored, and no retry is spent on it"

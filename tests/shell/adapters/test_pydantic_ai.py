@@ -311,3 +311,19 @@ def test_a_step_closes_no_client_of_a_chain(provider):
         return len(entered)
 
     assert entries(RouteFit()) == entries()
+
+
+@pytest.mark.parametrize("marks", [{}, {"system_fingerprint": "fp_ollama"}], ids=["cut", "cut on Ollama"])
+@pytest.mark.parametrize("fits", [True, False], ids=["routefit", "plain"])
+def test_a_stream_that_has_nothing_to_say_is_an_answer_and_is_paid_for_once(fits, marks, provider):
+    """Its count is too low for the prompt, which must not make an error of it."""
+    usage = {"prompt_tokens": 600, "completion_tokens": 0, "total_tokens": 600}
+    provider.script("large", 200, [chunk(assistant("")) | marks, chunk({}, "stop", usage=usage) | marks])
+    agent = Agent(PydanticAI.model("large", provider.url), output_type=str | None, capabilities=[RouteFit()] * fits)
+
+    async def streamed():
+        async with agent.run_stream_events("word " * 900) as events:
+            return [event async for event in events][-1].result
+
+    result = asyncio.run(streamed())
+    assert (result.output, result.usage.input_tokens, len(provider.requests)) == (None, 600, 1)
