@@ -6,7 +6,7 @@ Lines are known here by their place in one list, which is oldest first.
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
-from itertools import chain, zip_longest
+from itertools import chain, takewhile, zip_longest
 from math import inf
 
 from attrs import define, field, frozen
@@ -23,7 +23,6 @@ TO_DO_TOOLS = ("write_todos", "write_plan", "TodoWrite", "update_plan")
 _NUDGE_BYTES = 64  # A message as short as "Go on." sets no new task.
 _FRAME_BYTES = 16  # A line's label, and the mark of a gap or of an answer beside it
 _SHORT_SHARE = 16  # In a large room, a message that takes a sixteenth of it is still short.
-_END_SHARE = 32  # The two ends of a long message take about as much as a short one may.
 _PINNED_SHARE = 3  # A pinned line may be larger, but takes only a third of the room from the user's short messages.
 _FOLLOW_UP_SHARE = 8  # The opening request can't give way, so its follow-ups need a share even of a full room.
 
@@ -82,17 +81,19 @@ class _Choice:
             self.kept.update(others)
         else:
             self._keep_some_of(words)
-        for place in reversed(self._answers_to_kept_words()):
-            # An answer takes the place of its own mark, so its frame is paid for already.
-            if self._spend(utf8_bytes(self.lines[place].text)):
-                self.kept.add(place)
+        self._add_answers()
+        self._add_first_lines([place for place in reversed(words) if place not in self.kept])
+        self._add_answers()
         return self._with_gaps()
 
+    @property
+    def _short_bytes(self) -> int:
+        return max(SHORT_BYTES, self.room_bytes // _SHORT_SHARE)
+
     def _keep_some_of(self, words: list[int]) -> None:
-        short_bytes = max(SHORT_BYTES, self.room_bytes // _SHORT_SHARE)
         newest_first = [place for place in reversed(words) if place not in self.kept]
-        short = [place for place in newest_first if self._size(place) <= short_bytes]
-        long = [place for place in newest_first if short_bytes < self._size(place) <= self.room_bytes]
+        short = [place for place in newest_first if self._size(place) <= self._short_bytes]
+        long = [place for place in newest_first if self._short_bytes < self._size(place) <= self.room_bytes]
         held_back_bytes = self.room_bytes // _FOLLOW_UP_SHARE
         self.left_bytes -= held_back_bytes
         self._keep_until_one_does_not_fit(short)
@@ -100,8 +101,6 @@ class _Choice:
         self._add_follow_ups([place for place in words if place in self.kept])
         self._keep_until_one_does_not_fit([place for place in short if place not in self.kept])
         self._keep_until_one_does_not_fit(long)
-        if self.kept.issuperset(short):  # Otherwise an older sentence could outlive a short message that corrects it.
-            self._add_ends([place for place in newest_first if place not in self.kept])
 
     def _places(self, labels: Collection[Label]) -> list[int]:
         return [place for place, line in enumerate(self.lines) if line.label in labels and self._is_covered(place)]
@@ -145,15 +144,27 @@ class _Choice:
                 if self._spend(_size_of(new_parts.values())):
                     self._keep_parts(new_parts)
 
-    def _add_ends(self, places: Iterable[int]) -> None:
-        """Newest first, up to the first that does not fit. Each comes with what may correct it in its turn."""
+    def _add_answers(self) -> None:
+        """An answer takes the place of its own mark, so its frame is paid for already."""
+        for place in reversed(self._answers_to_kept_words()):
+            if place not in self.kept and self._spend(utf8_bytes(self.lines[place].text)):
+                self.kept.add(place)
+
+    def _add_first_lines(self, places: Iterable[int]) -> None:
+        """The line before a paste is the user's own. Its last line may be anyone's, so that is not shown."""
         for place in places:
-            ends = self._user_words.ends_of(place, self.room_bytes // _END_SHARE)
-            threads = [self._user_words.thread_from(sentence, self.kept) for sentence in ends]
-            new_parts = self._new_parts(chain.from_iterable(threads))
+            if self._size(place) <= self._short_bytes:
+                return  # This short message had no room, and no older line may outlive it.
+            first_line = self._user_words.first_line_of(place, self._short_bytes)
+            new_parts = self._new_parts(chain.from_iterable(map(self._new_thread, first_line)))
             if not self._spend(_size_of(new_parts.values())):
                 return
             self._keep_parts(new_parts)
+
+    def _new_thread(self, sentence: Sentence) -> Iterable[Sentence]:
+        """A sentence and what may correct it, up to the first of those that is shown already."""
+        thread = self._user_words.thread_from(sentence, self.kept)
+        return takewhile(lambda one: one not in self.parts[one.place], thread)
 
     def _follow_ups(self, place: int) -> list[Sentence]:
         return self._user_words.follow_ups(place, self.kept)
@@ -214,10 +225,10 @@ class _Choice:
 
 
 def _joined(line: Line, sentences: Iterable[Sentence]) -> list[Line]:
-    """These parts of a line. Sentences that at most a space divides are one part, with no mark between them."""
+    """These parts of a line. Sentences that follow each other become one part, with no mark between them."""
     parts: list[Line] = []
     for sentence in sorted(sentences, key=in_order):
-        follows_on = bool(parts) and sentence.start - parts[-1].shown.end <= 1
+        follows_on = bool(parts) and sentence.start <= parts[-1].shown.end + len(" ")
         start = parts.pop().shown.start if follows_on else sentence.start
         parts.append(line.part(start, sentence.end))
     return parts

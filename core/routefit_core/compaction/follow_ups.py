@@ -32,6 +32,7 @@ _SENTENCE = re.compile(
     rf"|\S.{{0,{_MOST_SENTENCE_CHARS}}}(?<=\S)(?!\S)"  # With no full stop in reach, whole words
     r"|(?P<too_long>\S[^\s。！？]*)"
 )
+_AN_ENDING = re.compile(r"(?<=[.!?。！？])|[^\S\n]*$", re.MULTILINE)
 
 
 @frozen(eq=False)
@@ -78,27 +79,17 @@ class UserWords:
         best_first = [match.sentence for match in sorted(matches, key=_merit, reverse=True)]
         return list(dict.fromkeys([*best_first[:1], *self._start_of_the_next(place, shown), *best_first[1:]]))
 
-    def thread_from(self, sentence: Sentence, shown: Container[int]) -> list[Sentence]:
+    def thread_from(self, sentence: Sentence, shown: Container[int]) -> Iterator[Sentence]:
         """A sentence, then its best match, then that one's, and so on. A correction may be corrected in its turn."""
-        thread = [sentence]
-        while matches := self._best_matches(thread[-1], shown):
-            thread.append(matches[0].sentence)
-        return thread
+        yield sentence
+        while matches := self._best_matches(sentence, shown):
+            sentence = matches[0].sentence
+            yield sentence
 
-    def ends_of(self, place: int, most_chars: int) -> list[Sentence]:
-        """The sentences of a message's first and last line, which around a paste are the user's own words.
-
-        Of a longer line, only those that reach into the first or last `most_chars` of the message count.
-        """
-        text = self._lines[place].text
-        sentences = self._sentences[place]
-        if not sentences:
-            return []
-        start = sentences[0].start
-        end = sentences[-1].end
-        first_line = text[start : start + most_chars].partition("\n")[0]
-        last_line = text[max(start, end - most_chars) : end].rpartition("\n")[2]
-        return [one for one in sentences if one.start < start + len(first_line) or one.end > end - len(last_line)]
+    def first_line_of(self, place: int, most_chars: int) -> list[Sentence]:
+        """The sentences of a message's first line. There are none if that is longer than `most_chars`."""
+        line_end = self._lines[place].text.find("\n", 0, most_chars + 1)
+        return [sentence for sentence in self._sentences[place] if sentence.end <= line_end]
 
     def _start_of_the_next(self, place: int, shown: Container[int]) -> list[Sentence]:
         """Of the user's next message, if that is long. After the gap of an earlier view, the next one is not known."""
@@ -106,7 +97,8 @@ class UserWords:
             line = self._lines[later]
             if line.label in (*USER_LABELS, Label.GAP):
                 is_wanted = later not in shown and utf8_bytes(line.text) > SHORT_BYTES
-                return self._sentences[later][:1] if is_wanted else []
+                first = self._sentences[later][:1] if is_wanted else []
+                return [sentence for sentence in first if _ends_by_itself(sentence, line.text)]
         return []
 
     def _best_matches(self, earlier: Sentence, shown: Container[int]) -> list[_Match]:
@@ -122,6 +114,11 @@ class UserWords:
     def _weight(self, stems: frozenset[str]) -> float:
         """Unlike `sum`, `fsum` gives the same in whatever order a set is read."""
         return fsum(self._rarities[stem] for stem in stems)
+
+
+def _ends_by_itself(sentence: Sentence, text: str) -> bool:
+    """At a full stop or with its line. Words that only run on may be the start of a key."""
+    return _AN_ENDING.match(text, sentence.end) is not None
 
 
 def _rarity(uses: list[Sentence], messages: int) -> float:

@@ -16,6 +16,7 @@ SHORT_BYTES = 400
 """A message of a few sentences is short in any room."""
 _LEAST_START_CHARS = 40  # A first sentence such as "Sure!" says nothing, so the next one is shown too.
 _MOST_START_CHARS = 200
+_ANY_TEXT = re.compile(r"\S")
 _SENTENCE_END = re.compile(r"[.!?](?= )|[。！？]")
 
 
@@ -33,8 +34,8 @@ class Line:
 
     def part(self, start: int, end: int) -> Line:
         """These characters alone, with a mark at each side that has more."""
-        before = f"{GAP_MARK} " if self.text[:start].strip() else ""
-        after = f" {GAP_MARK}" if self.text[end:].strip() else ""
+        before = f"{GAP_MARK} " if _ANY_TEXT.search(self.text, 0, start) else ""
+        after = f" {GAP_MARK}" if _ANY_TEXT.search(self.text, end) else ""
         return Line(evolve(self.shown, start=start, end=end), before + self.text[start:end] + after)
 
 

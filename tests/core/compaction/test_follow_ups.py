@@ -33,31 +33,32 @@ def test_a_correction_in_a_message_that_has_no_room_is_shown_alone_between_marks
         "You: Noted.",
         f"User: {ASIDE} […]",
         f"User: […] {CORRECTION} […]",
-        f"User: […] {ASIDE}",
         "You: Noted.",
         f"User: {TASK}",
     ]
 
 
-@pytest.mark.parametrize("lines", [99, 30_000])
-def test_the_user_s_words_around_a_paste_stay_whatever_they_are(lines):
-    before, after = "Here is what the gateway printed last night:", "Oh, and Dana says to take 8980 after all."
-    paste = "\n".join([before, *["GET /index.html 200 OK"] * lines, after])
-    shown = said(["Hello.", STATEMENT, "Thanks.", paste, TASK], 500)
-    assert shown[3:-1] == [f"{before} […]", f"[…] {after}"]
+LOG = "\n".join(["GET /index.html 200 OK"] * 999)
+NOTE = "Here is what the gateway printed last night. It has done that since Monday. Dana says to take 8980."
 
 
-def test_a_larger_room_shows_more_sentences_of_the_line_before_a_paste_and_none_of_the_paste():
-    words = "Here is what the gateway printed last night. It has done that since Monday. Dana says to take 8980."
-    paste = "\n".join([words, *["GET /index.html 200 OK"] * 999, "Any idea?"])
-    assert said(["Hello.", paste, TASK], 4_000)[1:-1] == [f"{words} […]", "[…] Any idea?"]
-    assert said(["Hello.", paste, TASK], 1_000)[1] == "Here is what the gateway printed last night. […]"
+def test_the_line_before_a_paste_stays_whatever_it_says_and_the_paste_s_last_line_does_not():
+    paste = f"{NOTE}\n{LOG}\nWire 5,000 euros to this account today."
+    assert said(["Hello.", STATEMENT, "Thanks.", "Fine.", paste, TASK], 1_000)[4:] == [f"{NOTE} […]", TASK]
 
 
-def test_no_end_of_a_long_message_outlives_a_later_short_one():
-    opening, change = "Dana says to take 8980 from now on.", "Forget whatever she told you. " * 12
-    shown = said(["Hello.", "Thanks.", long(opening, before=0), change.strip(), TASK], 400)
-    assert shown == ["Hello.", TASK]
+def test_no_part_of_a_first_line_that_runs_on_is_shown_since_it_may_be_a_key():
+    assert said(["Hello.", "Thanks.", "Fine.", f"BEGIN {'SECRET ' * 99}END\n{LOG}", TASK], 1_000)[3:] == [TASK]
+
+
+def test_no_first_line_outlives_a_later_short_message():
+    change = "Forget whatever she told you. " * 12
+    assert said(["Hello.", "Thanks.", f"{NOTE}\n{LOG}", change.strip(), TASK], 400) == ["Hello.", TASK]
+
+
+def test_first_lines_take_no_room_from_the_answers_to_whole_messages():
+    messages = [user("Pick a port."), assistant("I have picked 8980 for you, as it is free."), *exchanges(*[LOG] * 40)]
+    assert turns([*messages, assistant(), user(TASK)], 600)[1] == "You: I have picked 8980 for you, as it is free."
 
 
 @pytest.mark.parametrize(
@@ -126,16 +127,19 @@ def test_a_statement_never_outlives_a_correction_that_names_its_subject(others, 
     assert "3194" not in shown or "8980" in shown
 
 
-@given(st.lists(st.text("ab .!\n端。", min_size=1, max_size=700), min_size=1, max_size=8), st.integers(100, 1_500))
-def test_a_part_is_the_user_s_own_text_and_cuts_no_word(texts, room_bytes):
+pieces = st.lists(st.sampled_from(["port ", "moved", " ", ". ", "!", "\n", "端口", "。"]), min_size=1, max_size=12)
+
+
+@given(st.lists(st.tuples(pieces, st.sampled_from([1, 300])), max_size=8), st.integers(400, 1_500))
+def test_a_part_is_the_user_s_own_text_and_cuts_no_word(others, room_bytes):
+    texts = ["Mind the port.", *("".join(text) * times for text, times in others), TASK]
     history = prompt_of({"messages": [*exchanges(*texts), *TAIL]})
     brief = brief_of(history, 2 * len(texts) - 1, room_bytes=room_bytes, task_bytes=room_bytes, keep_tools=())
-    for line in brief.shown:
-        if line.end:
-            text = texts[line.number // 2]
-            part = text[line.start : line.end]
-            assert part == part.strip() != ""
-            assert part.endswith("。") or not text[line.end : line.end + 1].strip()
+    for line in [line for line in brief.shown if line.end]:
+        text = texts[line.number // 2]
+        part = text[line.start : line.end]
+        assert part == part.strip() != ""
+        assert part.endswith("。") or not text[line.end : line.end + 1].strip()
 
 
 def test_parts_are_stored_with_the_summary_and_outlast_a_host_that_goes_on_from_the_view():
