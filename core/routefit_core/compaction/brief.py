@@ -83,7 +83,7 @@ class _Choice:
             self._keep_some_of(words)
         self._add_answers()
         self._add_first_lines([place for place in reversed(words) if place not in self.kept])
-        self._add_answers()
+        self._add_answers()  # To those lines
         return self._with_gaps()
 
     @property
@@ -151,7 +151,7 @@ class _Choice:
                 self.kept.add(place)
 
     def _add_first_lines(self, places: Iterable[int]) -> None:
-        """The line before a paste is the user's own. Its last line may be anyone's, so that is not shown."""
+        """The line before a paste is usually the user's own. The last line may be anyone's, and is not shown."""
         for place in places:
             if self._size(place) <= self._short_bytes:
                 return  # This short message had no room, and no older line may outlive it.
