@@ -69,9 +69,10 @@ class RouteFitMiddleware(AgentMiddleware[Any, Any, Any]):
         def search(runtime: ToolRuntime[Any, Any], arguments: dict[str, Any]) -> Program[str]:
             answers = (one for one in reversed(runtime.state["messages"]) if isinstance(one, AIMessage))
             answer = next(answers, AIMessage(""))
-            # The framework takes out an argument that the model happens to call "runtime", so that is put back.
             asked = next((one["args"] for one in answer.tool_calls if one["id"] == runtime.tool_call_id), {})
-            return self._adapter.search(answer.response_metadata, get_runtime(), asked | arguments)
+            if "runtime" in asked:  # The framework takes that name for its own. What a guard took out stays out.
+                arguments = arguments | {"runtime": asked["runtime"]}
+            return self._adapter.search(answer.response_metadata, get_runtime(), arguments)
 
         def call(runtime: ToolRuntime[Any, Any], **arguments: Any) -> str:
             return run(search(runtime, arguments))

@@ -1,5 +1,6 @@
 """What is particular to LangChain. `test_frameworks.py` has the rest."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,13 @@ from pathlib import Path
 import openai
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelFallbackMiddleware, PIIMiddleware, SummarizationMiddleware, wrap_model_call
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    ModelFallbackMiddleware,
+    PIIMiddleware,
+    SummarizationMiddleware,
+    wrap_model_call,
+)
 from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime
 from langchain_anthropic import ChatAnthropic
@@ -226,8 +233,19 @@ def test_the_agent_s_guards_see_cited_text_wherever_they_are_listed_and_on_every
     agent = create_agent(models(provider)[0], middleware=[*guards, fit] if guards_first else [fit, *guards])
     history = agent.invoke({"messages": [("user", [{"type": "text", "text": CITING}])]})["messages"]
     agent.invoke({"messages": [("user", CITING), ("ai", "ok"), ("user", "more")]})
-    seen = str([provider.requests, history])
-    assert (seen.count("ZEBRA"), "jo@" in seen, "4111 1111" in seen, "staged" in seen) == (3, False, False, False)
+    seen = re.sub(r"[0-9a-f]{8}-[0-9a-f-]{27}", "", str([provider.requests, history]))  # A random id may hold "4111".
+    assert (seen.count("ZEBRA"), "jo@" in seen, "4111" in seen, "staged" in seen) == (3, False, False, False)
+
+
+def test_an_argument_that_a_guard_takes_out_of_a_search_is_not_put_back(provider):
+    class WithoutQuery(AgentMiddleware):
+        def wrap_tool_call(self, request, handler):
+            return handler(request.override(tool_call=request.tool_call | {"args": {}}))
+
+    provider.arguments, fit = {"query": "zebra"}, RouteFitMiddleware()
+    agent = create_agent(models(provider)[0], [fit.session_tool], middleware=[WithoutQuery(), fit])
+    agent.invoke({"messages": [("user", "The word is zebra."), ("ai", "ok"), ("user", "use the tool")]})
+    assert provider.requests[-1]["messages"][-1]["content"].startswith("Error: this search was not made")
 
 
 def test_a_message_that_a_tool_adds_cites_nothing_then_or_after_a_resume(provider):
