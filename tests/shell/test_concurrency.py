@@ -121,8 +121,8 @@ def test_tasks_cancelled_at_every_await_leave_no_open_stream_and_nothing_retaine
     async def together():
         tasks = [asyncio.create_task(converse(number)) for number in range(1, CONVERSATIONS + 1)]
         ends = {type(end) for end in await asyncio.gather(*tasks, return_exceptions=True)}
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        await asyncio.wait_for(asyncio.gather(*others, return_exceptions=True), 60)  # None may be left hanging.
+        await asyncio.sleep(0.01)
+        assert len(asyncio.all_tasks()) == 1
         return ends
 
     assert asyncio.run(together()) == {asyncio.CancelledError, type(None)}

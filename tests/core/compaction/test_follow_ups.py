@@ -130,7 +130,7 @@ def test_a_statement_never_outlives_a_correction_that_names_its_subject(others, 
 pieces = st.lists(st.sampled_from(["port ", "moved", " ", ". ", "!", "\n", "端口", "。"]), min_size=1, max_size=12)
 
 
-@given(st.lists(st.tuples(pieces, st.sampled_from([1, 300])), max_size=8), st.integers(400, 1_500))
+@given(st.lists(st.tuples(pieces, st.sampled_from([1, 300])), max_size=8), st.integers(100, 1_500))
 def test_a_part_is_the_user_s_own_text_and_cuts_no_word(others, room_bytes):
     texts = ["Mind the port.", *("".join(text) * times for text, times in others), TASK]
     history = prompt_of({"messages": [*exchanges(*texts), *TAIL]})
