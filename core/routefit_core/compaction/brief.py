@@ -66,7 +66,7 @@ class _Choice:
     left_bytes: int
     spare_bytes: float = inf
     kept: set[int] = field(factory=set)
-    parts: defaultdict[int, dict[Sentence, Line]] = field(factory=lambda: defaultdict(dict))
+    parts: defaultdict[int, set[Sentence]] = field(factory=lambda: defaultdict(set))
 
     def make(self, task_bytes: int) -> list[Line]:
         words = self._places(USER_LABELS)
@@ -127,12 +127,10 @@ class _Choice:
     def _keep_until_one_does_not_fit(self, places: Iterable[int]) -> None:
         """Each comes with its likeliest correction. To go on past one would let an older statement outlive it."""
         for place in places:
-            new_parts = self._new_parts(self._follow_ups(place)[:1])
-            paid_bytes = _size_of(self.parts[place].values())
-            if not self._spend(self._size(place) - paid_bytes + _size_of(new_parts.values())):
+            unpaid_bytes = self._size(place) - self._size_of_parts(self.parts[place])
+            if not self._show_if_they_fit(self._follow_ups(place)[:1], with_bytes=unpaid_bytes):
                 return
             self.kept.add(place)
-            self._keep_parts(new_parts)
 
     def _add_follow_ups(self, places: Iterable[int]) -> None:
         """First each message's likeliest, then its second, and so on."""
@@ -140,9 +138,7 @@ class _Choice:
             for sentence in filter(None, sentences):
                 if sentence.end - sentence.start > self.left_bytes:  # That saves looking for its thread.
                     continue
-                new_parts = self._new_parts(self._user_words.thread_from(sentence, self.kept))
-                if self._spend(_size_of(new_parts.values())):
-                    self._keep_parts(new_parts)
+                self._show_if_they_fit(self._user_words.thread_from(sentence, self.kept))
 
     def _add_answers(self) -> None:
         """An answer takes the place of its own mark, so its frame is paid for already."""
@@ -156,10 +152,8 @@ class _Choice:
             if self._size(place) <= self._short_bytes:
                 return  # This short message had no room, and no older line may outlive it.
             first_line = self._user_words.first_line_of(place, self._short_bytes)
-            new_parts = self._new_parts(chain.from_iterable(map(self._new_thread, first_line)))
-            if not self._spend(_size_of(new_parts.values())):
+            if not self._show_if_they_fit(chain.from_iterable(map(self._new_thread, first_line))):
                 return
-            self._keep_parts(new_parts)
 
     def _new_thread(self, sentence: Sentence) -> Iterable[Sentence]:
         """A sentence and what may correct it, up to the first of those that is shown already."""
@@ -173,13 +167,17 @@ class _Choice:
     def _user_words(self) -> UserWords:
         return UserWords([line for line in self.lines if line.shown.number < self.length])
 
-    def _new_parts(self, sentences: Iterable[Sentence]) -> dict[Sentence, Line]:
-        new = [one for one in sentences if one not in self.parts[one.place]]
-        return {one: self.lines[one.place].part(one.start, one.end) for one in new}
+    def _show_if_they_fit(self, sentences: Iterable[Sentence], with_bytes: int = 0) -> bool:
+        """Show all of these or none. `with_bytes` is the size of whatever must fit together with them."""
+        new = {one for one in sentences if one not in self.parts[one.place]}
+        fits = self._spend(self._size_of_parts(new) + with_bytes)
+        if fits:
+            for sentence in new:
+                self.parts[sentence.place].add(sentence)
+        return fits
 
-    def _keep_parts(self, parts: dict[Sentence, Line]) -> None:
-        for sentence, part in parts.items():
-            self.parts[sentence.place][sentence] = part
+    def _size_of_parts(self, sentences: Iterable[Sentence]) -> int:
+        return _size_of(self.lines[one.place].part(one.start, one.end) for one in sentences)
 
     def _spend(self, size_bytes: int) -> bool:
         """Take this from the room, if that much is left."""

@@ -87,8 +87,8 @@ class Summary:
 
     def with_parts(self, parts: tuple[str | Gap, ...]) -> Summary:
         """The same summary with more of it written."""
-        has_gaps = any(isinstance(part, Gap) for part in parts)
-        return evolve(self, parts=parts, transcript_chars=self.transcript_chars if has_gaps else 0)
+        summary = evolve(self, parts=parts)
+        return evolve(summary, transcript_chars=0) if summary.is_complete else summary
 
     def why_void(self, history: Prompt) -> Void | None:
         """Form voids no summary, and content does."""

@@ -88,8 +88,8 @@ def _is_only_miscounted(progress: Progress, call: Call, tokens: int) -> bool:
     """A count is too low for the whole prompt. But some gateways only guess at their counts, and cut nothing."""
     if call.probe_status is ProbeStatus.FITS or progress.ledger.habits_of(call.route).has_rough_counts:
         return True
-    fits_its_window = surely_fits(progress, call, call.window.trusted_tokens or 0)
-    if fits_its_window and not is_known_to_cut(call.route, progress.ledger):
+    limit_tokens = call.window.trusted_tokens or 0
+    if not is_known_to_cut(call.route, progress.ledger) and surely_fits(progress, call, limit_tokens):
         return True
     return cuts.no_window_explains(tokens, call.draft, progress.ledger.get(call.route))
 
