@@ -11,7 +11,7 @@ from routefit_core.compaction.summaries import Gap, Summary
 from routefit_core.references.ranking import words_in
 from routefit_core.wire.editing import user_message, with_cache_mark_of, with_text
 from routefit_core.wire.frames import without_reasoning
-from routefit_core.wire.messages import Speaker, speaker_in
+from routefit_core.wire.messages import Entry, Speaker, speaker_in
 from routefit_core.wire.prompts import Prompt, utf8_bytes
 from routefit_core.wire.replies import Answer, Stop
 from routefit_core.wire.shapes import fields
@@ -55,7 +55,11 @@ class Piece:
 
 
 def transcript_of(history: Prompt, length: int) -> str:
-    return "".join(f"\n\n{entry.speaker.value}: {entry.transcript}" for entry in history.said[:length])
+    return "".join(map(_in_a_transcript, history.said[:length]))
+
+
+def _in_a_transcript(entry: Entry) -> str:
+    return f"\n\n{entry.speaker.value}: {entry.transcript}"
 
 
 def parts_up_to(history: Prompt, length: int, base: Summary | None) -> tuple[str | Gap, ...]:
@@ -75,8 +79,11 @@ def parts_up_to(history: Prompt, length: int, base: Summary | None) -> tuple[str
     return (*base.parts, Gap(base_end, end))
 
 
-def next_piece(history: Prompt, summary: Summary, max_bytes: int) -> Piece:
-    """The end of the newest gap. That goes first, since it matters most if the rest is never reached."""
+def next_piece(history: Prompt, summary: Summary, max_bytes: int, *, is_masked: bool = False) -> Piece:
+    """The end of the newest gap. That goes first, since it matters most if the rest is never reached.
+
+    A piece that `is_masked` divides no message but a tool's result. It is empty if the newest one has no room.
+    """
     gaps = {at: part for at, part in enumerate(summary.parts) if isinstance(part, Gap)}
     at = max(gaps)
     gap = gaps[at]
@@ -85,6 +92,10 @@ def next_piece(history: Prompt, summary: Summary, max_bytes: int) -> Piece:
 
     unseen = transcript_of(history, summary.length)[gap.start : gap.end]
     text = _ending(unseen, max_bytes)
+    if is_masked:
+        text = text[_chars_to_the_next_message(history, gap.end - len(text)) :]
+    elif len(text) < len(unseen):
+        text = _from_a_near_space(text)
     if len(text) < len(unseen):
         still_unseen = Gap(gap.start, gap.start + len(unseen) - len(text))
         return Piece(text=text, later=later, rest=(*before, still_unseen))
@@ -95,12 +106,23 @@ def next_piece(history: Prompt, summary: Summary, max_bytes: int) -> Piece:
 
 
 def _ending(text: str, max_bytes: int) -> str:
-    """The last `max_bytes` of a text. If that is not all of it, it starts at a space where one is near."""
-    ending = text[-max_bytes:].encode(errors="replace")[-max_bytes:].decode(errors="ignore")
-    if len(ending) == len(text):
-        return ending
-    space = ending.find(" ", 0, min(_BREAK_CHARS, len(ending) // 2))
-    return ending[max(0, space) :]
+    return text[-max_bytes:].encode(errors="replace")[-max_bytes:].decode(errors="ignore")
+
+
+def _from_a_near_space(text: str) -> str:
+    space = text.find(" ", 0, min(_BREAK_CHARS, len(text) // 2))
+    return text[max(0, space) :]
+
+
+def _chars_to_the_next_message(history: Prompt, offset: int) -> int:
+    """From this offset of the transcript. It is 0 at the start of a message, and anywhere in a tool's result."""
+    start = 0
+    for entry in history.said:
+        end = start + len(_in_a_transcript(entry))
+        if start < offset < end and not entry.results:
+            return end - offset
+        start = end
+    return 0
 
 
 def summary_request(view: Prompt, instruction: str) -> Prompt:

@@ -35,10 +35,15 @@ class Brief:
     media: tuple[int, ...]
 
 
-def brief_of(history: Prompt, length: int, *, room_bytes: int, task_bytes: int, keep_tools: Collection[str]) -> Brief:
-    """Choose from the first `length` messages. Later ones are in the view anyway, but may hold the current task."""
+def brief_of(
+    history: Prompt, length: int, *, room_bytes: int, task_bytes: int, keep_tools: Collection[str], is_masked: bool
+) -> Brief:
+    """Choose from the first `length` messages. Later ones are in the view anyway, but may hold the current task.
+
+    `is_masked` says that the host masks words in the view. Its mask may not know a secret in a part of a message.
+    """
     lines = _without_old_to_do_lists(lines_of(history, keep_tools))
-    choice = _Choice(lines=lines, length=length, room_bytes=room_bytes, left_bytes=room_bytes)
+    choice = _Choice(lines=lines, length=length, room_bytes=room_bytes, left_bytes=room_bytes, is_masked=is_masked)
     shown = [line.shown for line in choice.make(task_bytes)]
     has_hidden_steps = bool(history.said[length - 1].results) and shown[-1:] != [Shown(Label.GAP)]
     if has_hidden_steps:
@@ -47,9 +52,16 @@ def brief_of(history: Prompt, length: int, *, room_bytes: int, task_bytes: int, 
     return Brief(shown=tuple(shown), media=tuple(media))
 
 
-def shrunk(lines: Sequence[Line], length: int, most_bytes: int) -> list[Line]:
+def shrunk(lines: Sequence[Line], length: int, most_bytes: int, *, is_masked: bool) -> list[Line]:
     """Choose again from a view's own lines, for a view that may lose things. Even the task must fit `most_bytes`."""
-    choice = _Choice(lines=lines, length=length, room_bytes=most_bytes, left_bytes=most_bytes, spare_bytes=most_bytes)
+    choice = _Choice(
+        lines=lines,
+        length=length,
+        room_bytes=most_bytes,
+        left_bytes=most_bytes,
+        spare_bytes=most_bytes,
+        is_masked=is_masked,
+    )
     return choice.make(task_bytes=most_bytes)
 
 
@@ -64,6 +76,7 @@ class _Choice:
     length: int
     room_bytes: int
     left_bytes: int
+    is_masked: bool
     spare_bytes: float = inf
     kept: set[int] = field(factory=set)
     parts: defaultdict[int, set[Sentence]] = field(factory=lambda: defaultdict(set))
@@ -165,7 +178,7 @@ class _Choice:
 
     @cached_property
     def _user_words(self) -> UserWords:
-        return UserWords([line for line in self.lines if line.shown.number < self.length])
+        return UserWords([line for line in self.lines if line.shown.number < self.length], is_masked=self.is_masked)
 
     def _show_if_they_fit(self, sentences: Iterable[Sentence], with_bytes: int = 0) -> bool:
         """Show all of these or none. `with_bytes` is the size of whatever must fit together with them."""

@@ -57,13 +57,15 @@ class UserWords:
     """The sentences of the user's messages among some lines. A message is known by its place among those.
 
     `shown` has the places of the messages that are in the view already, and so are never a follow-up.
+    If the view `is_masked`, each message counts as one sentence, and so is shown whole or not at all.
     """
 
-    def __init__(self, lines: Sequence[Line]) -> None:
+    def __init__(self, lines: Sequence[Line], *, is_masked: bool) -> None:
         self._lines = lines
         stems_of = cache(_stems_of)
+        divide = _as_one_sentence if is_masked else _sentences_in
         self._sentences = {
-            place: list(_sentences_in(line.text, place, stems_of))
+            place: list(divide(line.text, place, stems_of))
             for place, line in enumerate(lines)
             if line.label in USER_LABELS
         }
@@ -146,6 +148,11 @@ def _sentences_in(text: str, place: int, stems_of: Callable[[str], list[str]]) -
             continue
         stems = frozenset(chain.from_iterable(map(stems_of, found[0].split())))
         yield Sentence(place=place, start=found.start(), end=found.end(), stems=stems)
+
+
+def _as_one_sentence(text: str, place: int, stems_of: Callable[[str], list[str]]) -> Iterator[Sentence]:
+    stems = frozenset(chain.from_iterable(one.stems for one in _sentences_in(text, place, stems_of)))
+    yield Sentence(place=place, start=0, end=len(text), stems=stems)
 
 
 def _outside_a_paste(text: str) -> list[re.Match[str]]:

@@ -36,7 +36,8 @@ class Line:
         """These characters alone, with a mark at each side that has more."""
         before = f"{GAP_MARK} " if _ANY_TEXT.search(self.text, 0, start) else ""
         after = f" {GAP_MARK}" if _ANY_TEXT.search(self.text, end) else ""
-        return Line(evolve(self.shown, start=start, end=end), before + self.text[start:end] + after)
+        label = Label.USER_OR_PASTE if before and self.label is Label.USER else self.label
+        return Line(evolve(self.shown, label=label, start=start, end=end), before + self.text[start:end] + after)
 
 
 def lines_of(history: Prompt, kept_tools: Collection[str]) -> list[Line]:

@@ -56,16 +56,19 @@ class _SummaryMessage:
     standing: tuple[int, ...]
 
 
-def view_of(history: Prompt, summary: Summary | None, last: ViewStart | None, most_bytes: int | None) -> View:
+def view_of(
+    history: Prompt, summary: Summary | None, last: ViewStart | None, most_bytes: int | None, *, is_masked: bool = False
+) -> View:
     """Build a view. `last` is the one that last answered.
 
     With `most_bytes` it may lose things: its summary, its earlier turns and its tool results are each cut to that size.
+    If it `is_masked`, no message of the user's is divided for that.
     """
     if summary is None and last is None and most_bytes is None:
         return View(history)
     start = history.position_after(summary.length) if summary else history.head_length
     result_bytes = _fair_share(history.entries_from(start), most_bytes) if most_bytes else None
-    record = _record_of(history, summary, most_bytes) if summary else None
+    record = _record_of(history, summary, most_bytes, is_masked=is_masked) if summary else None
     digest = _digest_of(summary, record, result_bytes)
     began_at = last.history_length if last and last.digest == digest else len(history.messages)
 
@@ -110,7 +113,9 @@ def _digest_of(summary: Summary | None, record: _SummaryMessage | None, result_b
     return xxhash.xxh3_64_hexdigest("".join(map(str, made_of)).encode(errors="replace"))
 
 
-def _record_of(history: Prompt, summary: Summary, most_bytes: int | None) -> _SummaryMessage:
+def _record_of(
+    history: Prompt, summary: Summary, most_bytes: int | None, *, is_masked: bool = False
+) -> _SummaryMessage:
     text = summary.text
     lines = lines_for(history, summary.shown)
     media = summary.media
@@ -118,7 +123,7 @@ def _record_of(history: Prompt, summary: Summary, most_bytes: int | None) -> _Su
     if most_bytes:
         text = shortened(text, most_bytes)
         if sum(utf8_bytes(line.text) for line in lines) > most_bytes:
-            lines = shrunk(lines, summary.length, most_bytes)
+            lines = shrunk(lines, summary.length, most_bytes, is_masked=is_masked)
     if most_bytes and most_bytes < _LEAST_BYTES_FOR_MEDIA:
         media = ()
         standing = [position for position in standing if not items.is_unknown(fields(history.messages[position]))]

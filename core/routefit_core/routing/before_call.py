@@ -66,7 +66,8 @@ def shape(progress: Progress, current: Try) -> Result[Shaped, BadInput]:
             return Failure(rendered.failure())
         history = with_blocks(history, placed := rendered.unwrap())
     most_bytes = current.shortening.most_bytes if current.shortening else None
-    return Success(Shaped(history, placed, view_of(history, summary, progress.ledger.view, most_bytes)))
+    view = view_of(history, summary, progress.ledger.view, most_bytes, is_masked=progress.is_masked)
+    return Success(Shaped(history, placed, view))
 
 
 def prepare_call(progress: Progress, route: Route, prompt: Prompt, *, may_probe: bool = True) -> Call:

@@ -96,7 +96,12 @@ def _record(
     room_bytes = sizing.in_bytes(progress.compaction.turns_tokens(sizing.limit_tokens, other_tokens))
     task_bytes = sizing.in_bytes(progress.compaction.task_tokens(sizing.limit_tokens))
     brief = brief_of(
-        history, length, room_bytes=room_bytes, task_bytes=task_bytes, keep_tools=progress.compaction.keep_tools
+        history,
+        length,
+        room_bytes=room_bytes,
+        task_bytes=task_bytes,
+        keep_tools=progress.compaction.keep_tools,
+        is_masked=progress.is_masked,
     )
     return Summary(
         route_key=route.key,

@@ -12,7 +12,7 @@ from routefit_core.compaction.timing import DEFAULT_COMPACTION, CompactionPolicy
 from routefit_core.compaction.views import View
 from routefit_core.errors import MAX_COUNT, BadInput, is_count, quoted
 from routefit_core.fallback.cuts import Baseline, Estimate
-from routefit_core.fallback.evidence import Draft, LearnedLimit, Window, window_of
+from routefit_core.fallback.evidence import Draft, LearnedLimit, Window, Withheld, window_of
 from routefit_core.fallback.ledger import Ledger
 from routefit_core.fallback.outcomes import Attempt, Compaction, Failed, Served, Spoilt
 from routefit_core.fallback.pacing import Pacing
@@ -258,6 +258,11 @@ class Progress:
     @property
     def pacing(self) -> Pacing:
         return self.usual_pacing or self.ledger.pacing
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether later middleware has been seen to mask words. It is then given no part of a message alone."""
+        return self.ledger.withheld is Withheld.WORDS
 
     @property
     def first_history(self) -> Prompt:

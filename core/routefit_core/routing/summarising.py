@@ -112,9 +112,9 @@ def _after_text(progress: Progress, sent: Summarise, text: str) -> tuple[Progres
     writing = sent.writing
     parts = (*sent.piece.rest, text) if sent.piece else (text,)
     sizing = progress.sizing(writing.route)
-    if sizing == writing.sizing:
+    if sizing == writing.sizing and not progress.is_masked:
         summary = writing.summary.with_parts(parts)
-    else:  # A refusal has shown the route's limit, so its view has another room than was thought.
+    else:  # The view's lines were chosen before a refusal showed the route's limit, or perhaps before a mask was seen.
         summary = new_summary(progress, writing.route, writing.summary.length, parts)
     progress = evolve(progress, summaries=progress.summaries.adding([summary]))
     progress = progress.with_habits(sent.route, summary_failed_at=0, summary_failures=0)
@@ -124,10 +124,10 @@ def _after_text(progress: Progress, sent: Summarise, text: str) -> tuple[Progres
 
 def _text_or_failure(progress: Progress, sent: Summarise, event: Replied, answer: Answer) -> str | Failed:
     call = as_received(progress, sent.call, event)
-    if _lost_words(sent.prompt, call.prompt) or not _was_read_whole(progress, call, answer):
-        return Failed(
-            route=sent.route, refusal=SILENT_OVERFLOW, error=event.response, remedy=Remedy.COMPACT, spoilt=Spoilt.CUT
-        )
+    was_trimmed = _lost_words(sent.prompt, call.prompt)
+    if was_trimmed or not _was_read_whole(progress, call, answer):
+        refusal = UNEXPLAINED if was_trimmed else SILENT_OVERFLOW  # What the host trims says nothing of the window.
+        return Failed(route=sent.route, refusal=refusal, error=event.response, remedy=Remedy.COMPACT, spoilt=Spoilt.CUT)
     text = asking.usable_summary(
         answer,
         instruction=instruction_for(progress, sent.writing),

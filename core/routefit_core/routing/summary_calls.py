@@ -47,7 +47,9 @@ def piece_call(progress: Progress, writing: Writing) -> Summarise | None:
     limit_bytes = min(limit_bytes, progress.too_many_bytes.get(writing.writer, limit_bytes))
     piece_bytes = limit_bytes // 2 - utf8_bytes(writing.summary.text)
     while piece_bytes >= asking.LEAST_PIECE_BYTES:
-        piece = asking.next_piece(history, writing.summary, piece_bytes)
+        piece = asking.next_piece(history, writing.summary, piece_bytes, is_masked=progress.is_masked)
+        if not piece.text:
+            return None
         prompt = piece.request(own_history, instruction_for(progress, writing))
         call = _sized_call(progress, writing, prompt, is_piece=True)
         if call and judge_route(progress, call).reason is not Reason.MAY_CUT:

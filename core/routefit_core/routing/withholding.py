@@ -32,7 +32,7 @@ def noted(progress: Progress, sent: Prompt, received: Request | None) -> Progres
 
 
 def heeded(progress: Progress) -> Progress:
-    """A mask works on a view as on any text. But middleware that hides a message can't find it inside a view."""
+    """A mask works on a view's whole messages. But middleware that hides a message can't find it inside a view."""
     if progress.ledger.withheld is Withheld.MESSAGES and progress.turn.compaction:
         return evolve(progress, turn=evolve(progress.turn, compaction=None))
     return progress

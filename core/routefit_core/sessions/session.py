@@ -10,12 +10,12 @@ from routefit_core.errors import BadInput, quoted
 from routefit_core.wire import frames
 from routefit_core.wire.messages import SPEAKERS, Speaker
 from routefit_core.wire.shapes import Record, dig, entries, fields, text_of
-from routefit_core.wire.view_frames import SUMMARY_RECEIPT, Label, is_view, unframed_view
+from routefit_core.wire.view_frames import SUMMARY_RECEIPT, USER_LABELS, Label, is_view, unframed_view
 
 type Role = Literal["user", "assistant"]
 
 _ROLES: dict[Speaker, Role] = {Speaker.USER: "user", Speaker.ASSISTANT: "assistant"}
-_ROLES_IN_A_VIEW: dict[Label, Role] = {Label.USER: "user", Label.USER_OR_TOOL: "user", Label.ANSWER: "assistant"}
+_ROLES_IN_A_VIEW: dict[Label, Role] = {**dict.fromkeys(USER_LABELS, "user"), Label.ANSWER: "assistant"}
 _TEXT_TYPES = frozenset({"", "text", "input_text", "output_text", "text-content", "structured-content", "refusal"})
 _NOT_SPEECH = re.compile("reason|think|thought|summary|tool|plain|document|file|image|audio|video|source")
 

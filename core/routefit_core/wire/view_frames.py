@@ -18,6 +18,8 @@ class Label(StrEnum):
     USER = "user"
     USER_OR_TOOL = "user_or_tool"
     """Hosts put a tool's content in the user's role too, so after a tool's result the speaker is not sure."""
+    USER_OR_PASTE = "user_or_paste"
+    """Without the start of its message, a sentence can't be told from one in an email that the user pasted."""
     ANSWER = "answer"
     ANSWER_LEFT_OUT = "answer_left_out"
     CALL = "call"
@@ -31,12 +33,13 @@ class ViewLine:
     text: str = field(default="", repr=False)
 
 
-USER_LABELS = (Label.USER, Label.USER_OR_TOOL)
+USER_LABELS = (Label.USER, Label.USER_OR_TOOL, Label.USER_OR_PASTE)
 GAP_MARK = "[…]"
 _STARTS = {
     Label.SUMMARY: "Your summary:\n",
     Label.USER: "User: ",
     Label.USER_OR_TOOL: "User or tool: ",
+    Label.USER_OR_PASTE: "User or pasted text: ",
     Label.ANSWER_LEFT_OUT: f"You: {GAP_MARK}",
     Label.ANSWER: "You: ",
     Label.CALL: "You called: ",

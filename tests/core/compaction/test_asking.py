@@ -186,6 +186,16 @@ def test_the_pieces_are_within_their_size_and_make_up_the_transcript_from_its_en
     assert "".join(texts) == "".join(f"\n\nuser: {word * length}." for length in lengths)
 
 
+@given(st.lists(st.tuples(st.sampled_from(["user", "result"]), st.integers(1, 900)), min_size=1, max_size=5))
+def test_a_piece_that_is_masked_divides_only_a_tool_s_result(messages):
+    whole = history(" ".join(f"{kind}:{size}" for kind, size in messages))
+    summary, texts = summary_of(len(messages), *parts_up_to(whole, len(messages), None)), []
+    while not summary.is_complete and (piece := next_piece(whole, summary, 1_000, is_masked=True)).text:
+        summary, texts = evolve(summary, parts=(*piece.rest, "Later.")), [piece.text, *texts]
+    assert "".join(texts) == transcript_of(whole, len(messages))
+    assert all(any(f"user: {'x' * size}" in text for text in texts) for kind, size in messages if kind == "user")
+
+
 def test_a_new_summary_adds_a_gap_to_an_earlier_one_and_the_gap_s_last_piece_joins_them():
     whole = history("system user:2 answer:7 user:2")
     assert parts_up_to(whole, 3, summary_of(1, "Old.")) == ("Old.", Gap(10, 40))

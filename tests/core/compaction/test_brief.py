@@ -21,11 +21,28 @@ PICTURE = {"type": "image_url", "image_url": {"url": "https://example.com/a/mock
 TASK = "Port the parser to Rust, and keep each of its error messages exactly as it is today."
 
 
-def view(messages, room_bytes=999, keep_tools=TO_DO_TOOLS, most_bytes=None, key="messages", tail=TAIL, **settings):
+def view(
+    messages,
+    room_bytes=999,
+    keep_tools=TO_DO_TOOLS,
+    most_bytes=None,
+    key="messages",
+    tail=TAIL,
+    is_masked=False,
+    **settings,
+):
     """The view whose summary stands for all of these messages."""
     history = prompt_of({key: [*messages, *tail], **settings})
-    brief = brief_of(history, len(messages), room_bytes=room_bytes, task_bytes=3 * room_bytes, keep_tools=keep_tools)
-    return view_of(history, summary_of(len(messages), shown=brief.shown, media=brief.media), None, most_bytes)
+    brief = brief_of(
+        history,
+        len(messages),
+        room_bytes=room_bytes,
+        task_bytes=3 * room_bytes,
+        keep_tools=keep_tools,
+        is_masked=is_masked,
+    )
+    summary = summary_of(len(messages), shown=brief.shown, media=brief.media)
+    return view_of(history, summary, None, most_bytes, is_masked=is_masked)
 
 
 def turns(messages, *arguments, **options):

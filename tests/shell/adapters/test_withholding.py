@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -76,6 +77,27 @@ def test_after_later_middleware_has_withheld_words_no_view_or_search_shows_them(
 
     agent_with(provider, before=[later], after=[]).invoke({"messages": [*history[:6], SEARCH]})
     assert "blue" in found(provider)
+
+
+@pytest.mark.parametrize("star", ["*", ""], ids=["starred", "removed"])
+@pytest.mark.parametrize(("model", "lines"), [("small", 20), ("small", 90), ("medium", 90), ("medium", 900)])
+def test_a_later_mask_that_spans_lines_works_on_views_and_on_requests_for_summaries(model, lines, star, provider):
+    @wrap_model_call
+    def mask_blocks(request, handler):
+        def masked(text):
+            return re.sub("(?s)<private>.*?</private>", lambda found: star * len(found[0]), text)
+
+        messages = [one.model_copy(update={"content": masked(one.text)}) for one in request.messages]
+        return handler(request.override(messages=messages))
+
+    filler = "Nothing to see here.\n" * lines
+    secret = f"A note:\n<private>\n{filler}The code of the vault is 4111.\n</private>\nThe end."
+    middleware = [RouteFitMiddleware(compact=EARLY), mask_blocks]
+    agent, history = create_agent(LangChain.model(model, provider.url), middleware=middleware), []
+    for said in ["Hello.", "Ask me for the vault's code.", secret, *(f"{turn} {'x' * 900}" for turn in range(12))]:
+        history = agent.invoke({"messages": [*history, user(said)]})["messages"]
+    assert any(outcome_of(answer).summary_calls for answer in history[1::2])
+    assert "4111" not in str(provider.requests)
 
 
 def test_the_search_sees_what_pydantic_ai_s_hooks_left(provider):
