@@ -13,17 +13,17 @@ from routefit_core.compaction.boundaries import least_view_bytes
 from routefit_core.compaction.summaries import summary_for
 from routefit_core.compaction.timing import is_waiting
 from routefit_core.errors import Remedy
-from routefit_core.fallback.evidence import Counted
 from routefit_core.fallback.outcomes import Failed, Spoilt, SummaryCall
 from routefit_core.routes import Reading, Route
 from routefit_core.routing import withholding
 from routefit_core.routing.actions import Summarise
-from routefit_core.routing.after_call import SILENT_OVERFLOW, as_received, finding_of_count, with_stated_limits
+from routefit_core.routing.after_call import SILENT_OVERFLOW, as_received, with_stated_limits
 from routefit_core.routing.events import Replied
 from routefit_core.routing.keeping import new_summary
 from routefit_core.routing.retries import may_be_size, remedy_for
-from routefit_core.routing.state import Call, Output, ProbeStatus, Progress, Writing
+from routefit_core.routing.state import Output, Progress, Writing
 from routefit_core.routing.summary_calls import instruction_for, piece_call, whole_call
+from routefit_core.routing.summary_cuts import was_read_whole
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.prompts import Prompt, text_bytes, utf8_bytes
 from routefit_core.wire.refusals import names_output_setting
@@ -125,7 +125,7 @@ def _after_text(progress: Progress, sent: Summarise, text: str) -> tuple[Progres
 def _text_or_failure(progress: Progress, sent: Summarise, event: Replied, answer: Answer) -> str | Failed:
     call = as_received(progress, sent.call, event)
     was_trimmed = _lost_words(sent.prompt, call.prompt)
-    if was_trimmed or not _was_read_whole(progress, call, answer):
+    if was_trimmed or not was_read_whole(progress, sent.call, call, answer):
         refusal = UNEXPLAINED if was_trimmed else SILENT_OVERFLOW  # What the host trims says nothing of the window.
         return Failed(route=sent.route, refusal=refusal, error=event.response, remedy=Remedy.COMPACT, spoilt=Spoilt.CUT)
     text = asking.usable_summary(
@@ -144,20 +144,6 @@ def _lost_words(sent: Prompt, received: Prompt) -> bool:
         return False
     sent_chars, received_chars = (sum(len("".join(one.texts)) for one in said) for said in (sent.said, received.said))
     return len(received.said) < len(sent.said) or received_chars < _LEAST_SHARE_RECEIVED * sent_chars
-
-
-def _was_read_whole(progress: Progress, call: Call, answer: Answer) -> bool:
-    """A summary of a prompt that was cut would stand for messages that its writer never saw."""
-    if answer.stop is Stop.WINDOW_FULL:
-        return False
-    if not answer.prompt_tokens:
-        return True
-    count = finding_of_count(progress, call, answer, answer.prompt_tokens)
-    if not isinstance(count, Counted) or count.is_doubtful:
-        return False
-    # Only an answer's count can show that a route's counts are rough. A summary's may be the one that was cut.
-    is_known_to_be_rough = progress.ledger.habits_of(call.route).has_rough_counts
-    return not count.is_rough or is_known_to_be_rough or call.probe_status is ProbeStatus.FITS
 
 
 def _after_failure(progress: Progress, sent: Summarise, failed: Failed) -> tuple[Progress, Writing]:

@@ -9,6 +9,7 @@ from routefit_core.fallback.verdicts import Reason
 from routefit_core.routing.actions import Summarise
 from routefit_core.routing.before_call import judge_route, prepare_call, shape
 from routefit_core.routing.state import Call, Output, Progress, Try, Writing
+from routefit_core.routing.summary_cuts import may_be_cut_unseen
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.prompts import PROSE_BYTES_PER_TOKEN, Prompt, text_bytes, utf8_bytes
 from routefit_core.wire.summary_rules import for_summary, is_safe_to_ask
@@ -29,7 +30,7 @@ def whole_call(progress: Progress, writing: Writing) -> Summarise | None:
     if was_refused or not is_safe_to_ask(prompt, writing.writer):
         return None
     call = _sized_call(progress, writing, prompt, is_piece=False)
-    if call is None:
+    if call is None or may_be_cut_unseen(call):
         return None
     verdict = judge_route(progress, call)
     # The threshold keeps room for a next turn, but this call has just been sized to what is really left.
