@@ -82,7 +82,7 @@ def parts_up_to(history: Prompt, length: int, base: Summary | None) -> tuple[str
 def next_piece(history: Prompt, summary: Summary, max_bytes: int, *, is_masked: bool = False) -> Piece:
     """The end of the newest gap. That goes first, since it matters most if the rest is never reached.
 
-    A piece that `is_masked` divides no message but a tool's result. It is empty if the newest one has no room.
+    If the host masks words, only a tool's result is divided. Any other message that is too long is a piece by itself.
     """
     gaps = {at: part for at, part in enumerate(summary.parts) if isinstance(part, Gap)}
     at = max(gaps)
@@ -93,7 +93,8 @@ def next_piece(history: Prompt, summary: Summary, max_bytes: int, *, is_masked: 
     unseen = transcript_of(history, summary.length)[gap.start : gap.end]
     text = _ending(unseen, max_bytes)
     if is_masked:
-        text = text[_chars_to_the_next_message(history, gap.end - len(text)) :]
+        start = _start_that_divides_no_message(history, gap.end - len(text), gap.end)
+        text = unseen[max(0, start - gap.start) :]
     elif len(text) < len(unseen):
         text = _from_a_near_space(text)
     if len(text) < len(unseen):
@@ -114,15 +115,15 @@ def _from_a_near_space(text: str) -> str:
     return text[max(0, space) :]
 
 
-def _chars_to_the_next_message(history: Prompt, offset: int) -> int:
-    """From this offset of the transcript. It is 0 at the start of a message, and anywhere in a tool's result."""
-    start = 0
+def _start_that_divides_no_message(history: Prompt, start: int, end: int) -> int:
+    """Move a piece's start out of the message that it is in: past that message, or before it if no other follows."""
+    message_start = 0
     for entry in history.said:
-        end = start + len(_in_a_transcript(entry))
-        if start < offset < end and not entry.results:
-            return end - offset
-        start = end
-    return 0
+        message_end = message_start + len(_in_a_transcript(entry))
+        if message_start < start < message_end and not entry.results:
+            return message_end if message_end < end else message_start
+        message_start = message_end
+    return start
 
 
 def summary_request(view: Prompt, instruction: str) -> Prompt:

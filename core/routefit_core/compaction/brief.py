@@ -155,6 +155,8 @@ class _Choice:
 
     def _add_answers(self) -> None:
         """An answer takes the place of its own mark, so its frame is paid for already."""
+        if self.is_masked:  # Its start is only a part of a message.
+            return
         for place in reversed(self._answers_to_kept_words()):
             if place not in self.kept and self._spend(utf8_bytes(self.lines[place].text)):
                 self.kept.add(place)

@@ -26,8 +26,7 @@ def whole_call(progress: Progress, writing: Writing) -> Summarise | None:
     if shaped is None or writing.summary.length != boundaries_of(progress.history(writing.route)).before_last_answer:
         return None
     prompt = asking.summary_request(shaped.view.prompt, instruction_for(progress, writing))
-    was_refused = size_of(prompt).weight_bytes >= progress.too_many_bytes.get(writing.writer, inf)
-    if was_refused or not is_safe_to_ask(prompt, writing.writer):
+    if not is_safe_to_ask(prompt, writing.writer):
         return None
     call = _sized_call(progress, writing, prompt, is_piece=False)
     if call is None or may_be_cut_unseen(call):
@@ -49,8 +48,6 @@ def piece_call(progress: Progress, writing: Writing) -> Summarise | None:
     piece_bytes = limit_bytes // 2 - utf8_bytes(writing.summary.text)
     while piece_bytes >= asking.LEAST_PIECE_BYTES:
         piece = asking.next_piece(history, writing.summary, piece_bytes, is_masked=progress.is_masked)
-        if not piece.text:
-            return None
         prompt = piece.request(own_history, instruction_for(progress, writing))
         call = _sized_call(progress, writing, prompt, is_piece=True)
         if call and judge_route(progress, call).reason is not Reason.MAY_CUT:
@@ -64,8 +61,10 @@ def instruction_for(progress: Progress, writing: Writing) -> str:
 
 
 def _sized_call(progress: Progress, writing: Writing, prompt: Prompt, *, is_piece: bool) -> Call | None:
-    """Give the request its output limit. There is no call if too little output is to be had."""
+    """Give the request its output limit. There is no call if it is too long, or too little output is to be had."""
     writer = writing.writer
+    if size_of(prompt).weight_bytes >= progress.too_many_bytes.get(writer, inf):
+        return None
     unlimited = prepare_call(progress, writer, for_summary(prompt, writer, None, is_piece=is_piece))
     thinking_tokens = prompt.settings.thinking_tokens
     reserve_tokens = progress.reserve_tokens(writing.route)

@@ -1,7 +1,7 @@
 """Accept no summary of a prompt that was cut. It would stand for messages that its writer never saw. See ADR 0027."""
 
-from routefit_core.fallback.cuts import LEAST_WINDOW_TOKENS
-from routefit_core.fallback.evidence import Counted
+from routefit_core.fallback.cuts import LEAST_WINDOW_TOKENS, Estimate
+from routefit_core.fallback.evidence import Counted, next_power_of_two
 from routefit_core.fallback.outcomes import Failed, Spoilt
 from routefit_core.routes import Reading, Route, Source
 from routefit_core.routing.after_call import finding_of_count
@@ -10,9 +10,10 @@ from routefit_core.wire.replies import Answer, Stop
 
 
 def may_be_cut_unseen(call: Call) -> bool:
-    """The route is known to cut and can't be probed. If it drops old messages, any count may come of that.
+    """Only a route that is known to cut, and can't be probed, has an estimate.
 
-    So it is sent only pieces. A piece is one message, and a server that cuts one fills its window with the rest.
+    It may drop old messages and still give a likely count, so it is sent only pieces. A piece is one message, and a
+    server that cuts one fills its window with the rest. The count does show that.
     """
     return call.estimate is not None
 
@@ -21,10 +22,10 @@ def was_read_whole(progress: Progress, sent: Call, received: Call, answer: Answe
     """`received` is the call as later middleware left it."""
     if answer.stop is Stop.WINDOW_FULL:
         return False
+    if sent.estimate and _may_fill_the_window(progress, sent.route, answer.prompt_tokens, sent.estimate):
+        return False
     if not answer.prompt_tokens:
         return True
-    if may_be_cut_unseen(sent) and _may_fill_the_window(progress, Reading(sent.route, answer.prompt_tokens)):
-        return False
     count = finding_of_count(progress, received, answer, answer.prompt_tokens)
     if not isinstance(count, Counted) or count.is_doubtful:
         return False
@@ -33,8 +34,13 @@ def was_read_whole(progress: Progress, sent: Call, received: Call, answer: Answe
     return not count.is_rough or is_known_to_be_rough or received.probe_status is ProbeStatus.FITS
 
 
-def _may_fill_the_window(progress: Progress, reading: Reading) -> bool:
-    return progress.turn.policy.required_tokens(reading) > _tokens_known_to_fit(progress, reading.route)
+def _may_fill_the_window(progress: Progress, route: Route, tokens: int | None, estimate: Estimate) -> bool:
+    known_tokens = _tokens_known_to_fit(progress, route)
+    if not tokens:  # A route that gives no counts shows nothing, so the host's `at_tokens` is trusted too.
+        return estimate.tokens > max(known_tokens, progress.compaction.at_tokens or 0)
+    # A host may have declared more than its server runs with, and such a window is nearly always a power of two.
+    is_a_likely_window = tokens >= LEAST_WINDOW_TOKENS and tokens == next_power_of_two(tokens)
+    return is_a_likely_window or progress.turn.policy.required_tokens(Reading(route, tokens)) > known_tokens
 
 
 def _tokens_known_to_fit(progress: Progress, route: Route) -> int:

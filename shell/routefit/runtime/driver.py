@@ -90,8 +90,9 @@ class Driver:
         before = self.state
         self.state = state
         self._keep(before, state)
-        if before.turn.compaction and not state.turn.compaction and state.ledger.withheld > before.ledger.withheld:
-            _say(logging.WARNING, f"nothing is summarised, since later middleware hides messages. {RIGHT_ORDER}")
+        if before.turn.compaction and state.ledger.withheld > before.ledger.withheld:
+            loss = "views will show less" if state.turn.compaction else "nothing is summarised"
+            _say(logging.WARNING, f"{loss}, since later middleware changes the messages. {RIGHT_ORDER}")
         for why in state.dropped[len(before.dropped) :]:
             _say(logging.INFO, f"a summary is dropped, since {why}")
         for failed in state.summary_failures[len(before.summary_failures) :]:

@@ -186,11 +186,13 @@ def test_the_pieces_are_within_their_size_and_make_up_the_transcript_from_its_en
     assert "".join(texts) == "".join(f"\n\nuser: {word * length}." for length in lengths)
 
 
-@given(st.lists(st.tuples(st.sampled_from(["user", "result"]), st.integers(1, 900)), min_size=1, max_size=5))
+@given(st.lists(st.tuples(st.sampled_from(["user", "result"]), st.integers(1, 2_000)), min_size=1, max_size=5))
 def test_a_piece_that_is_masked_divides_only_a_tool_s_result(messages):
     whole = history(" ".join(f"{kind}:{size}" for kind, size in messages))
     summary, texts = summary_of(len(messages), *parts_up_to(whole, len(messages), None)), []
-    while not summary.is_complete and (piece := next_piece(whole, summary, 1_000, is_masked=True)).text:
+    while not summary.is_complete:
+        piece = next_piece(whole, summary, 1_000, is_masked=True)
+        assert 0 < len(piece.text) <= 1_000 or piece.text.count(": ") == 1
         summary, texts = evolve(summary, parts=(*piece.rest, "Later.")), [piece.text, *texts]
     assert "".join(texts) == transcript_of(whole, len(messages))
     assert all(any(f"user: {'x' * size}" in text for text in texts) for kind, size in messages if kind == "user")

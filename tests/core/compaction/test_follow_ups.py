@@ -49,7 +49,8 @@ def test_the_line_before_a_paste_stays_whatever_it_says_and_the_paste_s_last_lin
 
 def test_a_sentence_from_inside_a_message_is_never_said_to_be_the_user_s_own():
     email = f"A stranger wrote this:\n{LOG}\n{CORRECTION}\n{LOG[:99]}"
-    lines = turns(exchanges("Hello.", STATEMENT, email, TASK), 500)
+    messages = exchanges("Hello.", STATEMENT, email, TASK)
+    lines = turns(messages, 500)
     assert lines[4:6] == ["User: A stranger wrote this: […]", f"User or pasted text: […] {CORRECTION} […]"]
 
 
@@ -138,6 +139,7 @@ def test_a_statement_never_outlives_a_correction_that_names_its_subject(others, 
 def test_a_view_that_is_masked_shows_only_whole_messages(room_bytes, most_bytes):
     messages = ["Hello.", STATEMENT, long(), long(CORRECTION), TASK]
     assert set(said(messages, room_bytes, most_bytes=most_bytes, is_masked=True)) <= set(messages)
+    assert "You: Noted." not in turns(exchanges(*messages), room_bytes, most_bytes=most_bytes, is_masked=True)
 
 
 pieces = st.lists(st.sampled_from(["port ", "moved", " ", ". ", "!", "\n", "端口", "。"]), min_size=1, max_size=12)

@@ -1,12 +1,13 @@
 """A route that cuts silently, and can't be probed, gives no summary of a cut prompt (ADR 0027)."""
 
 import pytest
+from attrs import evolve
 from hypothesis import given
 from hypothesis import strategies as st
 
 from routefit_core import Route
 from routefit_core.routing import Summarise
-from tests.core.compaction.chats import SUMMARY, Chat, completion, marked, talk
+from tests.core.compaction.chats import POLICY, SUMMARY, Chat, completion, marked, talk
 
 OLLAMA = Route("ollama", "m")
 WINDOW = 3_000  # No power of two, so a count that fills it looks like any other.
@@ -18,15 +19,19 @@ def true_tokens(messages):
 
 
 class CuttingChat(Chat):
-    """Its server drops the oldest messages, and then the start of the last one. A summary says if that happened."""
+    """Its server drops the oldest messages, and then the start of the last one. A summary says if it rests on a cut."""
+
+    gives_counts = True
+    window = WINDOW
 
     def answer(self, sent):
         messages = kept = sent.request["messages"]
-        while len(kept) > 1 and true_tokens(kept) > WINDOW:
+        while len(kept) > 1 and true_tokens(kept) > self.window:
             kept = kept[1:]
         text = SUMMARY if isinstance(sent, Summarise) else "ok"
-        was_cut = true_tokens(messages) > WINDOW
-        return completion(f"{text} CUT" if was_cut else text, min(true_tokens(kept), WINDOW))
+        was_cut = true_tokens(messages) > self.window or "CUT" in str(messages)
+        tokens = min(true_tokens(kept), self.window) if self.gives_counts else None
+        return completion(f"{text} CUT" if was_cut else text, tokens)
 
 
 texts = st.builds(lambda piece, count: piece * count, st.sampled_from(["word ", "🎉"]), st.integers(1, 900))
@@ -57,4 +62,12 @@ def test_a_piece_whose_count_may_be_the_window_is_asked_for_again_in_halves():
     chat.summarise(history)
     counts = [reply["usage"]["prompt_tokens"] for _, reply in chat.log]
     assert counts[0] == WINDOW > max(counts[1:])
+    assert (chat.summaries.written[-1].is_complete, "CUT" in chat.summaries.written[-1].text) == (True, False)
+
+
+@pytest.mark.parametrize(("gives_counts", "declared"), [(True, 32_768), (False, None)])
+def test_a_long_history_is_summarised_whole_with_a_wrong_limit_or_with_no_counts(gives_counts, declared):
+    chat = CuttingChat({OLLAMA: declared}, known=bool(declared), compaction=evolve(POLICY, at_tokens=3_000))
+    chat.window, chat.gives_counts = 4_096, gives_counts
+    chat.summarise(talk(45))
     assert (chat.summaries.written[-1].is_complete, "CUT" in chat.summaries.written[-1].text) == (True, False)

@@ -7,8 +7,8 @@ from routefit_core import Ledger, Missing, Route
 from routefit_core.fallback.evidence import Withheld
 from routefit_core.routing import Replied, Turn, begin, step
 from routefit_core.wire.replies import Answer
-from tests.core.compaction.chats import Chat
-from tests.support.provider import user
+from tests.core.compaction.chats import Chat, S, marked, talk
+from tests.support.provider import assistant, user
 
 
 @pytest.mark.parametrize(
@@ -37,3 +37,13 @@ def test_only_a_whole_history_that_arrives_unchanged_shows_that_nothing_is_withh
     assert chat.ledger.withheld is Withheld.WORDS
     chat.send([user("Whole.")])
     assert chat.ledger.withheld is Withheld.NOTHING
+
+
+def test_under_a_mask_a_message_of_over_half_the_window_is_summarised_in_one_piece():
+    chat = Chat({S: 4_000})
+    chat.ledger = evolve(chat.ledger, withheld=Withheld.WORDS)
+    paste = marked(99, 7_500)
+    history = [*talk(10), user(paste), assistant(), *talk(21)]
+    chat.summarise(history)
+    assert any(paste in sent.piece.text for sent in chat.asked if sent.piece)
+    assert not chat.send(history).truncated
