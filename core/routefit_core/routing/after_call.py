@@ -36,6 +36,7 @@ from routefit_core.wire.wordings import RefusalKind
 
 SILENT_OVERFLOW = Refusal(RefusalKind.CONTEXT_OVERFLOW)
 _DENSEST_TOKENS_PER_BYTE = Fraction(2, 3)  # As in tables of numbers
+_FAR_FEWER = Fraction(3, 4)  # Tokenizers seldom differ by more, and the next smaller window is half the size.
 Assessed = tuple[Progress, Served[object] | Failed]
 
 
@@ -120,11 +121,29 @@ def _answered(progress: Progress, sent: Send, call: Call, event: Replied, answer
     finding = finding_of_count(progress, call, answer, tokens or 0)
     if isinstance(finding, Counted) and finding.is_rough:
         progress = progress.with_habits(sent.route, has_rough_counts=True)
+    elif isinstance(finding, Counted) and _read_less_than_a_doubted_one(progress, sent, finding):
+        finding = evolve(finding, is_doubtful=True)
     progress = _learn(progress, sent, call, finding)
     served = _served(progress, sent, event, answer)
     if isinstance(finding, Counted) and not finding.is_doubtful:
         return _accepted(progress, sent, served)
     return _spoilt(progress, sent, event, evolve(served, truncated=True), is_proven=isinstance(finding, Cut))
+
+
+def _read_less_than_a_doubted_one(progress: Progress, sent: Send, count: Counted) -> bool:
+    """An answer that is only doubted may be whole. It does not give way to one that looks more cut than itself."""
+    earlier = progress.cut
+    if (
+        earlier is None
+        or earlier.failed.spoilt is not Spoilt.DOUBTFUL
+        or earlier.view_digest != sent.shaped.view.digest
+    ):
+        return False
+    doubted_tokens = earlier.failed.refusal.prompt_tokens or 0
+    is_known_to_have_room = (
+        sent.call.probe_status is ProbeStatus.FITS or sent.call.window.likely_tokens > doubted_tokens
+    )
+    return not is_known_to_have_room and count.tokens < doubted_tokens * _FAR_FEWER
 
 
 def _spoilt(progress: Progress, sent: Send, event: Replied, served: Served[object], *, is_proven: bool) -> Assessed:
@@ -140,7 +159,7 @@ def _spoilt(progress: Progress, sent: Send, event: Replied, served: Served[objec
         remedy=Remedy.COMPACT if is_proven else Remedy.DECLARE_WINDOW,
         spoilt=Spoilt.CUT if is_proven else Spoilt.DOUBTFUL,
     )
-    cut = CutAnswer(served, failed)
+    cut = CutAnswer(served=served, failed=failed, view_digest=sent.shaped.view.digest)
     if progress.cut is None or cut.wholeness > progress.cut.wholeness:
         progress = evolve(progress, cut=cut)
     return progress, failed

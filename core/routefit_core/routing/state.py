@@ -180,6 +180,7 @@ class CutAnswer:
 
     served: Served[object]
     failed: Failed
+    view_digest: str
 
     @property
     def wholeness(self) -> tuple[bool, int]:

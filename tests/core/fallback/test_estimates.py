@@ -191,3 +191,13 @@ def test_a_doubt_shortens_no_history_and_outlives_a_later_sender_s_bug():
     state, actions = play(turn, lambda sent: counted(1_200) if sent.route == OLLAMA else KeyError("a bug"))
     served = state.served
     assert (len(sends(actions)), served.request, served.truncated, served.summary_due) == (2, request, True, False)
+
+
+@pytest.mark.parametrize(
+    ("later_tokens", "known", "served_by"),
+    [(1_424, {}, OLLAMA), (1_425, {}, LARGE), (1_424, {LARGE: Capacity(9_000)}, LARGE)],
+)
+def test_a_doubted_answer_does_not_give_way_to_one_that_looks_more_cut(later_tokens, known, served_by):
+    turn = Turn((OLLAMA, LARGE), {"messages": [user("9" * 2_100)]}, 0)
+    served = play(turn, lambda sent: counted(1_900 if sent.route == OLLAMA else later_tokens), known)[0].served
+    assert (served.route, served.truncated) == (served_by, served_by == OLLAMA)
