@@ -177,9 +177,9 @@ def is_known_to_cut(route: Route, ledger: Ledger) -> bool:
 
 
 def _seems_too_small(call: Call, other_limit_tokens: int) -> bool:
-    """Its limit is under the other's, and under its own estimate of the request."""
+    """Its limit is no larger than the other's, and is under its own estimate of the request."""
     limit_tokens = call.window.trusted_tokens
-    if limit_tokens is None or limit_tokens >= other_limit_tokens:
+    if limit_tokens is None or limit_tokens > other_limit_tokens:
         return False
     estimate = call.estimate or cuts.estimate_of(call.draft, call.baseline, cuts.FIRST_SCALE)
     return estimate.tokens > limit_tokens

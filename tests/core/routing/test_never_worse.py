@@ -50,6 +50,13 @@ def test_a_route_that_seems_too_small_does_not_overtake_a_larger_one_that_is_nea
     assert play(turn, lambda sent: counted(1_950), known, ledger)[0].served.route == (S if goes_first else large)
 
 
+def test_a_route_of_the_same_size_does_not_overtake_one_that_only_may_cut():
+    ollama = Route("ollama", "m")
+    turn = Turn((ollama, S), {"messages": [user("1" * 2_500)]}, 0, is_stream=True)
+    known = dict.fromkeys(turn.chain, Capacity(2_000))
+    assert sends(play(turn, lambda sent: counted(1_500), known)[1])[0].route == ollama
+
+
 @pytest.mark.parametrize("earlier_tokens", [None, 990])
 def test_a_route_that_is_surely_too_small_is_not_asked_before_a_larger_one_that_only_may_cut(earlier_tokens):
     ollama, opening = Route("ollama", "m"), [user("Q")]
