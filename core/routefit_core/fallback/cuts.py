@@ -205,10 +205,14 @@ def estimate_of(draft: Draft, baseline: Baseline | None, scale: int) -> Estimate
     )
 
 
+def is_exactly_a_window(tokens: int) -> bool:
+    """Windows are nearly always powers of two, and a message that is cut fills one to the last token."""
+    return tokens >= _USUAL_WINDOW_TOKENS and tokens == next_power_of_two(tokens)
+
+
 def is_doubtful(tokens: int, estimate: Estimate, limit_tokens: int | None, earlier: Evidence | None) -> bool:
     """Say whether a count may hide a cut, on a route that is known to cut at `limit_tokens`, or somewhere."""
-    is_exactly_a_window = tokens == next_power_of_two(tokens) and tokens >= max(_USUAL_WINDOW_TOKENS, limit_tokens or 0)
-    if is_exactly_a_window:
+    if is_exactly_a_window(tokens) and tokens >= (limit_tokens or 0):
         return True
     if limit_tokens is not None:
         return estimate.tokens > limit_tokens and estimate.tokens > tokens * _DOUBT_AT_A_KNOWN_LIMIT

@@ -121,7 +121,7 @@ def _answered(progress: Progress, sent: Send, call: Call, event: Replied, answer
     finding = finding_of_count(progress, call, answer, tokens or 0)
     if isinstance(finding, Counted) and finding.is_rough:
         progress = progress.with_habits(sent.route, has_rough_counts=True)
-    elif isinstance(finding, Counted) and _read_less_than_a_doubted_one(progress, sent, finding):
+    elif isinstance(finding, Counted) and _looks_worse_than_a_doubted_one(progress, sent, finding):
         finding = evolve(finding, is_doubtful=True)
     progress = _learn(progress, sent, call, finding)
     served = _served(progress, sent, event, answer)
@@ -130,7 +130,7 @@ def _answered(progress: Progress, sent: Send, call: Call, event: Replied, answer
     return _spoilt(progress, sent, event, evolve(served, truncated=True), is_proven=isinstance(finding, Cut))
 
 
-def _read_less_than_a_doubted_one(progress: Progress, sent: Send, count: Counted) -> bool:
+def _looks_worse_than_a_doubted_one(progress: Progress, sent: Send, count: Counted) -> bool:
     """An answer that is only doubted may be whole. It does not give way to one that looks more cut than itself."""
     earlier = progress.cut
     if (
@@ -143,7 +143,8 @@ def _read_less_than_a_doubted_one(progress: Progress, sent: Send, count: Counted
     is_known_to_have_room = (
         sent.call.probe_status is ProbeStatus.FITS or sent.call.window.likely_tokens > doubted_tokens
     )
-    return not is_known_to_have_room and count.tokens < doubted_tokens * _FAR_FEWER
+    looks_cut = count.tokens < doubted_tokens * _FAR_FEWER or cuts.is_exactly_a_window(count.tokens)
+    return looks_cut and not is_known_to_have_room
 
 
 def _spoilt(progress: Progress, sent: Send, event: Replied, served: Served[object], *, is_proven: bool) -> Assessed:

@@ -1,7 +1,7 @@
 """Accept no summary of a prompt that was cut. It would stand for messages that its writer never saw. See ADR 0027."""
 
-from routefit_core.fallback.cuts import LEAST_WINDOW_TOKENS, Estimate
-from routefit_core.fallback.evidence import Counted, next_power_of_two
+from routefit_core.fallback.cuts import LEAST_WINDOW_TOKENS, Estimate, is_exactly_a_window
+from routefit_core.fallback.evidence import Counted
 from routefit_core.fallback.outcomes import Failed, Spoilt
 from routefit_core.routes import Reading, Route, Source
 from routefit_core.routing.after_call import finding_of_count
@@ -38,9 +38,9 @@ def _may_fill_the_window(progress: Progress, route: Route, tokens: int | None, e
     known_tokens = _tokens_known_to_fit(progress, route)
     if not tokens:  # A route that gives no counts shows nothing, so the host's `at_tokens` is trusted too.
         return estimate.tokens > max(known_tokens, progress.compaction.at_tokens or 0)
-    # A host may have declared more than its server runs with, and such a window is nearly always a power of two.
-    is_a_likely_window = tokens >= LEAST_WINDOW_TOKENS and tokens == next_power_of_two(tokens)
-    return is_a_likely_window or progress.turn.policy.required_tokens(Reading(route, tokens)) > known_tokens
+    if is_exactly_a_window(tokens):  # A host may have declared more than its server runs with.
+        return True
+    return progress.turn.policy.required_tokens(Reading(route, tokens)) > known_tokens
 
 
 def _tokens_known_to_fit(progress: Progress, route: Route) -> int:

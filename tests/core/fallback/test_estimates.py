@@ -195,7 +195,7 @@ def test_a_doubt_shortens_no_history_and_outlives_a_later_sender_s_bug():
 
 @pytest.mark.parametrize(
     ("later_tokens", "known", "served_by"),
-    [(1_424, {}, OLLAMA), (1_425, {}, LARGE), (1_424, {LARGE: Capacity(9_000)}, LARGE)],
+    [(1_424, {}, OLLAMA), (1_425, {}, LARGE), (2_048, {}, OLLAMA), (1_424, {LARGE: Capacity(9_000)}, LARGE)],
 )
 def test_a_doubted_answer_does_not_give_way_to_one_that_looks_more_cut(later_tokens, known, served_by):
     turn = Turn((OLLAMA, LARGE), {"messages": [user("9" * 2_100)]}, 0)
