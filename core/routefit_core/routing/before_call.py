@@ -169,7 +169,13 @@ def a_safer_one_waits(progress: Progress, call: Call) -> bool:
     one_would_refuse = any(not is_known_to_cut(one.route, progress.ledger) for one in waiting)
     if one_would_refuse and is_known_to_cut(call.route, progress.ledger):
         return True
+    if _one_has_given_way(progress) and call.window.likely is None:  # Nothing says that this route is any safer.
+        return True
     return _seems_too_small(call, max(one.limit_tokens or 0 for one in waiting))
+
+
+def _one_has_given_way(progress: Progress) -> bool:
+    return any(isinstance(one, Verdict) and one.reason is Reason.SAFER_ONE_WAITS for one in progress.attempts)
 
 
 def is_known_to_cut(route: Route, ledger: Ledger) -> bool:

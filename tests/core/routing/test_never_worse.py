@@ -50,6 +50,13 @@ def test_a_route_that_seems_too_small_does_not_overtake_a_larger_one_that_is_nea
     assert play(turn, lambda sent: counted(1_950), known, ledger)[0].served.route == (S if goes_first else large)
 
 
+def test_an_unknown_route_does_not_overtake_one_that_has_given_way():
+    ollama, known = Route("ollama", "m"), {S: Capacity(2_000)}
+    turn = Turn((S, ollama, L), {"messages": [user("1" * 1_950)]}, 0)
+    ledger = play(evolve(turn, chain=(S,)), lambda sent: counted(1_954), known)[0].ledger
+    assert play(turn, lambda sent: counted(1_954), known, ledger)[0].served.route == S
+
+
 def test_a_route_of_the_same_size_does_not_overtake_one_that_only_may_cut():
     ollama = Route("ollama", "m")
     turn = Turn((ollama, S), {"messages": [user("1" * 2_500)]}, 0, is_stream=True)
