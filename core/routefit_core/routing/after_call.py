@@ -133,18 +133,14 @@ def _answered(progress: Progress, sent: Send, call: Call, event: Replied, answer
 def _looks_worse_than_a_doubted_one(progress: Progress, sent: Send, count: Counted) -> bool:
     """An answer that is only doubted may be whole. It does not give way to one that looks more cut than itself."""
     earlier = progress.cut
-    if (
-        earlier is None
-        or earlier.failed.spoilt is not Spoilt.DOUBTFUL
-        or earlier.view_digest != sent.shaped.view.digest
-    ):
+    if earlier is None or earlier.failed.spoilt is not Spoilt.DOUBTFUL:
+        return False
+    if earlier.view_digest != sent.shaped.view.digest:  # A shorter view has a smaller count of its own accord.
         return False
     doubted_tokens = earlier.failed.refusal.prompt_tokens or 0
-    is_known_to_have_room = (
-        sent.call.probe_status is ProbeStatus.FITS or sent.call.window.likely_tokens > doubted_tokens
-    )
-    looks_cut = count.tokens < doubted_tokens * _FAR_FEWER or cuts.is_exactly_a_window(count.tokens)
-    return looks_cut and not is_known_to_have_room
+    if sent.call.probe_status is ProbeStatus.FITS or sent.call.window.likely_tokens > doubted_tokens:
+        return False  # This route is known to have room.
+    return count.tokens < doubted_tokens * _FAR_FEWER or cuts.is_exactly_a_window(count.tokens)
 
 
 def _spoilt(progress: Progress, sent: Send, event: Replied, served: Served[object], *, is_proven: bool) -> Assessed:

@@ -262,7 +262,7 @@ class Progress:
 
     @property
     def is_masked(self) -> bool:
-        """Whether later middleware has been seen to mask words. It is then given no part of a message alone."""
+        """Whether later middleware has been seen to mask words. No message is then divided but a tool's result."""
         return self.ledger.withheld is Withheld.WORDS
 
     @property

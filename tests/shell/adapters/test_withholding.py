@@ -97,6 +97,8 @@ def test_a_later_mask_that_spans_lines_works_on_views_and_on_requests_for_summar
     for said in ["Hello.", "Ask me for the vault's code.", secret, *(f"{turn} {'x' * 900}" for turn in range(12))]:
         history = agent.invoke({"messages": [*history, user(said)]})["messages"]
     assert any(outcome_of(answer).summary_calls for answer in history[1::2])
+    if star:  # Blocks that are removed outright can leave the summary unfinished.
+        assert "<earlier-conversation>" in str(provider.requests)
     assert "4111" not in str(provider.requests)
 
 
