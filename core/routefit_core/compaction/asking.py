@@ -1,10 +1,11 @@
 """Ask for a summary, whole or piece by piece, and judge the one that comes back. ADR 0023 has the rules."""
 
 import re
+from collections.abc import Sequence
 from itertools import pairwise
 from math import isqrt
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from routefit_core.compaction.boundaries import boundaries_of
 from routefit_core.compaction.summaries import Gap, Summary
@@ -15,6 +16,7 @@ from routefit_core.wire.messages import Entry, Speaker, speaker_in
 from routefit_core.wire.prompts import Prompt, utf8_bytes
 from routefit_core.wire.replies import Answer, Stop
 from routefit_core.wire.shapes import fields
+from routefit_core.wire.tool_calls import tool_name
 
 LEAST_PIECE_BYTES = 512
 _ENOUGH_SUMMARY_BYTES = 400  # This much passes for the summary of a history of any length.
@@ -24,6 +26,7 @@ _MARKUP = re.compile(
     r"<(?:think|transcript>|summary-of-|tool_call|function|invoke|\|?tool[_▁ ]|｜)|<\|(?:python_tag|channel)"
     r'|\[TOOL_CALLS\]|(?:```\w*\s*)?[\[\s]*\{\s*"(?:name|tool|function|tool_calls)"\s*:'
 )
+_RESULT_LEFT_OUT = "[its result is left out]"
 _ENDING_CHARS = 32  # A tool call that closes this near the end is what the answer ended in.
 
 
@@ -82,7 +85,7 @@ def parts_up_to(history: Prompt, length: int, base: Summary | None) -> tuple[str
 def next_piece(history: Prompt, summary: Summary, max_bytes: int, *, is_masked: bool = False) -> Piece:
     """The end of the newest gap. That goes first, since it matters most if the rest is never reached.
 
-    If the host masks words, only a tool's result is divided. Any other message that is too long is a piece by itself.
+    If the host masks words, no message is divided. One that is too long is a piece by itself.
     """
     gaps = {at: part for at, part in enumerate(summary.parts) if isinstance(part, Gap)}
     at = max(gaps)
@@ -90,40 +93,51 @@ def next_piece(history: Prompt, summary: Summary, max_bytes: int, *, is_masked: 
     before = summary.parts[:at]
     later = "\n\n".join(part for part in summary.parts[at:] if isinstance(part, str))
 
-    unseen = transcript_of(history, summary.length)[gap.start : gap.end]
-    text = _ending(unseen, max_bytes)
-    if is_masked:
-        start = _start_that_divides_no_message(history, gap.end - len(text), gap.end)
-        text = unseen[max(0, start - gap.start) :]
-    elif len(text) < len(unseen):
-        text = _from_a_near_space(text)
-    if len(text) < len(unseen):
-        still_unseen = Gap(gap.start, gap.start + len(unseen) - len(text))
-        return Piece(text=text, later=later, rest=(*before, still_unseen))
+    last_part_of = _last_whole_messages if is_masked else _last_text
+    start, text = last_part_of(history.said[: summary.length], gap, max_bytes)
+    if start > gap.start:
+        return Piece(text=text, later=later, rest=(*before, Gap(gap.start, start)))
     # This piece closes the gap, so it joins the text before the gap too.
     if before and isinstance(earlier := before[-1], str):
         return Piece(text=text, earlier=earlier, later=later, rest=before[:-1])
     return Piece(text=text, later=later, rest=before)
 
 
-def _ending(text: str, max_bytes: int) -> str:
-    return text[-max_bytes:].encode(errors="replace")[-max_bytes:].decode(errors="ignore")
+def _last_text(said: Sequence[Entry], gap: Gap, max_bytes: int) -> tuple[int, str]:
+    """Where the last part of a gap starts in the transcript, and its text."""
+    unseen = "".join(map(_in_a_transcript, said))[gap.start : gap.end]
+    text = unseen[-max_bytes:].encode(errors="replace")[-max_bytes:].decode(errors="ignore")
+    if len(text) < len(unseen):
+        space = text.find(" ", 0, min(_BREAK_CHARS, len(text) // 2))
+        text = text[max(0, space) :]
+    return gap.start + len(unseen) - len(text), text
 
 
-def _from_a_near_space(text: str) -> str:
-    space = text.find(" ", 0, min(_BREAK_CHARS, len(text) // 2))
-    return text[max(0, space) :]
+def _last_whole_messages(said: Sequence[Entry], gap: Gap, max_bytes: int) -> tuple[int, str]:
+    """The same for a host that masks words. There is at least one message, however long."""
+    in_the_gap: list[tuple[int, Entry]] = []
+    end = 0
+    for entry in said:
+        start = end
+        end += len(_in_a_transcript(entry))
+        if start < gap.end and end > gap.start:
+            in_the_gap.append((start, entry))
+
+    piece_start = gap.start
+    newest_first: list[str] = []
+    for start, entry in reversed(in_the_gap):
+        text = _in_a_transcript(_without_tool_text(entry))
+        max_bytes -= utf8_bytes(text)
+        if newest_first and max_bytes < 0:
+            break
+        piece_start = start
+        newest_first.append(text)
+    return piece_start, "".join(reversed(newest_first))
 
 
-def _start_that_divides_no_message(history: Prompt, start: int, end: int) -> int:
-    """Move a piece's start out of the message that it is in: past that message, or before it if no other follows."""
-    message_start = 0
-    for entry in history.said:
-        message_end = message_start + len(_in_a_transcript(entry))
-        if message_start < start < message_end and not entry.results:
-            return message_end if message_end < end else message_start
-        message_start = message_end
-    return start
+def _without_tool_text(entry: Entry) -> Entry:
+    """A piece is in the user's role, where a mask for tools' arguments and results may not look."""
+    return evolve(entry, calls=tuple(map(tool_name, entry.calls)), results=(_RESULT_LEFT_OUT,) * len(entry.results))
 
 
 def summary_request(view: Prompt, instruction: str) -> Prompt:

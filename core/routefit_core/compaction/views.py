@@ -28,6 +28,7 @@ WHOLE = "0" * 16
 _LEAST_RESULT_BYTES = 192  # Less would leave little but the mark of the cut.
 _LEAST_BYTES_FOR_MEDIA = 512  # Only the very shortest view gives up the task's files, and items that are not known.
 _CUT_MARK = "\n[…the middle of this text was cut to fit the context window…]\n"
+_LEFT_OUT_MARK = "[…this text was left out, since it is too long for the context window…]"
 _UNSEEN = " Part of it is not in the summary either."
 _SEARCH = f" To search all of it, tool results included, call {SESSION_TOOL['name']} with a query and no session_id."
 
@@ -62,7 +63,7 @@ def view_of(
     """Build a view. `last` is the one that last answered.
 
     With `most_bytes` it may lose things: its summary, its earlier turns and its tool results are each cut to that size.
-    If it `is_masked`, no message of the user's is divided for that.
+    If it `is_masked`, no text is divided for that, since a mask may not know a secret in a part of it.
     """
     if summary is None and last is None and most_bytes is None:
         return View(history)
@@ -72,7 +73,7 @@ def view_of(
     digest = _digest_of(summary, record, result_bytes)
     began_at = last.history_length if last and last.digest == digest else len(history.messages)
 
-    lines = _tail(history, start, began_at, result_bytes)
+    lines = _tail(history, start, began_at, result_bytes, is_masked=is_masked)
     is_lossy = result_bytes is not None
     if summary and record:
         lines = _with_record(history, summary, record, lines)
@@ -82,11 +83,12 @@ def view_of(
     return View(prompt=prompt, summary=summary, digest=digest, is_lossy=is_lossy, result_bytes=result_bytes)
 
 
-def _tail(history: Prompt, start: int, began_at: int, result_bytes: int | None) -> list[Line]:
+def _tail(history: Prompt, start: int, began_at: int, result_bytes: int | None, *, is_masked: bool) -> list[Line]:
     """The messages from `start` on. Those before `began_at` were written under another view."""
     tail: list[Line] = list(enumerate(history.messages[start:], start))
     if result_bytes:
-        tail = [(position, _with_shorter_results(message, result_bytes)) for position, message in tail]
+        shorten = partial(_with_shorter_results, max_bytes=result_bytes, is_masked=is_masked)
+        tail = [(position, shorten(message)) for position, message in tail]
     older = max(0, began_at - start)
     # The thinking and citations of the older ones are not valid under this view.
     return [*without_thinking_and_citations(tail[:older]), *tail[older:]]
@@ -177,6 +179,10 @@ def _fair_share(said: Sequence[Entry], most_bytes: int) -> int | None:
     return None
 
 
-def _with_shorter_results(message: object, max_bytes: int) -> object:
+def _with_shorter_results(message: object, max_bytes: int, *, is_masked: bool) -> object:
     is_long = any(utf8_bytes(result) > max_bytes for result in read_entry(message).results)
-    return editing.with_changed_results(message, partial(shortened, max_bytes=max_bytes)) if is_long else message
+    if not is_long:
+        return message
+    if is_masked:
+        return editing.with_changed_results(message, lambda _: _LEFT_OUT_MARK)
+    return editing.with_changed_results(message, partial(shortened, max_bytes=max_bytes))

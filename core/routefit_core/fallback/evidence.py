@@ -221,7 +221,10 @@ class Withheld(IntEnum):
 
     NOTHING = 0
     WORDS = 1
-    MESSAGES = 2
+    """Part of what the user said, or of a tool's call or result."""
+    ANSWERS = 2
+    """Part of what the model said, and perhaps those too."""
+    MESSAGES = 3
 
 
 @frozen

@@ -100,7 +100,7 @@ def _record(
         length,
         room_bytes=room_bytes,
         task_bytes=task_bytes,
-        keep_tools=progress.compaction.keep_tools,
+        keep_tools=() if progress.is_masked else progress.compaction.keep_tools,
         is_masked=progress.is_masked,
     )
     return Summary(

@@ -53,7 +53,8 @@ class Turn:
 
     A framework prepares the request anew for each model, so a route may have its own in `requests`. `is_open` says that
     the host may fall back to routes that are not in `chain`. `can_probe` has the routes for which the driver can
-    perform a `Probe`. A turn that `only_summarises` asks for no answer, and ends in `Summarised`.
+    perform a `Probe`. A turn that `only_summarises` asks for no answer, and ends in `Summarised`. If it
+    `has_later_middleware`, that may change a request after it is sent, and the driver reports what the model received.
     """
 
     chain: tuple[Route, ...]
@@ -73,6 +74,7 @@ class Turn:
     is_open: bool = False
     can_probe: frozenset[Route] = frozenset()
     only_summarises: bool = False
+    has_later_middleware: bool = False
 
     @property
     def problem(self) -> BadInput | None:
@@ -202,11 +204,12 @@ class Output(Enum):
 class Writing:
     """A summary for `route`, as it stands. The first of `writers` is asked next: for all of it, or else by pieces.
 
-    `sizing` is the route's, as it was when the lines of the summary's view were chosen.
+    `sizing` is the route's. It and `is_masked` are as they were when the lines of the summary's view were chosen.
     """
 
     route: Route
     sizing: Sizing
+    is_masked: bool
     summary: Summary
     writers: tuple[Route, ...]
     by_pieces: bool = False
@@ -217,7 +220,7 @@ class Writing:
         return self.writers[0]
 
     def with_next_writer(self) -> Writing:
-        return Writing(route=self.route, sizing=self.sizing, summary=self.summary, writers=self.writers[1:])
+        return evolve(self, writers=self.writers[1:], by_pieces=False, output=Output.USUAL)
 
 
 @frozen
@@ -262,8 +265,8 @@ class Progress:
 
     @property
     def is_masked(self) -> bool:
-        """Whether later middleware has been seen to mask words. No message is then divided but a tool's result."""
-        return self.ledger.withheld is Withheld.WORDS
+        """Whether later middleware has been seen to mask words. No message is then divided."""
+        return self.ledger.withheld is not Withheld.NOTHING
 
     @property
     def first_history(self) -> Prompt:

@@ -64,7 +64,13 @@ def start_summary(progress: Progress, route: Route, length: int) -> Writing | No
     if not (has_enough or is_begun):
         return None
     summary = new_summary(progress, route, length, asking.parts_up_to(history, length, base))
-    return Writing(route=route, sizing=progress.sizing(route), summary=summary, writers=writers_for(progress))
+    return Writing(
+        route=route,
+        sizing=progress.sizing(route),
+        is_masked=progress.is_masked,
+        summary=summary,
+        writers=writers_for(progress),
+    )
 
 
 def next_summary_call(progress: Progress, writing: Writing) -> Summarise | None:
@@ -82,6 +88,8 @@ def next_summary_call(progress: Progress, writing: Writing) -> Summarise | None:
 def after_summary_call(progress: Progress, sent: Summarise, event: Replied) -> tuple[Progress, Writing]:
     """Note the call, and keep the text that it gave or decide what to try next."""
     progress = withholding.noted(progress, sent.prompt, event.received)
+    if progress.is_masked != sent.writing.is_masked:
+        sent = evolve(sent, writing=_with_new_lines(progress, sent.writing))
     reply = event.reply
     report = progress.report
     if isinstance(reply, Answer):
@@ -111,15 +119,19 @@ def after_summary_call(progress: Progress, sent: Summarise, event: Replied) -> t
 def _after_text(progress: Progress, sent: Summarise, text: str) -> tuple[Progress, Writing]:
     writing = sent.writing
     parts = (*sent.piece.rest, text) if sent.piece else (text,)
-    sizing = progress.sizing(writing.route)
-    if sizing == writing.sizing and not progress.is_masked:
-        summary = writing.summary.with_parts(parts)
-    else:  # The view's lines were chosen before a refusal showed the route's limit, or perhaps before a mask was seen.
-        summary = new_summary(progress, writing.route, writing.summary.length, parts)
+    if progress.sizing(writing.route) != writing.sizing:  # A refusal has shown the route's limit.
+        writing = _with_new_lines(progress, writing)
+    summary = writing.summary.with_parts(parts)
     progress = evolve(progress, summaries=progress.summaries.adding([summary]))
     progress = progress.with_habits(sent.route, summary_failed_at=0, summary_failures=0)
     progress = progress.with_pacing(evolve(progress.ledger.pacing, hang_ups=0))  # The host has waited for this much.
-    return progress, evolve(writing, sizing=sizing, summary=summary, by_pieces=True)
+    return progress, evolve(writing, summary=summary, by_pieces=True)
+
+
+def _with_new_lines(progress: Progress, writing: Writing) -> Writing:
+    """Choose the lines of the summary's view again, by what is known now."""
+    summary = new_summary(progress, writing.route, writing.summary.length, writing.summary.parts)
+    return evolve(writing, sizing=progress.sizing(writing.route), is_masked=progress.is_masked, summary=summary)
 
 
 def _text_or_failure(progress: Progress, sent: Summarise, event: Replied, answer: Answer) -> str | Failed:

@@ -5,6 +5,7 @@ from math import inf
 
 from routefit_core.compaction import asking
 from routefit_core.compaction.boundaries import boundaries_of
+from routefit_core.fallback.evidence import Withheld
 from routefit_core.fallback.verdicts import Reason
 from routefit_core.routing.actions import Summarise
 from routefit_core.routing.before_call import judge_route, prepare_call, shape
@@ -39,6 +40,8 @@ def whole_call(progress: Progress, writing: Writing) -> Summarise | None:
 
 def piece_call(progress: Progress, writing: Writing) -> Summarise | None:
     """The largest piece that the writer has room for, starting from half of its window."""
+    if progress.ledger.withheld is Withheld.ANSWERS:
+        return None  # A piece is in the user's role, where a mask for the model's words may not look.
     history = progress.history(writing.route)
     own_history = progress.history(writing.writer)
     sizing = progress.sizing(writing.writer)

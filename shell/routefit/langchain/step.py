@@ -27,6 +27,8 @@ type Handler = Callable[[ModelRequest[Any]], Any]
 type Response = ModelResponse[Any] | ExtendedModelResponse[Any]
 _AS_A_SUMMARY: RunnableConfig = {"tags": [TAG_NOSTREAM], "metadata": {"lc_source": "summarization"}}
 """How LangChain marks its own summaries. It also keeps the call out of the user's stream."""
+_CALLS_THE_MODEL = "_execute_model"
+"""How the last middleware's handler is named. If that changes, later middleware is assumed, which is the safe side."""
 _ANOTHER_MODEL = (
     "RouteFitMiddleware saw {route}, but another model was called. "
     "List RouteFitMiddleware after any middleware that switches models, or give it the fallbacks."
@@ -64,7 +66,9 @@ class LangChainStep(ModelStep):
             if probing.can_probe(model):
                 self.probers[route] = self._probe
         # With no fallback of its own, it may be listed after the framework's.
-        driver = self.begin(requests, Owner.ROUTEFIT, is_open=not (fallbacks or self.adapter.setup.compaction))
+        is_open = not (fallbacks or self.adapter.setup.compaction)
+        is_last = getattr(self._handler, "__name__", "").startswith(_CALLS_THE_MODEL)
+        driver = self.begin(requests, Owner.ROUTEFIT, is_open=is_open, has_later_middleware=not is_last)
         yield from driver.drive(self._call)
         if (served := driver.state.served) is None:
             raise translation.error_of(driver.state)

@@ -108,7 +108,9 @@ class ModelStep:
             self._lookups[route] = yield from self._ask_for_window[route]()
         return self._lookups[route]
 
-    def begin(self, requests: Mapping[Route, Request], owner: Owner, *, is_open: bool) -> Driver:
+    def begin(
+        self, requests: Mapping[Route, Request], owner: Owner, *, is_open: bool, has_later_middleware: bool = False
+    ) -> Driver:
         turn = self.adapter.setup.turn(
             tuple(requests),
             {},
@@ -118,6 +120,7 @@ class ModelStep:
             requests=requests,
             is_open=is_open,
             can_probe=frozenset(self.probers),
+            has_later_middleware=has_later_middleware,
         )
         state = begin(turn, self.ledger, self._stored_summaries)
         self.driver = Driver(

@@ -187,15 +187,22 @@ def test_the_pieces_are_within_their_size_and_make_up_the_transcript_from_its_en
 
 
 @given(st.lists(st.tuples(st.sampled_from(["user", "result"]), st.integers(1, 2_000)), min_size=1, max_size=5))
-def test_a_piece_that_is_masked_divides_only_a_tool_s_result(messages):
+def test_under_a_mask_the_pieces_hold_each_message_whole_and_no_tool_s_result(messages):
     whole = history(" ".join(f"{kind}:{size}" for kind, size in messages))
     summary, texts = summary_of(len(messages), *parts_up_to(whole, len(messages), None)), []
     while not summary.is_complete:
         piece = next_piece(whole, summary, 1_000, is_masked=True)
         assert 0 < len(piece.text) <= 1_000 or piece.text.count(": ") == 1
         summary, texts = evolve(summary, parts=(*piece.rest, "Later.")), [piece.text, *texts]
-    assert "".join(texts) == transcript_of(whole, len(messages))
-    assert all(any(f"user: {'x' * size}" in text for text in texts) for kind, size in messages if kind == "user")
+    expected = [
+        f"user: {'x' * size}" if kind == "user" else "tool: [its result is left out]" for kind, size in messages
+    ]
+    assert [message for text in texts for message in text.split("\n\n")[1:]] == expected
+
+
+def test_a_mask_that_is_seen_in_the_middle_of_a_message_gets_all_of_that_message():
+    piece = next_piece(history("user:20 answer:30"), summary_of(2, Gap(0, 50), "Later."), 512, is_masked=True)
+    assert piece == Piece(text=f"\n\nuser: {'x' * 20}\n\nassistant: {'x' * 30}", later="Later.")
 
 
 def test_a_new_summary_adds_a_gap_to_an_earlier_one_and_the_gap_s_last_piece_joins_them():

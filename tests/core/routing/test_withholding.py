@@ -1,12 +1,15 @@
 """What later middleware keeps from the model, as the core sees it (ADR 0026)."""
 
+import json
+
 import pytest
 from attrs import evolve
 
-from routefit_core import Ledger, Missing, Route
+from routefit_core import CompactionPolicy, Ledger, Missing, Route
 from routefit_core.fallback.evidence import Withheld
 from routefit_core.routing import Replied, Turn, begin, step
-from routefit_core.wire.replies import Answer
+from routefit_core.wire.replies import UNEXPLAINED, Answer
+from routefit_core.wire.view_frames import Label
 from tests.core.compaction.chats import Chat, S, marked, talk
 from tests.support.provider import assistant, user
 
@@ -29,6 +32,36 @@ def test_added_text_withholds_nothing_a_mask_words_and_a_lost_text_messages(sent
     assert Ledger.from_json(state.ledger.to_json()).unwrap().withheld is withheld
 
 
+def exchange(arguments='{"path": "keys"}', result="The key is 4111.", answer="It has four digits."):
+    call = {"id": "1", "type": "function", "function": {"name": "read", "arguments": arguments}}
+    called = assistant(None) | {"tool_calls": [call]}
+    return [
+        user("Go."),
+        called,
+        {"role": "tool", "tool_call_id": "1", "content": result},
+        assistant(answer),
+        user("So?"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("received", "withheld"),
+    [
+        (exchange(result="[cleared]", arguments="{}"), Withheld.NOTHING),
+        (exchange(result="Untrusted: The key is 4111."), Withheld.NOTHING),
+        (exchange(result="The key is ****."), Withheld.WORDS),
+        (exchange(result="[removed]"), Withheld.WORDS),
+        (exchange(arguments='{"path": "****"}'), Withheld.WORDS),
+        ([exchange()[0], *exchange()[3:]], Withheld.WORDS),
+        (exchange(answer="It has **** digits."), Withheld.ANSWERS),
+    ],
+)
+def test_a_mask_is_seen_in_a_tool_s_call_in_its_result_and_in_an_answer(received, withheld):
+    state = step(begin(Turn((Route("a", "m"),), {"messages": exchange()}, 0), Ledger()), Missing.CAPACITY)
+    state = step(state, Replied(Answer(), None, received={"messages": received}))
+    assert Ledger.from_json(state.ledger.to_json()).unwrap().withheld is withheld
+
+
 def test_only_a_whole_history_that_arrives_unchanged_shows_that_nothing_is_withheld():
     chat = Chat()
     chat.converse(14)
@@ -47,3 +80,16 @@ def test_under_a_mask_a_message_of_over_half_the_window_is_summarised_in_one_pie
     chat.summarise(history)
     assert any(paste in sent.piece.text for sent in chat.asked if sent.piece)
     assert not chat.send(history).truncated
+
+
+def test_a_view_s_lines_are_chosen_again_if_a_request_for_a_summary_shows_a_mask_and_then_fails():
+    history = [*exchange(), assistant(), *talk(21)]
+    policy = CompactionPolicy(keep_tools=["read"])
+    turn = Turn((S,), {"messages": history}, 0, compaction=policy, only_summarises=True)
+    state = step(begin(turn, Ledger()), Missing.CAPACITY)
+    assert Label.RESULT in [line.label for line in state.action.writing.summary.shown]
+
+    masked = json.loads(json.dumps(state.action.request).replace("4111", "****"))
+    state = step(state, Replied(UNEXPLAINED, None, received=masked))
+    [summary] = state.summaries.written
+    assert Label.RESULT not in [line.label for line in summary.shown]

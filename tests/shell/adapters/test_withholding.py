@@ -9,6 +9,7 @@ import pytest
 from anthropic import AsyncAnthropic
 from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_model_call
+from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from pydantic_ai import Agent, ModelRequest, ModelResponse, TextPart, UserPromptPart
 from pydantic_ai.capabilities import AbstractCapability
@@ -18,7 +19,7 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 from routefit import outcome_of
 from routefit.langchain import RouteFitMiddleware
 from routefit.pydantic_ai import RouteFit
-from routefit_core import CompactionPolicy
+from routefit_core import Capacity, CompactionPolicy
 from tests.support.frameworks import LangChain, PydanticAI, thread
 from tests.support.provider import assistant, user
 
@@ -100,6 +101,60 @@ def test_a_later_mask_that_spans_lines_works_on_views_and_on_requests_for_summar
     if star:  # Blocks that are removed outright can leave the summary unfinished.
         assert "<earlier-conversation>" in str(provider.requests)
     assert "4111" not in str(provider.requests)
+
+
+def masking_only(kind):
+    """A mask for blocks of several lines, which looks only in messages of this kind."""
+
+    def masked(message):
+        text = message.model_dump_json()
+        return type(message).model_validate_json(re.sub("<private>.*?</private>", "[hidden]", text))
+
+    @wrap_model_call
+    def middleware(request, handler):
+        return handler(
+            request.override(messages=[masked(one) if one.type == kind else one for one in request.messages])
+        )
+
+    return middleware
+
+
+def exchange_with_a_secret(place, lines):
+    secret = "A note:\n<private>\n" + "Nothing to see here.\n" * lines + "The code is vault-4111.\n</private>\nThe end."
+    said = {"result": "Saved.", "arguments": "A note.", "answer": "Done."} | {place: secret}
+    call = {"id": "1", "name": "write_todos", "args": {"text": said["arguments"]}}
+    return [AIMessage("", tool_calls=[call]), ToolMessage(said["result"], tool_call_id="1"), AIMessage(said["answer"])]
+
+
+@pytest.mark.parametrize("is_imported", [False, True], ids=["turn by turn", "imported into a stream"])
+@pytest.mark.parametrize("lines", [2, 600])
+@pytest.mark.parametrize(("place", "kind"), [("result", "tool"), ("arguments", "ai"), ("answer", "ai")])
+def test_a_later_mask_for_one_kind_of_message_is_not_got_around(place, kind, lines, is_imported, provider):
+    provider.models["small"] = (2_000, 4)
+    fit = RouteFitMiddleware(compact=True, capacity=lambda _: Capacity(2_000))
+    agent = create_agent(
+        LangChain.model("small", provider.url), [fit.session_tool], middleware=[fit, masking_only(kind)]
+    )
+    provider.arguments = {"query": "code"}
+    history = [user("Take a note."), *exchange_with_a_secret(place, lines)]
+    if is_imported:
+        history += [user("Some words. " * 100), assistant()] * 12
+    for said in [*(user(f"{turn} {'Some words. ' * 100}") for turn in range(8)), SEARCH]:
+        modes = ["values", "messages"] if is_imported else ["values"]
+        events = agent.stream({"messages": [*history, said]}, stream_mode=modes)
+        history = [event for mode, event in events if mode == "values"][-1]["messages"]
+    assert "<earlier-conversation>" in str(provider.requests)
+    assert "vault-4111" not in str(provider.requests)
+
+
+def test_under_a_later_mask_a_result_that_is_too_long_is_left_out_and_not_divided(provider):
+    fit = RouteFitMiddleware(compact=True)
+    agent = create_agent(LangChain.model("small", provider.url), middleware=[fit, masking_only("tool")])
+    call, result, _ = exchange_with_a_secret("result", lines=100)
+    result.content = "Public words. " * 400 + result.content
+    answer = agent.invoke({"messages": [user("Take a note."), call, result]})["messages"][-1]
+    assert outcome_of(answer).truncated
+    assert "vault-4111" not in str(provider.requests)
 
 
 def test_the_search_sees_what_pydantic_ai_s_hooks_left(provider):
