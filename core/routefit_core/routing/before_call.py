@@ -169,9 +169,17 @@ def a_safer_one_waits(progress: Progress, call: Call) -> bool:
     one_would_refuse = any(not is_known_to_cut(one.route, progress.ledger) for one in waiting)
     if one_would_refuse and is_known_to_cut(call.route, progress.ledger):
         return True
-    if _one_has_given_way(progress) and call.window.likely is None:  # Nothing says that this route is any safer.
-        return True
-    return _seems_too_small(call, max(one.limit_tokens or 0 for one in waiting))
+    waiting_limit_tokens = max(one.limit_tokens or 0 for one in waiting)
+    if one_would_refuse and progress.turn.is_stream:  # A refusal can be made good, but a stream that is cut can't.
+        return call.window.likely_tokens <= waiting_limit_tokens
+    if call.window.likely is None:  # Nothing says that this route is any safer.
+        return _one_has_given_way(progress) or _has_cut(call.route, progress.ledger)
+    return _seems_too_small(call, waiting_limit_tokens)
+
+
+def _has_cut(route: Route, ledger: Ledger) -> bool:
+    evidence = ledger.get(route)
+    return evidence is not None and isinstance(evidence.finding, findings.Cut)
 
 
 def _one_has_given_way(progress: Progress) -> bool:

@@ -38,16 +38,35 @@ def test_only_a_stream_puts_off_an_unmeasured_route_that_the_text_cannot_fit(is_
     assert [one.reason for one in state.attempts] == [Reason.OUTGROWN] * (first == L)
 
 
-@pytest.mark.parametrize("large", [L, Route("ollama", "m")])
+@pytest.mark.parametrize(
+    ("large", "is_stream"), [(L, False), (Route("ollama", "m"), False), (Route("ollama", "m"), True)]
+)
 @pytest.mark.parametrize(("small_tokens", "goes_first"), [(ESTIMATE - 1, False), (ESTIMATE, True), (None, True)])
 def test_a_route_that_seems_too_small_does_not_overtake_a_larger_one_that_is_nearly_full(
-    large, small_tokens, goes_first
+    large, is_stream, small_tokens, goes_first
 ):
-    """Digits have few fragments, so only an estimate shows their size. A stream that is cut can't be taken back."""
-    turn = Turn((large, S), {"messages": [user("1" * 1_950)]}, 0, is_stream=True)
+    """Digits have few fragments, so only an estimate shows their size."""
+    turn = Turn((large, S), {"messages": [user("1" * 1_950)]}, 0, is_stream=is_stream)
     known = {large: Capacity(2_000)} | ({S: Capacity(small_tokens)} if small_tokens else {})
     ledger = play(evolve(turn, chain=(large,)), lambda sent: counted(1_954), known)[0].ledger
     assert play(turn, lambda sent: counted(1_950), known, ledger)[0].served.route == (S if goes_first else large)
+
+
+@pytest.mark.parametrize(("later_tokens", "serves"), [(None, S), (ESTIMATE, S), (2_000, S), (2_001, L)])
+def test_in_a_stream_only_a_larger_route_overtakes_a_nearly_full_one_that_would_refuse(later_tokens, serves):
+    turn = Turn((S, L), {"messages": [user("1" * 1_950)]}, 0, is_stream=True)
+    known = {S: Capacity(2_000)} | ({L: Capacity(later_tokens)} if later_tokens else {})
+    ledger = play(evolve(turn, chain=(S,)), lambda sent: counted(1_954), known)[0].ledger
+    assert play(turn, lambda sent: counted(1_954), known, ledger)[0].served.route == serves
+
+
+@pytest.mark.parametrize(("earlier_tokens", "has_cut"), [(900, True), (5_004, False)])
+def test_a_route_that_has_cut_at_an_unknown_size_does_not_overtake_one_that_only_may_cut(earlier_tokens, has_cut):
+    ollama = Route("ollama", "m")
+    ledger = play(Turn((S,), {"messages": [PASTE]}, 0), lambda sent: counted(earlier_tokens))[0].ledger
+    turn = Turn((ollama, S), {"messages": [user("1" * 2_500)]}, 0, is_stream=True)
+    _, actions = play(turn, lambda sent: counted(1_500), {ollama: Capacity(2_000)}, ledger)
+    assert sends(actions)[0].route == (ollama if has_cut else S)
 
 
 def test_an_unknown_route_does_not_overtake_one_that_has_given_way():
