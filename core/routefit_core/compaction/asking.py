@@ -1,11 +1,12 @@
 """Ask for a summary, whole or piece by piece, and judge the one that comes back. ADR 0023 has the rules."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import isqrt
 
-from attrs import evolve, field, frozen
+from attrs import field, frozen
 
 from routefit_core.compaction.boundaries import boundaries_of
 from routefit_core.compaction.summaries import Gap, Summary
@@ -16,7 +17,6 @@ from routefit_core.wire.messages import Entry, Speaker, speaker_in
 from routefit_core.wire.prompts import Prompt, utf8_bytes
 from routefit_core.wire.replies import Answer, Stop
 from routefit_core.wire.shapes import fields
-from routefit_core.wire.tool_calls import tool_name
 
 LEAST_PIECE_BYTES = 512
 _ENOUGH_SUMMARY_BYTES = 400  # This much passes for the summary of a history of any length.
@@ -26,7 +26,6 @@ _MARKUP = re.compile(
     r"<(?:think|transcript>|summary-of-|tool_call|function|invoke|\|?tool[_▁ ]|｜)|<\|(?:python_tag|channel)"
     r'|\[TOOL_CALLS\]|(?:```\w*\s*)?[\[\s]*\{\s*"(?:name|tool|function|tool_calls)"\s*:'
 )
-_RESULT_LEFT_OUT = "[its result is left out]"
 _ENDING_CHARS = 32  # A tool call that closes this near the end is what the answer ended in.
 
 
@@ -82,10 +81,10 @@ def parts_up_to(history: Prompt, length: int, base: Summary | None) -> tuple[str
     return (*base.parts, Gap(base_end, end))
 
 
-def next_piece(history: Prompt, summary: Summary, max_bytes: int, *, is_masked: bool = False) -> Piece:
+def next_piece(history: Prompt, summary: Summary, max_bytes: int, masked: Sequence[Entry] | None = None) -> Piece:
     """The end of the newest gap. That goes first, since it matters most if the rest is never reached.
 
-    If the host masks words, no message is divided. One that is too long is a piece by itself.
+    If the host masks words, the text is taken from `masked`, which has each message as it left the mask.
     """
     gaps = {at: part for at, part in enumerate(summary.parts) if isinstance(part, Gap)}
     at = max(gaps)
@@ -93,8 +92,10 @@ def next_piece(history: Prompt, summary: Summary, max_bytes: int, *, is_masked: 
     before = summary.parts[:at]
     later = "\n\n".join(part for part in summary.parts[at:] if isinstance(part, str))
 
-    last_part_of = _last_whole_messages if is_masked else _last_text
-    start, text = last_part_of(history.said[: summary.length], gap, max_bytes)
+    if masked is None:
+        start, text = _last_text(transcript_of(history, summary.length), gap, max_bytes)
+    else:
+        start, text = _last_masked_text(history.said, masked, gap, max_bytes)
     if start > gap.start:
         return Piece(text=text, later=later, rest=(*before, Gap(gap.start, start)))
     # This piece closes the gap, so it joins the text before the gap too.
@@ -103,9 +104,9 @@ def next_piece(history: Prompt, summary: Summary, max_bytes: int, *, is_masked: 
     return Piece(text=text, later=later, rest=before)
 
 
-def _last_text(said: Sequence[Entry], gap: Gap, max_bytes: int) -> tuple[int, str]:
+def _last_text(transcript: str, gap: Gap, max_bytes: int) -> tuple[int, str]:
     """Where the last part of a gap starts in the transcript, and its text."""
-    unseen = "".join(map(_in_a_transcript, said))[gap.start : gap.end]
+    unseen = transcript[gap.start : gap.end]
     text = unseen[-max_bytes:].encode(errors="replace")[-max_bytes:].decode(errors="ignore")
     if len(text) < len(unseen):
         space = text.find(" ", 0, min(_BREAK_CHARS, len(text) // 2))
@@ -113,31 +114,29 @@ def _last_text(said: Sequence[Entry], gap: Gap, max_bytes: int) -> tuple[int, st
     return gap.start + len(unseen) - len(text), text
 
 
-def _last_whole_messages(said: Sequence[Entry], gap: Gap, max_bytes: int) -> tuple[int, str]:
-    """The same for a host that masks words. There is at least one message, however long."""
-    in_the_gap: list[tuple[int, Entry]] = []
-    end = 0
-    for entry in said:
-        start = end
-        end += len(_in_a_transcript(entry))
-        if start < gap.end and end > gap.start:
-            in_the_gap.append((start, entry))
-
-    piece_start = gap.start
-    newest_first: list[str] = []
-    for start, entry in reversed(in_the_gap):
-        text = _in_a_transcript(_without_tool_text(entry))
-        max_bytes -= utf8_bytes(text)
-        if newest_first and max_bytes < 0:
-            break
-        piece_start = start
-        newest_first.append(text)
-    return piece_start, "".join(reversed(newest_first))
+def _last_masked_text(said: Sequence[Entry], masked: Sequence[Entry], gap: Gap, max_bytes: int) -> tuple[int, str]:
+    """The same from the masked messages, although a gap is a range of the plain transcript."""
+    plain_starts = list(accumulate((len(_in_a_transcript(entry)) for entry in said), initial=0))
+    masked_texts = list(map(_in_a_transcript, masked))
+    masked_starts = list(accumulate(map(len, masked_texts), initial=0))
+    masked_gap = Gap(_moved(gap.start, plain_starts, masked_starts), _moved(gap.end, plain_starts, masked_starts))
+    transcript = "".join(masked_texts)
+    masked_start, text = _last_text(transcript, masked_gap, max_bytes)
+    if masked_start == masked_gap.start:
+        return gap.start, text
+    start = _moved(masked_start, masked_starts, plain_starts)
+    return start, transcript[
+        _moved(start, plain_starts, masked_starts) : masked_gap.end
+    ]  # The next piece ends just there.
 
 
-def _without_tool_text(entry: Entry) -> Entry:
-    """A piece is in the user's role, where a mask for tools' arguments and results may not look."""
-    return evolve(entry, calls=tuple(map(tool_name, entry.calls)), results=(_RESULT_LEFT_OUT,) * len(entry.results))
+def _moved(position: int, starts: list[int], other_starts: list[int]) -> int:
+    """The same place in another transcript: as far into the same message, or at that message's last character."""
+    number = bisect_right(starts, position) - 1
+    offset = position - starts[number]
+    if offset == 0:
+        return other_starts[number]
+    return min(other_starts[number] + offset, other_starts[number + 1] - 1)
 
 
 def summary_request(view: Prompt, instruction: str) -> Prompt:

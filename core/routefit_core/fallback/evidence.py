@@ -221,10 +221,7 @@ class Withheld(IntEnum):
 
     NOTHING = 0
     WORDS = 1
-    """Part of what the user said, or of a tool's call or result."""
-    ANSWERS = 2
-    """Part of what the model said, and perhaps those too."""
-    MESSAGES = 3
+    MESSAGES = 2
 
 
 @frozen

@@ -71,11 +71,13 @@ class Send(Calling):
 class Summarise(Calling):
     """Ask a route for a summary of its cached view, or of a `piece` of transcript. The user never sees the answer.
 
-    If the turn is a stream, stream this too, and report the list of all its events.
+    If the turn is a stream, stream this too, and report the list of all its events. If it `is_rehearsal`, it only shows
+    what later middleware does to the history, and its answer is not used.
     """
 
     piece: Piece | None
     writing: Writing
+    is_rehearsal: bool = False
 
 
 @frozen

@@ -25,7 +25,6 @@ LEAST_OUTPUT_TOKENS = 16  # The Responses API allows no less.
 _PROBE_PAUSE_SECONDS = 3_600  # A server that does not know the probe evaluates it, so that is seldom tried.
 _LEAST_TRAINED_TOKENS = 2_048  # No chat model was trained for less.
 _SMALLEST_WINDOW_TOKENS = 512  # Nobody runs Ollama with less.
-_NEARLY_FULL = (Reason.TOO_FULL, Reason.MAY_CUT)
 _BARS = {
     findings.Overflowed: Reason.REFUSED_BEFORE,
     findings.Cut: Reason.CUT_BEFORE,
@@ -158,45 +157,8 @@ def _if_it_may_cut(progress: Progress, call: Call, verdict: Verdict) -> Verdict 
     )
 
 
-def a_safer_one_waits(progress: Progress, call: Call) -> bool:
-    """A route that was put off as nearly full may well take the request, as it would have without routefit.
-
-    So a later one does not go before it at the risk of cutting the prompt and not saying so.
-    """
-    waiting = [one for one in progress.attempts if isinstance(one, Verdict) and one.reason in _NEARLY_FULL]
-    if not waiting or call.probe_status is not ProbeStatus.CANNOT_ASK or not call.draft.is_whole:
-        return False
-    one_would_refuse = any(not is_known_to_cut(one.route, progress.ledger) for one in waiting)
-    if one_would_refuse and is_known_to_cut(call.route, progress.ledger):
-        return True
-    waiting_limit_tokens = max(one.limit_tokens or 0 for one in waiting)
-    if one_would_refuse and progress.turn.is_stream:  # A refusal can be made good, but a stream that is cut can't.
-        return call.window.likely_tokens <= waiting_limit_tokens
-    if call.window.likely is None:  # Nothing says that this route is any safer.
-        return _one_has_given_way(progress) or _has_cut(call.route, progress.ledger)
-    return _seems_too_small(call, waiting_limit_tokens)
-
-
-def _has_cut(route: Route, ledger: Ledger) -> bool:
-    evidence = ledger.get(route)
-    return evidence is not None and isinstance(evidence.finding, findings.Cut)
-
-
-def _one_has_given_way(progress: Progress) -> bool:
-    return any(isinstance(one, Verdict) and one.reason is Reason.SAFER_ONE_WAITS for one in progress.attempts)
-
-
 def is_known_to_cut(route: Route, ledger: Ledger) -> bool:
     return cuts.scale_of(route, ledger.get(route), ledger.habits_of(route)) is not None
-
-
-def _seems_too_small(call: Call, other_limit_tokens: int) -> bool:
-    """Its limit is no larger than the other's, and is under its own estimate of the request."""
-    limit_tokens = call.window.trusted_tokens
-    if limit_tokens is None or limit_tokens > other_limit_tokens:
-        return False
-    estimate = call.estimate or cuts.estimate_of(call.draft, call.baseline, cuts.FIRST_SCALE)
-    return estimate.tokens > limit_tokens
 
 
 def _if_output_is_capped(progress: Progress, call: Call) -> Verdict | None:

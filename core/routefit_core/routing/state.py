@@ -24,6 +24,7 @@ from routefit_core.references.fitting import Excerpt
 from routefit_core.references.staging import Unstaged
 from routefit_core.routes import Capacity, Missing, Route
 from routefit_core.wire.digests import size_of
+from routefit_core.wire.messages import Entry
 from routefit_core.wire.prompts import Prompt, Request
 
 _NOTHING_DONE = Compaction()
@@ -254,6 +255,8 @@ class Progress:
     failed_writers: frozenset[Route] = frozenset()
     dropped: tuple[Void, ...] = ()
     usual_pacing: Pacing | None = None
+    rehearsed: tuple[Entry, ...] | None = field(default=None, repr=False)
+    """The history's messages as they left later middleware, once a rehearsal has shown that."""
 
     @property
     def compaction(self) -> CompactionPolicy:
@@ -265,7 +268,7 @@ class Progress:
 
     @property
     def is_masked(self) -> bool:
-        """Whether later middleware has been seen to mask words. No message is then divided."""
+        """Whether later middleware has been seen to withhold anything. A view then divides no message."""
         return self.ledger.withheld is not Withheld.NOTHING
 
     @property

@@ -22,7 +22,7 @@ from routefit_core.routing.events import Replied
 from routefit_core.routing.keeping import new_summary
 from routefit_core.routing.retries import may_be_size, remedy_for
 from routefit_core.routing.state import Output, Progress, Writing
-from routefit_core.routing.summary_calls import instruction_for, piece_call, whole_call
+from routefit_core.routing.summary_calls import instruction_for, piece_call, rehearsal, whole_call
 from routefit_core.routing.summary_cuts import was_read_whole
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.prompts import Prompt, text_bytes, utf8_bytes
@@ -79,7 +79,7 @@ def next_summary_call(progress: Progress, writing: Writing) -> Summarise | None:
         return None
     while writing.writers:
         sent = None if writing.by_pieces else whole_call(progress, writing)
-        if sent := sent or piece_call(progress, writing):
+        if sent := sent or rehearsal(progress, writing) or piece_call(progress, writing):
             return sent
         writing = writing.with_next_writer()
     return None
@@ -87,33 +87,46 @@ def next_summary_call(progress: Progress, writing: Writing) -> Summarise | None:
 
 def after_summary_call(progress: Progress, sent: Summarise, event: Replied) -> tuple[Progress, Writing]:
     """Note the call, and keep the text that it gave or decide what to try next."""
-    progress = withholding.noted(progress, sent.prompt, event.received)
+    progress = _with_the_call(progress, sent, event)
+    progress = withholding.after_a_reply(progress, sent.prompt, event, is_whole=sent.is_rehearsal)
     if progress.is_masked != sent.writing.is_masked:
         sent = evolve(sent, writing=_with_new_lines(progress, sent.writing))
+    if sent.is_rehearsal:
+        return _after_a_rehearsal(progress, sent, event)
+
     reply = event.reply
-    report = progress.report
     if isinstance(reply, Answer):
-        reading = Reading(sent.route, reply.prompt_tokens) if reply.prompt_tokens else None
-        call = SummaryCall(
-            route=sent.route, reading=reading, output_tokens=reply.output_tokens, response=event.response
-        )
-        report = evolve(report, calls=(*report.calls, call))
         outcome = _text_or_failure(progress, sent, event, reply)
     else:
         refusal = UNEXPLAINED if isinstance(reply, Bug) else reply
-        progress = with_stated_limits(progress, sent.route, refusal)
         outcome = Failed(
             route=sent.route, refusal=refusal, error=event.response, remedy=remedy_for(refusal, sent.prompt)
         )
-    progress = evolve(progress, report=report, summary_calls=progress.summary_calls + 1)
     if isinstance(outcome, str):
         return _after_text(progress, sent, outcome)
 
-    progress = evolve(progress, report=evolve(report, failures=(*report.failures, outcome)))
+    progress = evolve(progress, report=evolve(progress.report, failures=(*progress.report.failures, outcome)))
     was_cut_off = isinstance(reply, Answer) and reply.stop is Stop.LENGTH and outcome.spoilt is Spoilt.NO_SUMMARY
     if was_cut_off and sent.writing.output is Output.USUAL:
         return progress, evolve(sent.writing, output=Output.LARGER)
     return _after_failure(progress, sent, outcome)
+
+
+def _with_the_call(progress: Progress, sent: Summarise, event: Replied) -> Progress:
+    """Count the call. Report what an answer cost, and remember any limit that a refusal states."""
+    progress = evolve(progress, summary_calls=progress.summary_calls + 1)
+    reply = event.reply
+    if not isinstance(reply, Answer):
+        return progress if isinstance(reply, Bug) else with_stated_limits(progress, sent.route, reply)
+    reading = Reading(sent.route, reply.prompt_tokens) if reply.prompt_tokens else None
+    call = SummaryCall(route=sent.route, reading=reading, output_tokens=reply.output_tokens, response=event.response)
+    return evolve(progress, report=evolve(progress.report, calls=(*progress.report.calls, call)))
+
+
+def _after_a_rehearsal(progress: Progress, sent: Summarise, event: Replied) -> tuple[Progress, Writing]:
+    if progress.is_masked and event.received is None:  # The call failed before it came to the mask.
+        return progress, sent.writing.with_next_writer()
+    return evolve(progress, rehearsed=withholding.messages_received(sent.prompt, event.received)), sent.writing
 
 
 def _after_text(progress: Progress, sent: Summarise, text: str) -> tuple[Progress, Writing]:

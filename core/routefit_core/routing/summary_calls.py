@@ -5,10 +5,10 @@ from math import inf
 
 from routefit_core.compaction import asking
 from routefit_core.compaction.boundaries import boundaries_of
-from routefit_core.fallback.evidence import Withheld
+from routefit_core.compaction.views import view_of
 from routefit_core.fallback.verdicts import Reason
 from routefit_core.routing.actions import Summarise
-from routefit_core.routing.before_call import judge_route, prepare_call, shape
+from routefit_core.routing.before_call import LEAST_OUTPUT_TOKENS, judge_route, prepare_call, shape
 from routefit_core.routing.state import Call, Output, Progress, Try, Writing
 from routefit_core.routing.summary_cuts import may_be_cut_unseen
 from routefit_core.wire.digests import size_of
@@ -38,10 +38,22 @@ def whole_call(progress: Progress, writing: Writing) -> Summarise | None:
     return None if is_too_long else Summarise(call=call, piece=None, writing=writing)
 
 
+def rehearsal(progress: Progress, writing: Writing) -> Summarise | None:
+    """The whole history, which is sent once before any piece if later middleware may mask it. It is usually refused.
+
+    A mask may not know its secret in a piece, which divides messages and puts them all in the user's role.
+    """
+    may_be_masked = progress.turn.has_later_middleware or progress.is_masked
+    if progress.rehearsed is not None or not may_be_masked:
+        return None
+    whole = view_of(progress.history(writing.writer), None, progress.ledger.view, None).prompt
+    output_tokens = whole.settings.thinking_tokens + LEAST_OUTPUT_TOKENS
+    call = prepare_call(progress, writing.writer, for_summary(whole, writing.writer, output_tokens, is_piece=False))
+    return Summarise(call=call, piece=None, writing=writing, is_rehearsal=True)
+
+
 def piece_call(progress: Progress, writing: Writing) -> Summarise | None:
     """The largest piece that the writer has room for, starting from half of its window."""
-    if progress.ledger.withheld is Withheld.ANSWERS:
-        return None  # A piece is in the user's role, where a mask for the model's words may not look.
     history = progress.history(writing.route)
     own_history = progress.history(writing.writer)
     sizing = progress.sizing(writing.writer)
@@ -49,8 +61,9 @@ def piece_call(progress: Progress, writing: Writing) -> Summarise | None:
     limit_bytes -= sizing.in_bytes(own_history.settings.thinking_tokens)
     limit_bytes = min(limit_bytes, progress.too_many_bytes.get(writing.writer, limit_bytes))
     piece_bytes = limit_bytes // 2 - utf8_bytes(writing.summary.text)
+    masked = progress.rehearsed if progress.is_masked else None
     while piece_bytes >= asking.LEAST_PIECE_BYTES:
-        piece = asking.next_piece(history, writing.summary, piece_bytes, is_masked=progress.is_masked)
+        piece = asking.next_piece(history, writing.summary, piece_bytes, masked)
         prompt = piece.request(own_history, instruction_for(progress, writing))
         call = _sized_call(progress, writing, prompt, is_piece=True)
         if call and judge_route(progress, call).reason is not Reason.MAY_CUT:

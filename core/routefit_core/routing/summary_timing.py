@@ -13,8 +13,7 @@ from routefit_core.routes import Reading, Route
 from routefit_core.routing.actions import LookUp
 from routefit_core.routing.before_call import shape
 from routefit_core.routing.state import Call, Progress, Try, Writing
-from routefit_core.routing.summarising import next_summary_call, start_summary
-from routefit_core.routing.withholding import may_be_unseen
+from routefit_core.routing.summarising import start_summary
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.prompts import Prompt, text_bytes
 from routefit_core.wire.view_frames import USER_LABELS
@@ -57,16 +56,8 @@ def summary_to_write(progress: Progress, call: Call, *, is_full: bool) -> Writin
             has_larger = any(progress.room_tokens(route) > progress.room_tokens(target) for route in later)
             if has_larger or progress.turn.is_open:
                 continue
-        return writing if writing.writers and not _could_slip_past_a_mask(progress, call, writing) else None
+        return writing if writing.writers else None
     return None
-
-
-def _could_slip_past_a_mask(progress: Progress, call: Call, writing: Writing) -> bool:
-    """A mask may not know its secret in a piece. So the messages go out as they are first, even to be refused."""
-    if not may_be_unseen(progress, call):
-        return False
-    first = next_summary_call(progress, writing)
-    return first is None or first.piece is not None
 
 
 def asked_summary(progress: Progress, in_hand: Route) -> Writing | None:

@@ -34,6 +34,7 @@ from routefit_core.routing.actions import (
 )
 from routefit_core.routing.after_call import SILENT_OVERFLOW, after_a_skip, assess
 from routefit_core.routing.events import Answered, Event, Loaded, Probed, Raised, Replied
+from routefit_core.routing.overtaking import a_safer_one_waits
 from routefit_core.routing.state import Call, Mentions, Owner, ProbeStatus, Progress, Round, Shaped, Try, Turn, Writing
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.editing import user_message
@@ -99,7 +100,7 @@ def step(state: State, event: Event) -> State:
         return _write(*summarising.after_summary_call(progress, action, _as_replied(event)))
     if isinstance(action, Probe) and isinstance(event, Probed):
         progress = withholding.noted(progress, action.waiting.prompt, event.received)
-        return _probed(*before_call.after_probe(progress, action, event), action)
+        return _probed(*before_call.after_probe(progress, action, event), action, event)
     if isinstance(action, Read) and isinstance(event, Loaded):
         if isinstance(excerpts := excerpts_of(progress.citations, event.sessions), Failure):
             return State(progress, Done(excerpts))
@@ -215,7 +216,7 @@ def _send_or_put_off(progress: Progress, shaped: Shaped) -> State:
 
 def _waits_for_a_safer_one(progress: Progress, call: Call, verdict: Verdict) -> bool:
     might_cut = not verdict.skip or verdict.reason in _SKIPS_BY_NUMBERS_ALONE
-    return might_cut and before_call.a_safer_one_waits(progress, call) and _can_wait(progress, Round.CUTTING)
+    return might_cut and a_safer_one_waits(progress, call) and _can_wait(progress, Round.CUTTING)
 
 
 def _can_wait(progress: Progress, later: Round) -> bool:
@@ -288,7 +289,7 @@ def _probe(sent: Send | Summarise, reply: Replied | None = None) -> Probe:
     return Probe(call=marked, wants_window=not sent.call.window.is_stated, waiting=sent, reply=reply)
 
 
-def _probed(progress: Progress, probe_status: ProbeStatus, probe: Probe) -> State:
+def _probed(progress: Progress, probe_status: ProbeStatus, probe: Probe, event: Probed) -> State:
     """Go on with the call that a probe was about. A "no" counts as the route's own refusal."""
     call = before_call.prepare_call(progress, probe.route, probe.waiting.prompt)
     sent = evolve(probe.waiting, call=evolve(call, probe_status=probe_status))
@@ -298,7 +299,7 @@ def _probed(progress: Progress, probe_status: ProbeStatus, probe: Probe) -> Stat
         return State(progress, sent)
     if probe_status is ProbeStatus.CANNOT_ASK:  # An estimate takes over.
         return _consider(progress) if isinstance(sent, Send) else _write(progress, sent.writing)
-    refused = Replied(SILENT_OVERFLOW, None)
+    refused = Replied(SILENT_OVERFLOW, None, received=event.received)
     if isinstance(sent, Summarise):
         return _write(*summarising.after_summary_call(progress, sent, refused))
     return _replied(_with_a_last_try(progress, priority=call.window.likely_tokens), sent, refused)
@@ -323,7 +324,8 @@ def _replied(progress: Progress, sent: Send, event: Replied) -> State:
     reply = event.reply
     if isinstance(reply, Bug):
         return _after_a_bug(progress, reply.error, event.committed)
-    progress = withholding.after_a_reply(progress, sent, event)
+    view = sent.shaped.view
+    progress = withholding.after_a_reply(progress, sent.prompt, event, is_whole=not (view.summary or view.is_lossy))
     if isinstance(reply, Answer) and reply.is_from_ollama:
         progress, sent = _as_ollama(progress, sent, may_probe=not event.committed)
     learned, outcome = assess(progress, sent, event, reply)

@@ -3,37 +3,45 @@
 Such middleware can only be seen at work, by holding what was sent against what the model got. See ADR 0026.
 """
 
-import re
-
 from attrs import evolve
 
 from routefit_core.fallback.evidence import Withheld
-from routefit_core.fallback.outcomes import Failed
-from routefit_core.routing.actions import Send
+from routefit_core.references.ranking import words_in
 from routefit_core.routing.events import Replied
-from routefit_core.routing.state import Call, Progress
+from routefit_core.routing.state import Progress
 from routefit_core.wire.messages import Entry, Speaker
 from routefit_core.wire.prompts import Prompt, Request, read_request
-from routefit_core.wire.replies import Answer
+from routefit_core.wire.refusals import Refusal
+from routefit_core.wire.replies import Answer, Reply
+from routefit_core.wire.tool_calls import tool_name
 
 _TRACE_CHARS = 3  # A mask seldom covers both ends of a message.
-# What LangChain's context editing leaves of a result and of a call. Any other placeholder may stand for a secret.
-_CLEARED = re.compile(r"\[[^\]]*cleared[^\]]*\]", re.IGNORECASE)
-_NO_ARGUMENTS = re.compile(r"[^(]*\(\{\}\)")
+CLEARED = "[cleared]"
+"""What stands for a tool's result or arguments, once cleared to save room. Anything else may stand for a secret."""
+_LEFT_OUT = "[This message is left out.]"
 
 
-def after_a_reply(progress: Progress, sent: Send, event: Replied) -> Progress:
+def after_a_reply(progress: Progress, sent: Prompt, event: Replied, *, is_whole: bool) -> Progress:
     """A whole history that reaches the model with all its words shows that nothing is withheld any more."""
-    reached_the_model = isinstance(event.reply, Answer) and bool(event.reply.prompt_tokens)
-    if progress.ledger.withheld and reached_the_model and sent.shaped.view.summary is None:
-        progress = evolve(progress, ledger=evolve(progress.ledger, withheld=Withheld.NOTHING))
-    return noted(progress, sent.prompt, event.received)
+    if progress.ledger.withheld and is_whole and _reached_the_model(event.reply):
+        # A result that was cleared may be the one that had the secret.
+        arrived = sent if event.received is None else _read(event.received)
+        if not any(map(_was_cleared, set(_tool_texts(arrived)) - set(_tool_texts(sent)))):
+            progress = evolve(progress, ledger=evolve(progress.ledger, withheld=Withheld.NOTHING))
+    return noted(progress, sent, event.received)
+
+
+def _reached_the_model(reply: Reply) -> bool:
+    """Later middleware may answer or fail in the model's place, but then with no count and no overflow."""
+    if isinstance(reply, Refusal):
+        return reply.is_overflow or reply.may_be_overflow
+    return isinstance(reply, Answer) and bool(reply.prompt_tokens)
 
 
 def noted(progress: Progress, sent: Prompt, received: Request | None) -> Progress:
     if received is None:
         return progress
-    withheld = max(progress.ledger.withheld, _withheld(sent, read_request(received).unwrap()))
+    withheld = max(progress.ledger.withheld, _withheld(sent, _read(received)))
     return heeded(evolve(progress, ledger=evolve(progress.ledger, withheld=withheld)))
 
 
@@ -44,38 +52,44 @@ def heeded(progress: Progress) -> Progress:
     return progress
 
 
-def may_be_unseen(progress: Progress, call: Call) -> bool:
-    """Say whether the history has earlier turns that later middleware never had, so that no mask could show itself."""
-    has_called = any(isinstance(one, Failed) for one in progress.attempts)
-    if has_called or not progress.turn.has_later_middleware:
-        return False
-    if call.baseline is None:
-        return not progress.ledger.evidence
-    new_answers = [entry for entry in call.baseline.added if entry.speaker is Speaker.ASSISTANT]
-    return len(new_answers) > 1  # One is the answer to the last request. Others were written somewhere else.
+def messages_received(sent: Prompt, received: Request | None) -> tuple[Entry, ...]:
+    """Each message as the model got it. If messages were added or merged, only an unchanged one can be recognised."""
+    said = sent.said if received is None else _read(received).said
+    if len(said) == len(sent.said):
+        return said
+    unchanged = set(said)
+    return tuple(entry if entry in unchanged else Entry(entry.speaker, (_LEFT_OUT,)) for entry in sent.said)
+
+
+def _read(received: Request) -> Prompt:
+    return read_request(received).unwrap()
 
 
 def _withheld(sent: Prompt, received: Prompt) -> Withheld:
-    in_speech = _withheld_in_speech(sent, received)
-    if in_speech:
-        return in_speech
-    calls = [[call for entry in prompt.entries for call in entry.calls] for prompt in (sent, received)]
-    results = [[result for entry in prompt.entries for result in entry.results] for prompt in (sent, received)]
-    is_masked = _lost_text(*calls, was_cleared=_NO_ARGUMENTS) or _lost_text(*results, was_cleared=_CLEARED)
-    return Withheld.WORDS if is_masked else Withheld.NOTHING
+    in_tools = Withheld.WORDS if _lost_tool_text(_tool_texts(sent), _tool_texts(received)) else Withheld.NOTHING
+    return max(in_tools, _withheld_in_speech(sent, received))
 
 
-def _lost_text(sent: list[str], received: list[str], *, was_cleared: re.Pattern[str]) -> bool:
-    """A tool's call or result loses nothing if it is added to, or if it is cleared to save room."""
+def _tool_texts(prompt: Prompt) -> list[str]:
+    return [text for entry in prompt.entries for text in (*entry.calls, *entry.results)]
+
+
+def _lost_tool_text(sent: list[str], received: list[str]) -> bool:
+    """A tool's call or result loses nothing if it is cleared to save room, or if it still has all its words."""
     if len(sent) != len(received):
         return not set(sent) <= set(received)
-    return any(old not in new and not was_cleared.fullmatch(new) for old, new in zip(sent, received, strict=True))
+    changed = [(old, new) for old, new in zip(sent, received, strict=True) if old not in new and not _was_cleared(new)]
+    return any(set(words_in(old)) - set(words_in(new)) for old, new in changed)
+
+
+def _was_cleared(text: str) -> bool:
+    return text in (CLEARED, f"{tool_name(text)}({CLEARED})")
 
 
 def _withheld_in_speech(sent: Prompt, received: Prompt) -> Withheld:
     """A text was masked if a new one starts or ends as it did. If none takes its place so, it was hidden."""
-    before = _speech(_spoken(sent))
-    after = _speech(_spoken(received))
+    before = _speech(sent)
+    after = _speech(received)
     rewritten = after - before
     all_rewritten = f" {' '.join(sorted(rewritten))} "
     changed = [text for text in before - after if f" {text} " not in all_rewritten]
@@ -85,15 +99,12 @@ def _withheld_in_speech(sent: Prompt, received: Prompt) -> Withheld:
     ends = {text[-_TRACE_CHARS:] for text in rewritten}
     have_traces = all(text[:_TRACE_CHARS] in starts or text[-_TRACE_CHARS:] in ends for text in changed)
     has_lost_a_message = len(_spoken(received)) < len(_spoken(sent))
-    if has_lost_a_message or not have_traces:
-        return Withheld.MESSAGES
-    answers = _speech([entry for entry in sent.entries if entry.speaker is Speaker.ASSISTANT])
-    return Withheld.WORDS if answers.isdisjoint(changed) else Withheld.ANSWERS
+    return Withheld.WORDS if have_traces and not has_lost_a_message else Withheld.MESSAGES
 
 
-def _speech(entries: list[Entry]) -> set[str]:
+def _speech(prompt: Prompt) -> set[str]:
     """Each text, with single spaces."""
-    return {" ".join(text.split()) for entry in entries for text in entry.texts} - {""}
+    return {" ".join(text.split()) for entry in _spoken(prompt) for text in entry.texts} - {""}
 
 
 def _spoken(prompt: Prompt) -> list[Entry]:

@@ -12,7 +12,7 @@ from langchain_core.runnables.config import RunnableConfig, merge_configs, var_c
 
 from routefit.langchain import translation
 from routefit.runtime.effects import Program, arun, run
-from routefit_core import Request
+from routefit_core import Request, hosting
 from routefit_core._internal import dig
 
 
@@ -32,8 +32,19 @@ class ModelCall:
             return None
         system = self.messages[0] if self.messages and self.messages[0].type == "system" else None
         changed = request.override(system_message=system, tools=request.tools if self.tools is None else self.tools)
-        forms = translation.forms_of(self.messages[1:] if system else self.messages)
+        forms = translation.forms_of(list(map(_marked_if_cleared, self.messages[1:] if system else self.messages)))
         return translation.plain_request(changed, request.model, forms)
+
+
+def _marked_if_cleared(message: Any) -> Any:
+    """LangChain's context editing notes what it has cleared. The core is told so, whatever the host's placeholder."""
+    editing = dig(message.response_metadata, "context_editing")
+    if dig(editing, "cleared"):
+        return message.model_copy(update={"content": hosting.CLEARED})
+    if cleared_ids := dig(editing, "cleared_tool_inputs"):
+        calls = [one | {"args": hosting.CLEARED} if one["id"] in cleared_ids else one for one in message.tool_calls]
+        return message.model_copy(update={"tool_calls": calls})
+    return message
 
 
 type Gate = Callable[[ModelCall], Program[None]]

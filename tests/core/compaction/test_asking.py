@@ -186,23 +186,17 @@ def test_the_pieces_are_within_their_size_and_make_up_the_transcript_from_its_en
     assert "".join(texts) == "".join(f"\n\nuser: {word * length}." for length in lengths)
 
 
-@given(st.lists(st.tuples(st.sampled_from(["user", "result"]), st.integers(1, 2_000)), min_size=1, max_size=5))
-def test_under_a_mask_the_pieces_hold_each_message_whole_and_no_tool_s_result(messages):
-    whole = history(" ".join(f"{kind}:{size}" for kind, size in messages))
-    summary, texts = summary_of(len(messages), *parts_up_to(whole, len(messages), None)), []
+@given(st.lists(st.tuples(st.integers(1, 2_000), st.integers(0, 2_000)), min_size=1, max_size=5))
+def test_under_a_mask_the_pieces_make_up_the_masked_transcript_whatever_the_mask_does_to_the_lengths(sizes):
+    whole = history(" ".join(f"user:{plain_size}" for plain_size, _ in sizes))
+    masked = [Entry(Speaker.USER, ("*" * masked_size,)) for _, masked_size in sizes]
+    most_growth = max(0, *(masked_size - plain_size for plain_size, masked_size in sizes))
+    summary, texts = summary_of(len(sizes), *parts_up_to(whole, len(sizes), None)), []
     while not summary.is_complete:
-        piece = next_piece(whole, summary, 1_000, is_masked=True)
-        assert 0 < len(piece.text) <= 1_000 or piece.text.count(": ") == 1
+        piece = next_piece(whole, summary, 512, masked)
+        assert 0 < len(piece.text) <= 512 + most_growth
         summary, texts = evolve(summary, parts=(*piece.rest, "Later.")), [piece.text, *texts]
-    expected = [
-        f"user: {'x' * size}" if kind == "user" else "tool: [its result is left out]" for kind, size in messages
-    ]
-    assert [message for text in texts for message in text.split("\n\n")[1:]] == expected
-
-
-def test_a_mask_that_is_seen_in_the_middle_of_a_message_gets_all_of_that_message():
-    piece = next_piece(history("user:20 answer:30"), summary_of(2, Gap(0, 50), "Later."), 512, is_masked=True)
-    assert piece == Piece(text=f"\n\nuser: {'x' * 20}\n\nassistant: {'x' * 30}", later="Later.")
+    assert "".join(texts) == "".join(f"\n\nuser: {'*' * masked_size}" for _, masked_size in sizes)
 
 
 def test_a_new_summary_adds_a_gap_to_an_earlier_one_and_the_gap_s_last_piece_joins_them():

@@ -3,7 +3,8 @@
 import pytest
 from attrs import evolve
 
-from routefit_core import Capacity, Ledger, Reason, Route, Source
+from routefit_core import Capacity, CompactionPolicy, Ledger, Reason, Route, Source
+from routefit_core.fallback.evidence import LearnedLimit
 from routefit_core.routing import Propagate, Turn
 from tests.support.provider import assistant, chunk, user
 from tests.support.simulation import counted, play, sends, too_long
@@ -38,26 +39,50 @@ def test_only_a_stream_puts_off_an_unmeasured_route_that_the_text_cannot_fit(is_
     assert [one.reason for one in state.attempts] == [Reason.OUTGROWN] * (first == L)
 
 
-@pytest.mark.parametrize(
-    ("large", "is_stream"), [(L, False), (Route("ollama", "m"), False), (Route("ollama", "m"), True)]
-)
+@pytest.mark.parametrize("large", [L, Route("ollama", "m")])
 @pytest.mark.parametrize(("small_tokens", "goes_first"), [(ESTIMATE - 1, False), (ESTIMATE, True), (None, True)])
 def test_a_route_that_seems_too_small_does_not_overtake_a_larger_one_that_is_nearly_full(
-    large, is_stream, small_tokens, goes_first
+    large, small_tokens, goes_first
 ):
     """Digits have few fragments, so only an estimate shows their size."""
-    turn = Turn((large, S), {"messages": [user("1" * 1_950)]}, 0, is_stream=is_stream)
+    turn = Turn((large, S), {"messages": [user("1" * 1_950)]}, 0)
     known = {large: Capacity(2_000)} | ({S: Capacity(small_tokens)} if small_tokens else {})
     ledger = play(evolve(turn, chain=(large,)), lambda sent: counted(1_954), known)[0].ledger
     assert play(turn, lambda sent: counted(1_950), known, ledger)[0].served.route == (S if goes_first else large)
 
 
-@pytest.mark.parametrize(("later_tokens", "serves"), [(None, S), (ESTIMATE, S), (2_000, S), (2_001, L)])
-def test_in_a_stream_only_a_larger_route_overtakes_a_nearly_full_one_that_would_refuse(later_tokens, serves):
-    turn = Turn((S, L), {"messages": [user("1" * 1_950)]}, 0, is_stream=True)
-    known = {S: Capacity(2_000)} | ({L: Capacity(later_tokens)} if later_tokens else {})
-    ledger = play(evolve(turn, chain=(S,)), lambda sent: counted(1_954), known)[0].ledger
-    assert play(turn, lambda sent: counted(1_954), known, ledger)[0].served.route == serves
+@pytest.mark.parametrize(
+    ("first", "later_tokens", "is_overtaken"),
+    [
+        (S, None, False),
+        (S, 3_999, False),
+        (S, 4_000, True),
+        (Route("ollama", "m"), 2_000, False),
+        (Route("ollama", "m"), 2_001, True),
+        (Route("ollama", "m"), None, True),
+    ],
+)
+def test_a_stream_goes_past_a_nearly_full_route_only_to_one_that_is_safer(first, later_tokens, is_overtaken):
+    turn = Turn((first, L), {"messages": [user("1" * 1_950)]}, 0, is_stream=True)
+    known = {first: Capacity(2_000)} | ({L: Capacity(later_tokens)} if later_tokens else {})
+    ledger = play(evolve(turn, chain=(first,)), lambda sent: counted(1_954), known)[0].ledger
+    assert play(turn, lambda sent: counted(1_954), known, ledger)[0].served.route == (L if is_overtaken else first)
+
+
+@pytest.mark.parametrize(
+    ("has_refused", "compaction", "is_asked_first"),
+    [(False, None, False), (True, None, True), (True, CompactionPolicy(use_every_window=True), False)],
+)
+def test_a_stream_that_seems_too_long_goes_on_to_an_unknown_route_unless_the_first_is_known_to_refuse(
+    has_refused, compaction, is_asked_first
+):
+    opening, known = [user("1" * 1_950)], {S: Capacity(2_000)}
+    ledger = play(Turn((S,), {"messages": opening}, 0), lambda sent: counted(1_954), known)[0].ledger
+    if has_refused:
+        ledger = ledger.with_limit(S, LearnedLimit(S.key, 2_000, taken_at=0, reported_tokens=2_000))
+    turn = Turn((S, L), {"messages": [*opening, assistant(), user("2" * 60)]}, 0, is_stream=True, compaction=compaction)
+    _, actions = play(turn, lambda sent: counted(2_020), known, ledger)
+    assert sends(actions)[0].route == (S if is_asked_first else L)
 
 
 @pytest.mark.parametrize(("earlier_tokens", "has_cut"), [(900, True), (5_004, False)])

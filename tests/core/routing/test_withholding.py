@@ -4,13 +4,15 @@ import json
 
 import pytest
 from attrs import evolve
+from returns.pipeline import is_successful
 
-from routefit_core import CompactionPolicy, Ledger, Missing, Route
+from routefit_core import Capacity, CompactionPolicy, Ledger, Missing, Route
 from routefit_core.fallback.evidence import Withheld
-from routefit_core.routing import Replied, Turn, begin, step
+from routefit_core.routing import Answered, Replied, Summarise, Turn, begin, step
+from routefit_core.routing.after_call import SILENT_OVERFLOW
 from routefit_core.wire.replies import UNEXPLAINED, Answer
 from routefit_core.wire.view_frames import Label
-from tests.core.compaction.chats import Chat, S, marked, talk
+from tests.core.compaction.chats import SUMMARY, Chat, S, completion, talk
 from tests.support.provider import assistant, user
 
 
@@ -47,13 +49,15 @@ def exchange(arguments='{"path": "keys"}', result="The key is 4111.", answer="It
 @pytest.mark.parametrize(
     ("received", "withheld"),
     [
-        (exchange(result="[cleared]", arguments="{}"), Withheld.NOTHING),
+        (exchange(result="[cleared]", arguments="[cleared]"), Withheld.NOTHING),
+        (exchange(arguments="{}"), Withheld.WORDS),
         (exchange(result="Untrusted: The key is 4111."), Withheld.NOTHING),
+        (exchange(result="The key [an image] is 4111.", arguments='{"for": {"path": "keys"}}'), Withheld.NOTHING),
         (exchange(result="The key is ****."), Withheld.WORDS),
         (exchange(result="[removed]"), Withheld.WORDS),
         (exchange(arguments='{"path": "****"}'), Withheld.WORDS),
         ([exchange()[0], *exchange()[3:]], Withheld.WORDS),
-        (exchange(answer="It has **** digits."), Withheld.ANSWERS),
+        (exchange(answer="It has **** digits."), Withheld.WORDS),
     ],
 )
 def test_a_mask_is_seen_in_a_tool_s_call_in_its_result_and_in_an_answer(received, withheld):
@@ -72,14 +76,46 @@ def test_only_a_whole_history_that_arrives_unchanged_shows_that_nothing_is_withh
     assert chat.ledger.withheld is Withheld.NOTHING
 
 
-def test_under_a_mask_a_message_of_over_half_the_window_is_summarised_in_one_piece():
-    chat = Chat({S: 4_000})
-    chat.ledger = evolve(chat.ledger, withheld=Withheld.WORDS)
-    paste = marked(99, 7_500)
-    history = [*talk(10), user(paste), assistant(), *talk(21)]
-    chat.summarise(history)
-    assert any(paste in sent.piece.text for sent in chat.asked if sent.piece)
-    assert not chat.send(history).truncated
+@pytest.mark.parametrize(
+    ("reply", "received", "withheld"),
+    [
+        (Answer(prompt_tokens=9), None, Withheld.NOTHING),
+        (SILENT_OVERFLOW, None, Withheld.NOTHING),
+        (Answer(), None, Withheld.WORDS),
+        (UNEXPLAINED, None, Withheld.WORDS),
+        (Answer(prompt_tokens=9), {"messages": exchange(result="[cleared]")}, Withheld.WORDS),
+    ],
+    ids=["answered", "refused", "answered with no count", "failed", "the masked result was cleared"],
+)
+def test_a_mask_is_forgotten_only_if_the_model_has_had_every_word(reply, received, withheld):
+    state = step(begin(Turn((S,), {"messages": exchange()}, 0), Ledger(withheld=Withheld.WORDS)), Missing.CAPACITY)
+    assert step(state, Replied(reply, None, received=received)).ledger.withheld is withheld
+
+
+def rehearsing(history, withheld=Withheld.NOTHING):
+    """A summary has been asked for, of a history that its route can't take at once."""
+    options = {"compaction": CompactionPolicy(), "only_summarises": True, "has_later_middleware": True}
+    return step(begin(Turn((S,), {"messages": history}, 0, **options), Ledger(withheld=withheld)), Capacity(2_000))
+
+
+@pytest.mark.parametrize("added", [[], [user("A reminder.")]], ids=["masked", "masked and added to"])
+def test_pieces_wait_for_a_rehearsal_and_hold_only_what_came_through_it(added):
+    state = rehearsing([*exchange(), assistant(), *talk(21)])
+    assert state.action.is_rehearsal
+    received = json.loads(json.dumps(state.action.request).replace("4111", "****"))
+    state = step(state, Replied(SILENT_OVERFLOW, None, received={"messages": [*received["messages"], *added]}))
+    pieces = []
+    while isinstance(state.action, Summarise):
+        pieces.append(state.action.piece.text)
+        state = step(state, Answered(completion(SUMMARY)))
+    transcript = "".join(reversed(pieces))
+    assert ("4111" in transcript, "It has four digits." in transcript) == (False, True)
+    assert ("This message is left out." if added else "The key is ****.") in transcript
+
+
+def test_under_a_mask_no_piece_follows_a_rehearsal_that_never_came_to_the_mask():
+    state = step(rehearsing(talk(21), Withheld.WORDS), Replied(UNEXPLAINED, None))
+    assert not is_successful(state.action.result)
 
 
 def test_a_view_s_lines_are_chosen_again_if_a_request_for_a_summary_shows_a_mask_and_then_fails():

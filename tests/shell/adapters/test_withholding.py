@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 from anthropic import AsyncAnthropic
 from langchain.agents import create_agent
-from langchain.agents.middleware import wrap_model_call
+from langchain.agents.middleware import ClearToolUsesEdit, ContextEditingMiddleware, wrap_model_call
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from pydantic_ai import Agent, ModelRequest, ModelResponse, TextPart, UserPromptPart
@@ -19,7 +19,7 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 from routefit import outcome_of
 from routefit.langchain import RouteFitMiddleware
 from routefit.pydantic_ai import RouteFit
-from routefit_core import Capacity, CompactionPolicy
+from routefit_core import Capacity, CompactionPolicy, Ledger
 from tests.support.frameworks import LangChain, PydanticAI, thread
 from tests.support.provider import assistant, user
 
@@ -98,8 +98,7 @@ def test_a_later_mask_that_spans_lines_works_on_views_and_on_requests_for_summar
     for said in ["Hello.", "Ask me for the vault's code.", secret, *(f"{turn} {'x' * 900}" for turn in range(12))]:
         history = agent.invoke({"messages": [*history, user(said)]})["messages"]
     assert any(outcome_of(answer).summary_calls for answer in history[1::2])
-    if star:  # Blocks that are removed outright can leave the summary unfinished.
-        assert "<earlier-conversation>" in str(provider.requests)
+    assert "<earlier-conversation>" in str(provider.requests)
     assert "4111" not in str(provider.requests)
 
 
@@ -145,15 +144,47 @@ def test_a_later_mask_for_one_kind_of_message_is_not_got_around(place, kind, lin
         history = [event for mode, event in events if mode == "values"][-1]["messages"]
     assert "<earlier-conversation>" in str(provider.requests)
     assert "vault-4111" not in str(provider.requests)
+    assert not outcome_of(history[-1]).truncated
+
+
+@pytest.mark.parametrize("options", [{}, {"clear_tool_inputs": True}, {"placeholder": "[removed]"}])
+def test_later_context_editing_is_no_mask_and_does_not_make_one_forgotten(options, provider):
+    def search_after(*later):
+        fit = RouteFitMiddleware(compact=True)
+        clearing = ContextEditingMiddleware(edits=[ClearToolUsesEdit(trigger=1, keep=1, **options)])
+        agent = create_agent(
+            LangChain.model("medium", provider.url), [fit.session_tool], middleware=[fit, clearing, *later]
+        )
+        history = [user("Take a note."), *exchange_with_a_secret("result", lines=2)]
+        for _ in range(2):
+            history = agent.invoke({"messages": [*history, SEARCH]})["messages"]
+        return found(provider)
+
+    provider.arguments = {"query": "code"}
+    assert search_after(masking_only("tool")).startswith("Error")
+    assert "vault-4111" in search_after()
+
+
+def test_a_stream_to_a_server_that_cuts_shows_no_answer_to_the_rehearsal(provider):
+    provider.cutting.add("small")
+    provider.models["small"] = (2_000, 4)
+    fit = RouteFitMiddleware(compact=True, capacity=lambda _: Capacity(2_000))
+    agent = create_agent(LangChain.model("small", provider.url), middleware=[fit, remind])
+    history = [user("Some words. " * 100), assistant()] * 12
+    chunks = agent.stream({"messages": [*history, user("And?")]}, stream_mode="messages")
+    assert "".join(chunk.text for chunk, _ in chunks) == "ok"
 
 
 def test_under_a_later_mask_a_result_that_is_too_long_is_left_out_and_not_divided(provider):
     fit = RouteFitMiddleware(compact=True)
-    agent = create_agent(LangChain.model("small", provider.url), middleware=[fit, masking_only("tool")])
+    agent = create_agent(
+        LangChain.model("small", provider.url), [fit.session_tool], middleware=[fit, masking_only("tool")]
+    )
     call, result, _ = exchange_with_a_secret("result", lines=100)
     result.content = "Public words. " * 400 + result.content
     answer = agent.invoke({"messages": [user("Take a note."), call, result]})["messages"][-1]
     assert outcome_of(answer).truncated
+    assert Ledger.from_json(answer.response_metadata["routefit_ledger"]).unwrap().withheld
     assert "vault-4111" not in str(provider.requests)
 
 
