@@ -34,7 +34,7 @@ from routefit_core.routing.actions import (
 )
 from routefit_core.routing.after_call import SILENT_OVERFLOW, after_a_skip, assess
 from routefit_core.routing.events import Answered, Event, Loaded, Probed, Raised, Replied
-from routefit_core.routing.overtaking import a_safer_one_waits
+from routefit_core.routing.overtaking import round_to_wait_for
 from routefit_core.routing.state import Call, Mentions, Owner, ProbeStatus, Progress, Round, Shaped, Try, Turn, Writing
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.editing import user_message
@@ -196,9 +196,9 @@ def _send_or_put_off(progress: Progress, shaped: Shaped) -> State:
         prompt = prompt.with_output(current.output_tokens)
     call = before_call.prepare_call(progress, current.route, prompt)
     verdict = before_call.judge_route(progress, call)
-    if _waits_for_a_safer_one(progress, call, verdict):
+    if behind := _behind_a_safer_one(progress, call, verdict):
         reason = verdict.reason if verdict.needs_compaction else Reason.SAFER_ONE_WAITS
-        return _put_off(progress, call, evolve(verdict, reason=reason), Round.CUTTING)
+        return _put_off(progress, call, evolve(verdict, reason=reason), behind)
     if not verdict.skip:
         return _before_sending(progress, Send(call, verdict, shaped), is_full=False)
 
@@ -214,9 +214,10 @@ def _send_or_put_off(progress: Progress, shaped: Shaped) -> State:
     return _before_sending(progress, last_resort, is_full=verdict.needs_compaction)
 
 
-def _waits_for_a_safer_one(progress: Progress, call: Call, verdict: Verdict) -> bool:
+def _behind_a_safer_one(progress: Progress, call: Call, verdict: Verdict) -> Round | None:
     might_cut = not verdict.skip or verdict.reason in _SKIPS_BY_NUMBERS_ALONE
-    return might_cut and a_safer_one_waits(progress, call) and _can_wait(progress, Round.CUTTING)
+    later = round_to_wait_for(progress, call, verdict) if might_cut else None
+    return later if later and _can_wait(progress, later) else None
 
 
 def _can_wait(progress: Progress, later: Round) -> bool:

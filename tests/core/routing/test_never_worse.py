@@ -86,12 +86,27 @@ def test_a_stream_that_seems_too_long_goes_on_to_an_unknown_route_unless_the_fir
 
 
 @pytest.mark.parametrize(("earlier_tokens", "has_cut"), [(900, True), (5_004, False)])
-def test_a_route_that_has_cut_at_an_unknown_size_does_not_overtake_one_that_only_may_cut(earlier_tokens, has_cut):
+def test_in_a_stream_a_route_that_cuts_at_an_unknown_size_does_not_overtake_one_that_only_may_cut(
+    earlier_tokens, has_cut
+):
     ollama = Route("ollama", "m")
     ledger = play(Turn((S,), {"messages": [PASTE]}, 0), lambda sent: counted(earlier_tokens))[0].ledger
     turn = Turn((ollama, S), {"messages": [user("1" * 2_500)]}, 0, is_stream=True)
     _, actions = play(turn, lambda sent: counted(1_500), {ollama: Capacity(2_000)}, ledger)
     assert sends(actions)[0].route == (ollama if has_cut else S)
+
+
+@pytest.mark.parametrize(
+    ("added_words", "asked"), [(1, "s ollama"), (1_500, "ollama")], ids=["nearly full", "outgrown"]
+)
+def test_a_route_that_cuts_waits_only_for_one_that_may_have_room_and_then_comes_next(added_words, asked):
+    ollama, opening = Route("ollama", "m"), [user("word " * 900)]
+    known = {S: Capacity(1_000), ollama: Capacity(32_000), L: Capacity(500)}
+    ledger = play(Turn((S,), {"messages": opening}, 0), lambda sent: counted(990), known)[0].ledger
+    request = {"messages": [*opening, assistant(), user("word " * added_words)]}
+    turn = Turn((S, ollama, L), request, 0, is_stream=True)
+    _, actions = play(turn, lambda sent: counted(3_000) if sent.route == ollama else too_long(), known, ledger)
+    assert " ".join(sent.route.provider for sent in sends(actions)) == asked
 
 
 def test_an_unknown_route_does_not_overtake_one_that_has_given_way():
