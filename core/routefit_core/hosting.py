@@ -17,7 +17,6 @@ from routefit_core.references.staging import (
 from routefit_core.routes import UNNAMED
 from routefit_core.routing import memory
 from routefit_core.routing.frameworks import gives_way, may_cut, staged_for, window_to_share, windows_of
-from routefit_core.routing.withholding import CLEARED
 from routefit_core.wire.chat_form import as_chat
 from routefit_core.wire.frames import FROM_A_TOOL
 from routefit_core.wire.messages import Entry, read_entry
@@ -42,7 +41,7 @@ __all__ = [
     # Telling a framework of windows and outcomes (ADR 0020)
     "Window", "windows_of", "window_to_share", "may_cut", "gives_way", "explain", "outcome_fields", "read_outcome",
     # The session tool (ADR 0026)
-    "ToolQuery", "read_arguments", "has_cited", "answer_in", "as_told", "CLEARED",
+    "ToolQuery", "read_arguments", "has_cited", "answer_in", "as_told",
     # Staging cited text for an agent's guards (ADR 0025)
     "FROM_A_TOOL", "Citation", "Placed", "Unstaged", "unstaged", "citations_to_stage", "mentions_of",
     "with_sessions_staged", "stage_position", "staged_for", "with_served_blocks", "after_a_stopped_run",

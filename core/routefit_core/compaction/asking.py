@@ -125,9 +125,8 @@ def _last_masked_text(said: Sequence[Entry], masked: Sequence[Entry], gap: Gap, 
     if masked_start == masked_gap.start:
         return gap.start, text
     start = _moved(masked_start, masked_starts, plain_starts)
-    return start, transcript[
-        _moved(start, plain_starts, masked_starts) : masked_gap.end
-    ]  # The next piece ends just there.
+    masked_start = _moved(start, plain_starts, masked_starts)  # The next piece will end just there.
+    return start, transcript[masked_start : masked_gap.end]
 
 
 def _moved(position: int, starts: list[int], other_starts: list[int]) -> int:

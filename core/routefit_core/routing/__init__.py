@@ -24,13 +24,35 @@ from routefit_core.routing.actions import (
     Summarise,
     Summarised,
 )
-from routefit_core.routing.events import Answered, Event, Loaded, Probed, Raised, Replied
+from routefit_core.routing.events import CLEARED, Answered, Event, Loaded, Probed, Raised, Replied
 from routefit_core.routing.frameworks import offer, out_of_routes
 from routefit_core.routing.state import Mentions, Owner, Turn
 from routefit_core.routing.transitions import begin, step
 
 __all__ = [
-    "Action", "Answered", "Done", "Event", "Loaded", "LookUp", "Mentions", "Owner", "Paused", "Probe", "Probed",
-    "Propagate", "Raised", "Read", "Replied", "Send", "State", "Summarise", "Summarised", "Turn", "begin", "offer",
-    "out_of_routes", "step",
+    "CLEARED",
+    "Action",
+    "Answered",
+    "Done",
+    "Event",
+    "Loaded",
+    "LookUp",
+    "Mentions",
+    "Owner",
+    "Paused",
+    "Probe",
+    "Probed",
+    "Propagate",
+    "Raised",
+    "Read",
+    "Replied",
+    "Send",
+    "State",
+    "Summarise",
+    "Summarised",
+    "Turn",
+    "begin",
+    "offer",
+    "out_of_routes",
+    "step",
 ]  # fmt: skip

@@ -11,6 +11,9 @@ from routefit_core.sessions.session import Session
 from routefit_core.wire.prompts import Request
 from routefit_core.wire.replies import Reply
 
+CLEARED = "[cleared]"
+"""What a driver puts in `received` for a tool's result or arguments that were cleared only to save room."""
+
 
 @frozen
 class Loaded:

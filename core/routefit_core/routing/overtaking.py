@@ -11,20 +11,30 @@ from routefit_core.routing.state import Call, ProbeStatus, Progress, Round
 
 _CLEARLY_LARGER = 2  # Another tokenizer may make nearly twice the tokens of the same text.
 _NEARLY_FULL = (Reason.TOO_FULL, Reason.MAY_CUT)
+_SKIPS_BY_NUMBERS_ALONE = (Reason.TOO_FULL, Reason.OUTGROWN, Reason.OUTPUT_CAPPED)
+"""Such a route has not refused the request, so it may be one that would cut it."""
 
 
 def round_to_wait_for(progress: Progress, call: Call, verdict: Verdict) -> Round | None:
     """When the route in hand is asked, if it must give way to a safer one. `verdict` is its own."""
-    if call.probe_status is not ProbeStatus.CANNOT_ASK or not call.draft.is_whole:
-        return None
-    put_off = [one for one in progress.attempts if isinstance(one, Verdict) and one.reason in _NEARLY_FULL]
-    waiting = [one for one in put_off if not _is_outgrown(progress, call, one)]
+    waiting = _waiting(progress, call) if _could_cut_unseen(call, verdict) else []
     if not waiting or not _gives_way(progress, call, waiting):
         return None
     is_suspect = verdict.skip or any(_is_no_larger(call, one) for one in waiting)
     if is_suspect or any(one.reason is Reason.MAY_CUT for one in waiting):
         return Round.CUTTING
     return Round.NEARLY_FULL  # Nothing speaks against it, so it comes straight after the routes that it waits for.
+
+
+def _could_cut_unseen(call: Call, verdict: Verdict) -> bool:
+    has_not_refused = not verdict.skip or verdict.reason in _SKIPS_BY_NUMBERS_ALONE
+    return has_not_refused and call.probe_status is ProbeStatus.CANNOT_ASK and call.draft.is_whole
+
+
+def _waiting(progress: Progress, call: Call) -> list[Verdict]:
+    """The earlier routes that were put off, and may still have room for this request."""
+    put_off = [one for one in progress.attempts if isinstance(one, Verdict) and one.reason in _NEARLY_FULL]
+    return [one for one in put_off if not _is_outgrown(progress, call, one)]
 
 
 def _gives_way(progress: Progress, call: Call, waiting: list[Verdict]) -> bool:

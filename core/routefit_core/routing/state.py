@@ -215,6 +215,8 @@ class Writing:
     writers: tuple[Route, ...]
     by_pieces: bool = False
     output: Output = Output.USUAL
+    rehearsed: tuple[Entry, ...] | None = field(default=None, repr=False)
+    """The history's messages as they left later middleware, once a rehearsal has shown that."""
 
     @property
     def writer(self) -> Route:
@@ -255,8 +257,6 @@ class Progress:
     failed_writers: frozenset[Route] = frozenset()
     dropped: tuple[Void, ...] = ()
     usual_pacing: Pacing | None = None
-    rehearsed: tuple[Entry, ...] | None = field(default=None, repr=False)
-    """The history's messages as they left later middleware, once a rehearsal has shown that."""
 
     @property
     def compaction(self) -> CompactionPolicy:

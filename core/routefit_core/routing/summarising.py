@@ -88,7 +88,8 @@ def next_summary_call(progress: Progress, writing: Writing) -> Summarise | None:
 def after_summary_call(progress: Progress, sent: Summarise, event: Replied) -> tuple[Progress, Writing]:
     """Note the call, and keep the text that it gave or decide what to try next."""
     progress = _with_the_call(progress, sent, event)
-    progress = withholding.after_a_reply(progress, sent.prompt, event, is_whole=sent.is_rehearsal)
+    is_whole = sent.is_rehearsal and not any(entry.is_summary for entry in sent.prompt.said)
+    progress = withholding.after_a_reply(progress, sent.prompt, event, is_whole=is_whole)
     if progress.is_masked != sent.writing.is_masked:
         sent = evolve(sent, writing=_with_new_lines(progress, sent.writing))
     if sent.is_rehearsal:
@@ -124,9 +125,11 @@ def _with_the_call(progress: Progress, sent: Summarise, event: Replied) -> Progr
 
 
 def _after_a_rehearsal(progress: Progress, sent: Summarise, event: Replied) -> tuple[Progress, Writing]:
-    if progress.is_masked and event.received is None:  # The call failed before it came to the mask.
+    came_to_the_mask = event.received is not None or withholding.reached_the_model(progress, event.reply)
+    if progress.is_masked and not came_to_the_mask:
         return progress, sent.writing.with_next_writer()
-    return evolve(progress, rehearsed=withholding.messages_received(sent.prompt, event.received)), sent.writing
+    rehearsed = withholding.messages_received(progress.history(sent.route), sent.prompt, event.received)
+    return progress, evolve(sent.writing, rehearsed=rehearsed)
 
 
 def _after_text(progress: Progress, sent: Summarise, text: str) -> tuple[Progress, Writing]:

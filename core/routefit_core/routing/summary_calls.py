@@ -5,6 +5,7 @@ from math import inf
 
 from routefit_core.compaction import asking
 from routefit_core.compaction.boundaries import boundaries_of
+from routefit_core.compaction.summaries import Gap, Summary, summary_for
 from routefit_core.compaction.views import view_of
 from routefit_core.fallback.verdicts import Reason
 from routefit_core.routing.actions import Summarise
@@ -39,17 +40,28 @@ def whole_call(progress: Progress, writing: Writing) -> Summarise | None:
 
 
 def rehearsal(progress: Progress, writing: Writing) -> Summarise | None:
-    """The whole history, which is sent once before any piece if later middleware may mask it. It is usually refused.
+    """The messages that need a summary, sent as they are before any piece, if later middleware may mask them.
 
     A mask may not know its secret in a piece, which divides messages and puts them all in the user's role.
     """
     may_be_masked = progress.turn.has_later_middleware or progress.is_masked
-    if progress.rehearsed is not None or not may_be_masked:
+    if writing.rehearsed is not None or not may_be_masked:
         return None
-    whole = view_of(progress.history(writing.writer), None, progress.ledger.view, None).prompt
-    output_tokens = whole.settings.thinking_tokens + LEAST_OUTPUT_TOKENS
-    call = prepare_call(progress, writing.writer, for_summary(whole, writing.writer, output_tokens, is_piece=False))
+    history = progress.history(writing.writer)
+    view = view_of(history, _summary_before_the_gaps(progress, writing), progress.ledger.view, None).prompt
+    output_tokens = view.settings.thinking_tokens + LEAST_OUTPUT_TOKENS
+    call = prepare_call(progress, writing.writer, for_summary(view, writing.writer, output_tokens, is_piece=False))
     return Summarise(call=call, piece=None, writing=writing, is_rehearsal=True)
+
+
+def _summary_before_the_gaps(progress: Progress, writing: Writing) -> Summary | None:
+    """The writer's own summary, whose view is in its cache, unless that would hide messages that pieces need."""
+    in_use = summary_for(writing.writer, progress.turn.chain, progress.summaries_of(writing.writer))
+    if in_use is None:
+        return None
+    first_gap = next(part for part in writing.summary.parts if isinstance(part, Gap))
+    hidden_chars = len(asking.transcript_of(progress.history(writing.writer), in_use.length))
+    return in_use if hidden_chars <= first_gap.start else None
 
 
 def piece_call(progress: Progress, writing: Writing) -> Summarise | None:
@@ -61,7 +73,7 @@ def piece_call(progress: Progress, writing: Writing) -> Summarise | None:
     limit_bytes -= sizing.in_bytes(own_history.settings.thinking_tokens)
     limit_bytes = min(limit_bytes, progress.too_many_bytes.get(writing.writer, limit_bytes))
     piece_bytes = limit_bytes // 2 - utf8_bytes(writing.summary.text)
-    masked = progress.rehearsed if progress.is_masked else None
+    masked = writing.rehearsed if progress.is_masked else None
     while piece_bytes >= asking.LEAST_PIECE_BYTES:
         piece = asking.next_piece(history, writing.summary, piece_bytes, masked)
         prompt = piece.request(own_history, instruction_for(progress, writing))

@@ -54,8 +54,6 @@ _LATER_ROUNDS = {
     Reason.MAY_CUT: Round.CUTTING,
 }
 """The skips that rest on evidence, and when such a route is asked after all. Any other skip excludes the route."""
-_SKIPS_BY_NUMBERS_ALONE = (Reason.TOO_FULL, Reason.OUTGROWN, Reason.OUTPUT_CAPPED)
-"""Such a route has not refused the request, so it may be one that would cut it."""
 
 
 def begin(turn: Turn, ledger: Ledger, summaries: Summaries = _NO_SUMMARIES) -> State:
@@ -196,7 +194,8 @@ def _send_or_put_off(progress: Progress, shaped: Shaped) -> State:
         prompt = prompt.with_output(current.output_tokens)
     call = before_call.prepare_call(progress, current.route, prompt)
     verdict = before_call.judge_route(progress, call)
-    if behind := _behind_a_safer_one(progress, call, verdict):
+    behind = round_to_wait_for(progress, call, verdict)
+    if behind and _can_wait(progress, behind):
         reason = verdict.reason if verdict.needs_compaction else Reason.SAFER_ONE_WAITS
         return _put_off(progress, call, evolve(verdict, reason=reason), behind)
     if not verdict.skip:
@@ -212,12 +211,6 @@ def _send_or_put_off(progress: Progress, shaped: Shaped) -> State:
         return _put_off(progress, call, verdict, later_round)
     last_resort = Send(call, evolve(verdict, reason=Reason.LAST_RESORT), shaped)
     return _before_sending(progress, last_resort, is_full=verdict.needs_compaction)
-
-
-def _behind_a_safer_one(progress: Progress, call: Call, verdict: Verdict) -> Round | None:
-    might_cut = not verdict.skip or verdict.reason in _SKIPS_BY_NUMBERS_ALONE
-    later = round_to_wait_for(progress, call, verdict) if might_cut else None
-    return later if later and _can_wait(progress, later) else None
 
 
 def _can_wait(progress: Progress, later: Round) -> bool:

@@ -7,7 +7,7 @@ from attrs import evolve
 
 from routefit_core.fallback.evidence import Withheld
 from routefit_core.references.ranking import words_in
-from routefit_core.routing.events import Replied
+from routefit_core.routing.events import CLEARED, Replied
 from routefit_core.routing.state import Progress
 from routefit_core.wire.messages import Entry, Speaker
 from routefit_core.wire.prompts import Prompt, Request, read_request
@@ -16,14 +16,12 @@ from routefit_core.wire.replies import Answer, Reply
 from routefit_core.wire.tool_calls import tool_name
 
 _TRACE_CHARS = 3  # A mask seldom covers both ends of a message.
-CLEARED = "[cleared]"
-"""What stands for a tool's result or arguments, once cleared to save room. Anything else may stand for a secret."""
 _LEFT_OUT = "[This message is left out.]"
 
 
 def after_a_reply(progress: Progress, sent: Prompt, event: Replied, *, is_whole: bool) -> Progress:
     """A whole history that reaches the model with all its words shows that nothing is withheld any more."""
-    if progress.ledger.withheld and is_whole and _reached_the_model(event.reply):
+    if progress.ledger.withheld and is_whole and reached_the_model(progress, event.reply):
         # A result that was cleared may be the one that had the secret.
         arrived = sent if event.received is None else _read(event.received)
         if not any(map(_was_cleared, set(_tool_texts(arrived)) - set(_tool_texts(sent)))):
@@ -31,10 +29,10 @@ def after_a_reply(progress: Progress, sent: Prompt, event: Replied, *, is_whole:
     return noted(progress, sent, event.received)
 
 
-def _reached_the_model(reply: Reply) -> bool:
+def reached_the_model(progress: Progress, reply: Reply) -> bool:
     """Later middleware may answer or fail in the model's place, but then with no count and no overflow."""
     if isinstance(reply, Refusal):
-        return reply.is_overflow or reply.may_be_overflow
+        return reply.is_overflow or (reply.may_be_overflow and not progress.turn.has_later_middleware)
     return isinstance(reply, Answer) and bool(reply.prompt_tokens)
 
 
@@ -52,13 +50,18 @@ def heeded(progress: Progress) -> Progress:
     return progress
 
 
-def messages_received(sent: Prompt, received: Request | None) -> tuple[Entry, ...]:
-    """Each message as the model got it. If messages were added or merged, only an unchanged one can be recognised."""
+def messages_received(history: Prompt, sent: Prompt, received: Request | None) -> tuple[Entry, ...]:
+    """Each message of the history as the model got it. `sent` is a view, so only its newest messages are known."""
     said = sent.said if received is None else _read(received).said
-    if len(said) == len(sent.said):
-        return said
-    unchanged = set(said)
-    return tuple(entry if entry in unchanged else Entry(entry.speaker, (_LEFT_OUT,)) for entry in sent.said)
+    if len(said) != len(sent.said):  # Messages were added or merged, so only an unchanged one can be recognised.
+        unchanged = set(said)
+        said = tuple(entry if entry in unchanged else _left_out(entry) for entry in sent.said)
+    summarised = history.said[: max(0, len(history.said) - len(said))]
+    return (*map(_left_out, summarised), *said[-len(history.said) :])
+
+
+def _left_out(entry: Entry) -> Entry:
+    return Entry(entry.speaker, (_LEFT_OUT,))
 
 
 def _read(received: Request) -> Prompt:

@@ -12,8 +12,9 @@ from langchain_core.runnables.config import RunnableConfig, merge_configs, var_c
 
 from routefit.langchain import translation
 from routefit.runtime.effects import Program, arun, run
-from routefit_core import Request, hosting
+from routefit_core import Request
 from routefit_core._internal import dig
+from routefit_core.routing import CLEARED
 
 
 @frozen(kw_only=True)
@@ -40,9 +41,9 @@ def _marked_if_cleared(message: Any) -> Any:
     """LangChain's context editing notes what it has cleared. The core is told so, whatever the host's placeholder."""
     editing = dig(message.response_metadata, "context_editing")
     if dig(editing, "cleared"):
-        return message.model_copy(update={"content": hosting.CLEARED})
+        return message.model_copy(update={"content": CLEARED})
     if cleared_ids := dig(editing, "cleared_tool_inputs"):
-        calls = [one | {"args": hosting.CLEARED} if one["id"] in cleared_ids else one for one in message.tool_calls]
+        calls = [one | {"args": CLEARED} if one["id"] in cleared_ids else one for one in message.tool_calls]
         return message.model_copy(update={"tool_calls": calls})
     return message
 

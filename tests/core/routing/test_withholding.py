@@ -7,13 +7,15 @@ from attrs import evolve
 from returns.pipeline import is_successful
 
 from routefit_core import Capacity, CompactionPolicy, Ledger, Missing, Route
+from routefit_core.compaction.asking import transcript_of
 from routefit_core.fallback.evidence import Withheld
 from routefit_core.routing import Answered, Replied, Summarise, Turn, begin, step
 from routefit_core.routing.after_call import SILENT_OVERFLOW
 from routefit_core.wire.replies import UNEXPLAINED, Answer
 from routefit_core.wire.view_frames import Label
-from tests.core.compaction.chats import SUMMARY, Chat, S, completion, talk
+from tests.core.compaction.chats import POLICY, SUMMARY, Chat, S, completion, talk
 from tests.support.provider import assistant, user
+from tests.support.simulation import prompt_of
 
 
 @pytest.mark.parametrize(
@@ -92,6 +94,18 @@ def test_a_mask_is_forgotten_only_if_the_model_has_had_every_word(reply, receive
     assert step(state, Replied(reply, None, received=received)).ledger.withheld is withheld
 
 
+def masked(request):
+    return json.loads(json.dumps(request).replace("4111", "****"))
+
+
+def transcript_in_pieces(state):
+    pieces = []
+    while isinstance(state.action, Summarise):
+        pieces.append(state.action.piece.text)
+        state = step(state, Answered(completion(SUMMARY)))
+    return "".join(reversed(pieces))
+
+
 def rehearsing(history, withheld=Withheld.NOTHING):
     """A summary has been asked for, of a history that its route can't take at once."""
     options = {"compaction": CompactionPolicy(), "only_summarises": True, "has_later_middleware": True}
@@ -102,15 +116,36 @@ def rehearsing(history, withheld=Withheld.NOTHING):
 def test_pieces_wait_for_a_rehearsal_and_hold_only_what_came_through_it(added):
     state = rehearsing([*exchange(), assistant(), *talk(21)])
     assert state.action.is_rehearsal
-    received = json.loads(json.dumps(state.action.request).replace("4111", "****"))
+    received = masked(state.action.request)
     state = step(state, Replied(SILENT_OVERFLOW, None, received={"messages": [*received["messages"], *added]}))
-    pieces = []
-    while isinstance(state.action, Summarise):
-        pieces.append(state.action.piece.text)
-        state = step(state, Answered(completion(SUMMARY)))
-    transcript = "".join(reversed(pieces))
+    transcript = transcript_in_pieces(state)
     assert ("4111" in transcript, "It has four digits." in transcript) == (False, True)
     assert ("This message is left out." if added else "The key is ****.") in transcript
+
+
+@pytest.mark.parametrize("secret", ["4111", "none"], ids=["masked now", "masked only before the summary"])
+def test_a_rehearsal_holds_no_more_than_the_writer_s_view_and_its_pieces_start_where_the_summary_ends(secret):
+    chat = Chat({S: 4_000})
+    chat.summarise(talk(21))
+    history = [
+        *talk(21),
+        assistant(),
+        *exchange(result=f"The key is {secret}."),
+        assistant(),
+        *[user("Word. " * 200), assistant()] * 12,
+        user("And?"),
+    ]
+    turn = Turn((S,), {"messages": history}, 0, compaction=POLICY, only_summarises=True, has_later_middleware=True)
+    state = step(begin(turn, Ledger(withheld=Withheld.WORDS), chat.summaries), Capacity(2_000))
+    assert (state.action.is_rehearsal, state.action.prompt.said[0].is_summary) == (True, True)
+
+    received = masked(state.action.request) if secret == "4111" else None
+    state = step(state, Replied(SILENT_OVERFLOW, None, received=received))
+    [summary] = chat.summaries.written
+    expected = transcript_of(prompt_of(masked({"messages": history})), state.action.writing.summary.length)
+    assert transcript_in_pieces(state) == expected.removeprefix(
+        transcript_of(prompt_of({"messages": history}), summary.length)
+    )
 
 
 def test_under_a_mask_no_piece_follows_a_rehearsal_that_never_came_to_the_mask():
@@ -125,7 +160,6 @@ def test_a_view_s_lines_are_chosen_again_if_a_request_for_a_summary_shows_a_mask
     state = step(begin(turn, Ledger()), Missing.CAPACITY)
     assert Label.RESULT in [line.label for line in state.action.writing.summary.shown]
 
-    masked = json.loads(json.dumps(state.action.request).replace("4111", "****"))
-    state = step(state, Replied(UNEXPLAINED, None, received=masked))
+    state = step(state, Replied(UNEXPLAINED, None, received=masked(state.action.request)))
     [summary] = state.summaries.written
     assert Label.RESULT not in [line.label for line in summary.shown]
