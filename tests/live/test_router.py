@@ -26,10 +26,11 @@ def live(api, *servers):
 
 def test_a_reading_skips_only_its_own_route(api, small, large):
     """A large count on L, one too large for L, and one too large for S: S is called twice and L once."""
-    windows, calls = {route(small): Capacity(2_048), route(large): Capacity(3_500)}, []
+    # L is twice as large, or else a stream would stay on S while that has room (ADR 0027).
+    windows, calls = {route(small): Capacity(2_048), route(large): Capacity(4_096)}, []
     # gpt2 spends a token on each space of an indent, and SmolLM2 one on the whole indent.
     indented = "\n" + " " * 16 + "a"
-    for measured_on, said in ((large, indented * 150), (large, indented * 220), (small, " a" * 1_990)):
+    for measured_on, said in ((large, indented * 150), (large, indented * 260), (small, " a" * 1_990)):
         talk, history = conversation(api, small, large, calls=calls, capacity=windows), [user(said)]
         reading = api.send(talk, history, pin=route(measured_on)).unwrap().reading
         assert (calls.pop(), reading.route) == (measured_on, route(measured_on))
