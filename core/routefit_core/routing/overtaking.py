@@ -17,9 +17,18 @@ _SKIPS_BY_NUMBERS_ALONE = (Reason.TOO_FULL, Reason.OUTGROWN, Reason.OUTPUT_CAPPE
 
 def round_to_wait_for(progress: Progress, call: Call, verdict: Verdict) -> Round | None:
     """When the route in hand is asked, if it must give way to a safer one. `verdict` is its own."""
-    waiting = _waiting(progress, call) if _could_cut_unseen(call, verdict) else []
-    if not waiting or not _gives_way(progress, call, waiting):
+    if not _could_cut_unseen(call, verdict):
         return None
+    put_off = [one for one in progress.attempts if isinstance(one, Verdict) and one.reason in _NEARLY_FULL]
+    if not any(_gives_way(progress, call, one) for one in put_off):  # The usual case, settled before the slower test
+        return None
+    waiting = [one for one in put_off if not _is_outgrown(progress, call, one)]
+    if not any(_gives_way(progress, call, one) for one in waiting):
+        return None
+    return _round_behind(call, verdict, waiting)
+
+
+def _round_behind(call: Call, verdict: Verdict, waiting: list[Verdict]) -> Round:
     is_suspect = verdict.skip or any(_is_no_larger(call, one) for one in waiting)
     if is_suspect or any(one.reason is Reason.MAY_CUT for one in waiting):
         return Round.CUTTING
@@ -31,21 +40,15 @@ def _could_cut_unseen(call: Call, verdict: Verdict) -> bool:
     return has_not_refused and call.probe_status is ProbeStatus.CANNOT_ASK and call.draft.is_whole
 
 
-def _waiting(progress: Progress, call: Call) -> list[Verdict]:
-    """The earlier routes that were put off, and may still have room for this request."""
-    put_off = [one for one in progress.attempts if isinstance(one, Verdict) and one.reason in _NEARLY_FULL]
-    return [one for one in put_off if not _is_outgrown(progress, call, one)]
-
-
-def _gives_way(progress: Progress, call: Call, waiting: list[Verdict]) -> bool:
-    one_would_refuse = any(not is_known_to_cut(one.route, progress.ledger) for one in waiting)
-    if one_would_refuse and is_known_to_cut(call.route, progress.ledger):
+def _gives_way(progress: Progress, call: Call, waiting: Verdict) -> bool:
+    would_refuse = not is_known_to_cut(waiting.route, progress.ledger)
+    if would_refuse and is_known_to_cut(call.route, progress.ledger):
         return True
-    if any(_risks_a_stream(progress, call, one) for one in waiting):
+    if _risks_a_stream(progress, call, waiting):
         return True
     if call.window.likely is None:  # Nothing says that this route is any safer than one that has given way.
         return any(isinstance(one, Verdict) and one.reason is Reason.SAFER_ONE_WAITS for one in progress.attempts)
-    return any(_is_no_larger(call, one) for one in waiting) and _seems_too_small(call)
+    return _is_no_larger(call, waiting) and _seems_too_small(call)
 
 
 def _risks_a_stream(progress: Progress, call: Call, waiting: Verdict) -> bool:
