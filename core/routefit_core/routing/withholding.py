@@ -3,6 +3,9 @@
 Such middleware can only be seen at work, by holding what was sent against what the model got. See ADR 0026.
 """
 
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+
 from attrs import evolve
 
 from routefit_core.fallback.evidence import Withheld
@@ -16,7 +19,6 @@ from routefit_core.wire.replies import Answer, Reply
 from routefit_core.wire.tool_calls import tool_name
 
 _TRACE_CHARS = 3  # A mask seldom covers both ends of a message.
-_LEFT_OUT = "[This message is left out.]"
 
 
 def after_a_reply(progress: Progress, sent: Prompt, event: Replied, *, is_whole: bool) -> Progress:
@@ -51,17 +53,22 @@ def heeded(progress: Progress) -> Progress:
 
 
 def messages_received(history: Prompt, sent: Prompt, received: Request | None) -> tuple[Entry, ...]:
-    """Each message of the history as the model got it. `sent` is a view, so only its newest messages are known."""
+    """Each message of the history as the model got it. `sent` is a view, so those behind its summary are empty."""
     said = sent.said if received is None else _read(received).said
-    if len(said) != len(sent.said):  # Messages were added or merged, so only an unchanged one can be recognised.
-        unchanged = set(said)
-        said = tuple(entry if entry in unchanged else _left_out(entry) for entry in sent.said)
+    if len(said) != len(sent.said):
+        said = _in_the_places_of(sent.said, said)
     summarised = history.said[: max(0, len(history.said) - len(said))]
-    return (*map(_left_out, summarised), *said[-len(history.said) :])
+    return (*(Entry(entry.speaker) for entry in summarised), *said[-len(history.said) :])
 
 
-def _left_out(entry: Entry) -> Entry:
-    return Entry(entry.speaker, (_LEFT_OUT,))
+def _in_the_places_of(sent: Sequence[Entry], received: Sequence[Entry]) -> tuple[Entry, ...]:
+    """Middleware has added or merged messages. An extra one joins the one before it, so that none is lost."""
+    texts: list[list[str]] = [[] for _ in sent]
+    for _, start, end, received_start, received_end in SequenceMatcher(a=sent, b=received).get_opcodes():
+        last_place = max(0, end - 1)
+        for place, entry in enumerate(received[received_start:received_end], start):
+            texts[min(place, last_place)].append(entry.transcript)
+    return tuple(Entry(entry.speaker, tuple(own)) for entry, own in zip(sent, texts, strict=True))
 
 
 def _read(received: Request) -> Prompt:

@@ -112,15 +112,19 @@ def rehearsing(history, withheld=Withheld.NOTHING):
     return step(begin(Turn((S,), {"messages": history}, 0, **options), Ledger(withheld=withheld)), Capacity(2_000))
 
 
-@pytest.mark.parametrize("added", [[], [user("A reminder.")]], ids=["masked", "masked and added to"])
-def test_pieces_wait_for_a_rehearsal_and_hold_only_what_came_through_it(added):
+@pytest.mark.parametrize("added_at", [None, 0, 3, 99], ids=["nothing added", "first", "beside the masked one", "last"])
+def test_pieces_wait_for_a_rehearsal_and_hold_all_and_only_what_came_through_it(added_at):
     state = rehearsing([*exchange(), assistant(), *talk(21)])
     assert state.action.is_rehearsal
     received = masked(state.action.request)
-    state = step(state, Replied(SILENT_OVERFLOW, None, received={"messages": [*received["messages"], *added]}))
+    summarised = prompt_of(received).said[: state.action.writing.summary.length]
+    if added_at is not None:
+        received["messages"].insert(added_at, user("A reminder."))
+    state = step(state, Replied(SILENT_OVERFLOW, None, received=received))
     transcript = transcript_in_pieces(state)
     assert ("4111" in transcript, "It has four digits." in transcript) == (False, True)
-    assert ("This message is left out." if added else "The key is ****.") in transcript
+    assert "The key is ****." in transcript
+    assert all(entry.transcript in transcript for entry in summarised)
 
 
 @pytest.mark.parametrize("secret", ["4111", "none"], ids=["masked now", "masked only before the summary"])
