@@ -26,6 +26,7 @@ from routefit_core.routes import Reading, Route
 from routefit_core.routing.actions import Send
 from routefit_core.routing.before_call import is_known_to_cut, prepare_call, surely_fits
 from routefit_core.routing.events import Replied
+from routefit_core.routing.overtaking import is_safe_beside
 from routefit_core.routing.retries import remedy_for
 from routefit_core.routing.state import Call, CutAnswer, ProbeStatus, Progress
 from routefit_core.wire.digests import size_of
@@ -36,7 +37,6 @@ from routefit_core.wire.wordings import RefusalKind
 
 SILENT_OVERFLOW = Refusal(RefusalKind.CONTEXT_OVERFLOW)
 _DENSEST_TOKENS_PER_BYTE = Fraction(2, 3)  # As in tables of numbers
-_FAR_FEWER = Fraction(3, 4)  # Tokenizers seldom differ by more, and the next smaller window is half the size.
 Assessed = tuple[Progress, Served[object] | Failed]
 
 
@@ -121,7 +121,7 @@ def _answered(progress: Progress, sent: Send, call: Call, event: Replied, answer
     finding = finding_of_count(progress, call, answer, tokens or 0)
     if isinstance(finding, Counted) and finding.is_rough:
         progress = progress.with_habits(sent.route, has_rough_counts=True)
-    elif isinstance(finding, Counted) and _looks_worse_than_a_doubted_one(progress, sent, finding):
+    elif isinstance(finding, Counted) and _is_no_better_than_a_doubted_one(progress, sent, finding):
         finding = evolve(finding, is_doubtful=True)
     progress = _learn(progress, sent, call, finding)
     served = _served(progress, sent, event, answer)
@@ -130,17 +130,17 @@ def _answered(progress: Progress, sent: Send, call: Call, event: Replied, answer
     return _spoilt(progress, sent, event, evolve(served, truncated=True), is_proven=isinstance(finding, Cut))
 
 
-def _looks_worse_than_a_doubted_one(progress: Progress, sent: Send, count: Counted) -> bool:
-    """An answer that is only doubted may be whole. It does not give way to one that looks more cut than itself."""
+def _is_no_better_than_a_doubted_one(progress: Progress, sent: Send, count: Counted) -> bool:
+    """An answer that is only doubted may be whole. It gives way only to one that seems to have read more."""
     earlier = progress.cut
     if earlier is None or earlier.failed.spoilt is not Spoilt.DOUBTFUL:
         return False
     if earlier.view_digest != sent.shaped.view.digest:  # A shorter view has a smaller count of its own accord.
         return False
     doubted_tokens = earlier.failed.refusal.prompt_tokens or 0
-    if sent.call.probe_status is ProbeStatus.FITS or sent.call.window.likely_tokens > doubted_tokens:
-        return False  # This route is known to have room.
-    return count.tokens < doubted_tokens * _FAR_FEWER or cuts.is_exactly_a_window(count.tokens)
+    if is_safe_beside(progress, sent.call, doubted_tokens):
+        return False
+    return count.tokens <= doubted_tokens or cuts.is_exactly_a_window(count.tokens)
 
 
 def _spoilt(progress: Progress, sent: Send, event: Replied, served: Served[object], *, is_proven: bool) -> Assessed:

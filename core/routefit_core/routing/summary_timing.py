@@ -12,6 +12,7 @@ from routefit_core.fallback.verdicts import Verdict
 from routefit_core.routes import Reading, Route
 from routefit_core.routing.actions import LookUp
 from routefit_core.routing.before_call import shape
+from routefit_core.routing.overtaking import has_one_given_way
 from routefit_core.routing.state import Call, Progress, Try, Writing
 from routefit_core.routing.summarising import start_summary
 from routefit_core.wire.digests import size_of
@@ -27,9 +28,9 @@ class _Need(Enum):
 
     NONE = auto()
     DUE = auto()
-    """Its window will soon be full, but the summary can wait for a better moment."""
+    """Its window is nearly full, but the summary can wait for a better moment."""
     FORCED = auto()
-    """It is full now, or its count is past the host's `at_tokens`."""
+    """It is full and no better route is left, or its count is past the host's `at_tokens`."""
 
 
 def summary_to_write(progress: Progress, call: Call, *, is_full: bool) -> Writing | LookUp | None:
@@ -72,10 +73,15 @@ def _need_of(progress: Progress, call: Call, *, is_full: bool) -> _Need:
     turn = progress.turn
     compaction = progress.compaction
     count = _last_count(progress, call)
-    if is_full or _is_past_at_tokens(progress, call, count):
+    is_last_hope = is_full and not has_one_given_way(progress)
+    if is_last_hope or _is_past_at_tokens(progress, call, count):
         return _Need.FORCED
     has_later_route = turn.is_open or call.route != (turn.pin or turn.chain[-1])
-    if count is None or (compaction.use_every_window and has_later_route):
+    if compaction.use_every_window and has_later_route:
+        return _Need.NONE
+    if is_full:
+        return _Need.DUE
+    if count is None:
         return _Need.NONE
     answer_tokens = count.answer_tokens + call.prompt.settings.thinking_tokens
     is_tight = is_due(Reading(call.route, count.tokens), answer_tokens, call.window.likely, turn.policy, compaction)

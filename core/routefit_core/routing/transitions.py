@@ -34,7 +34,7 @@ from routefit_core.routing.actions import (
 )
 from routefit_core.routing.after_call import SILENT_OVERFLOW, after_a_skip, assess
 from routefit_core.routing.events import Answered, Event, Loaded, Probed, Raised, Replied
-from routefit_core.routing.overtaking import round_to_wait_for
+from routefit_core.routing.overtaking import LATER_ROUNDS, later_round, must_give_way
 from routefit_core.routing.state import Call, Mentions, Owner, ProbeStatus, Progress, Round, Shaped, Try, Turn, Writing
 from routefit_core.wire.digests import size_of
 from routefit_core.wire.editing import user_message
@@ -45,15 +45,6 @@ from routefit_core.wire.refusals import read_error
 from routefit_core.wire.replies import UNEXPLAINED, Answer, Bug, read_response, read_whole_stream
 
 _NO_SUMMARIES = Summaries()
-_LATER_ROUNDS = {
-    Reason.TOO_FULL: Round.NEARLY_FULL,
-    Reason.KEEPS_FAILING: Round.FAILING,
-    Reason.REFUSED_BEFORE: Round.REFUSED,
-    Reason.OUTGROWN: Round.REFUSED,
-    Reason.CUT_BEFORE: Round.CUTTING,
-    Reason.MAY_CUT: Round.CUTTING,
-}
-"""The skips that rest on evidence, and when such a route is asked after all. Any other skip excludes the route."""
 
 
 def begin(turn: Turn, ledger: Ledger, summaries: Summaries = _NO_SUMMARIES) -> State:
@@ -194,21 +185,19 @@ def _send_or_put_off(progress: Progress, shaped: Shaped) -> State:
         prompt = prompt.with_output(current.output_tokens)
     call = before_call.prepare_call(progress, current.route, prompt)
     verdict = before_call.judge_route(progress, call)
-    behind = round_to_wait_for(progress, call, verdict)
-    if behind and _can_wait(progress, behind):
-        reason = verdict.reason if verdict.needs_compaction else Reason.SAFER_ONE_WAITS
-        return _put_off(progress, call, evolve(verdict, reason=reason), behind)
+    if not verdict.skip and _can_wait(progress, Round.NEARLY_FULL) and must_give_way(progress, call):
+        verdict = evolve(verdict, reason=Reason.SAFER_ONE_WAITS)
     if not verdict.skip:
         return _before_sending(progress, Send(call, verdict, shaped), is_full=False)
 
     if verdict.reason is Reason.OUTPUT_CAPPED:
         with_less = evolve(current, round=max(current.round, Round.ADJUSTED), output_tokens=verdict.limit_tokens)
         return _move_on(progress, verdict, with_less)
-    later_round = _LATER_ROUNDS.get(verdict.reason)
-    if later_round is None:
+    later = later_round(call, verdict.reason)
+    if later is None:
         return _move_on(progress, verdict)
-    if _can_wait(progress, later_round):
-        return _put_off(progress, call, verdict, later_round)
+    if _can_wait(progress, later):
+        return _put_off(progress, call, verdict, later)
     last_resort = Send(call, evolve(verdict, reason=Reason.LAST_RESORT), shaped)
     return _before_sending(progress, last_resort, is_full=verdict.needs_compaction)
 
@@ -357,7 +346,7 @@ def _after_a_bug(progress: Progress, error: Exception, committed: bool) -> State
     """Without routefit the chain would have stopped at an earlier route that serves, so ask those that were put off."""
     route = progress.queue[0].route
     earlier_routes = progress.turn.chain[: progress.turn.chain.index(route)]
-    put_off_rounds = (*_LATER_ROUNDS.values(), Round.CUT_ANYWAY)
+    put_off_rounds = (*LATER_ROUNDS.values(), Round.CUT_ANYWAY)
     waiting = tuple(one for one in progress.queue if one.route in earlier_routes and one.round in put_off_rounds)
     may_still_serve = bool(waiting or progress.cut) and progress.turn.owner is Owner.ROUTEFIT
     if committed or not may_still_serve:

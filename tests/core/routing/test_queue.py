@@ -26,7 +26,7 @@ def test_routes_that_were_put_off_are_asked_nearly_full_first_then_failing_then_
     replies = {A: counted(400), B: too_long(), C: http_error(400), E: {}}
     ledger = run(replies, run({C: http_error(400), E: {}})[0].ledger)[0].ledger
     ledger = run({D: counted(990)}, ledger)[0].ledger
-    assert run(dict.fromkeys(ROUTES, DOWN), ledger)[1] == [E, D, C, B, A]
+    assert run(dict.fromkeys(ROUTES, DOWN), ledger, known=KNOWN | {E: Capacity(2_000)})[1] == [E, D, C, B, A]
 
 
 def test_a_route_is_asked_at_once_if_nothing_would_go_before_it():
