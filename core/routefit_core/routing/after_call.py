@@ -26,7 +26,7 @@ from routefit_core.routes import Reading, Route
 from routefit_core.routing.actions import Send
 from routefit_core.routing.before_call import is_known_to_cut, prepare_call, surely_fits
 from routefit_core.routing.events import Replied
-from routefit_core.routing.overtaking import is_safe_beside
+from routefit_core.routing.overtaking import has_one_given_way, is_safe, is_suspect
 from routefit_core.routing.retries import remedy_for
 from routefit_core.routing.state import Call, CutAnswer, ProbeStatus, Progress
 from routefit_core.wire.digests import size_of
@@ -37,6 +37,7 @@ from routefit_core.wire.wordings import RefusalKind
 
 SILENT_OVERFLOW = Refusal(RefusalKind.CONTEXT_OVERFLOW)
 _DENSEST_TOKENS_PER_BYTE = Fraction(2, 3)  # As in tables of numbers
+_FAR_FEWER = Fraction(3, 4)  # Tokenizers seldom differ by more, and the next smaller window is half the size.
 Assessed = tuple[Progress, Served[object] | Failed]
 
 
@@ -80,8 +81,11 @@ def finding_of_count(progress: Progress, call: Call, answer: Answer, tokens: int
         return Counted(tokens, is_rough=True) if _is_only_miscounted(progress, call, tokens) else by_the_count
     if call.estimate is None or call.probe_status in (ProbeStatus.FITS, ProbeStatus.LIKELY_FITS):
         return by_the_count
-    earlier = progress.ledger.get(call.route)
-    is_doubtful = cuts.is_doubtful(tokens, call.estimate, call.window.cutting_tokens, earlier)
+    limit_tokens = call.window.cutting_tokens
+    seems_too_long = limit_tokens is not None and call.estimate.tokens > limit_tokens
+    if seems_too_long and has_one_given_way(progress):  # It was asked only because the next route may be no better.
+        return evolve(by_the_count, is_doubtful=True)
+    is_doubtful = cuts.is_doubtful(tokens, call.estimate, limit_tokens, progress.ledger.get(call.route))
     return evolve(by_the_count, is_doubtful=is_doubtful)
 
 
@@ -131,16 +135,18 @@ def _answered(progress: Progress, sent: Send, call: Call, event: Replied, answer
 
 
 def _is_no_better_than_a_doubted_one(progress: Progress, sent: Send, count: Counted) -> bool:
-    """An answer that is only doubted may be whole. It gives way only to one that seems to have read more."""
+    """An answer that is only doubted may be whole. It does not give way to one that looks as cut as itself."""
     earlier = progress.cut
     if earlier is None or earlier.failed.spoilt is not Spoilt.DOUBTFUL:
         return False
     if earlier.view_digest != sent.shaped.view.digest:  # A shorter view has a smaller count of its own accord.
         return False
     doubted_tokens = earlier.failed.refusal.prompt_tokens or 0
-    if is_safe_beside(progress, sent.call, doubted_tokens):
+    if is_safe(progress, sent.call, beside_tokens=doubted_tokens):
         return False
-    return count.tokens <= doubted_tokens or cuts.is_exactly_a_window(count.tokens)
+    if count.tokens <= doubted_tokens and is_suspect(progress, sent.call, beside_tokens=doubted_tokens):
+        return True
+    return count.tokens < doubted_tokens * _FAR_FEWER or cuts.is_exactly_a_window(count.tokens)
 
 
 def _spoilt(progress: Progress, sent: Send, event: Replied, served: Served[object], *, is_proven: bool) -> Assessed:

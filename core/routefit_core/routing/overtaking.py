@@ -1,11 +1,10 @@
 """Say when a route that is put off is asked after all, and who may go before it. ADRs 0015 and 0027 have the rules.
 
-A route that is only nearly full may well take the request, as it would have without routefit. So a later one does not
-go before it at the risk of cutting the prompt and not saying so.
+A route that is only nearly full may well take the request, as it would have without routefit. A later route might cut
+the prompt and not say so. If there is reason to fear that, it gives way: it waits behind the nearly full one.
 """
 
 from routefit_core.fallback import cuts
-from routefit_core.fallback.evidence import Counted
 from routefit_core.fallback.verdicts import Reason, Verdict
 from routefit_core.routes import Route
 from routefit_core.routing.before_call import is_known_to_cut, prepare_call
@@ -14,67 +13,89 @@ from routefit_core.routing.state import Call, ProbeStatus, Progress, Round
 _CLEARLY_LARGER = 2  # Another tokenizer may make nearly twice the tokens of the same text.
 LATER_ROUNDS = {
     Reason.TOO_FULL: Round.NEARLY_FULL,
+    Reason.MAY_CUT: Round.NEARLY_FULL,
     Reason.SAFER_ONE_WAITS: Round.NEARLY_FULL,
     Reason.KEEPS_FAILING: Round.FAILING,
     Reason.REFUSED_BEFORE: Round.REFUSED,
     Reason.OUTGROWN: Round.REFUSED,
     Reason.CUT_BEFORE: Round.CUTTING,
-    Reason.MAY_CUT: Round.CUTTING,
 }
 """The skips that rest on evidence, and when such a route is asked after all. Any other skip excludes the route."""
 
 
 def later_round(call: Call, reason: Reason) -> Round | None:
     """The round in which a route that is skipped for this reason is asked, if there is one."""
-    if reason is Reason.MAY_CUT and _may_have_room(call):  # Its estimate may be too high.
-        return Round.NEARLY_FULL
-    return LATER_ROUNDS.get(reason)
+    surely_cuts = reason is Reason.MAY_CUT and not _may_have_room(call)
+    return Round.CUTTING if surely_cuts else LATER_ROUNDS.get(reason)
 
 
 def must_give_way(progress: Progress, call: Call) -> bool:
-    """Say whether the route in hand, which nothing else speaks against, waits for a nearly full one."""
-    if progress.turn.only_summarises:
+    """Say whether the route in hand, which would be asked now, waits for an earlier one that may have room."""
+    has_summarised = progress.report.messages > 0  # The others were put off for a longer request than this one.
+    if has_summarised or progress.turn.only_summarises:
         return False
-    for route in _nearly_full_round(progress):
-        if is_safe_beside(progress, call, progress.window(route).cutting_tokens):
+    for route in _waiting_routes(progress):
+        limit_tokens = progress.window(route).cutting_tokens
+        if is_safe(progress, call, beside_tokens=limit_tokens):
             continue
-        if _may_have_room(prepare_call(progress, route, call.prompt)):
+        earlier = prepare_call(progress, route, call.prompt)
+        has_reason_to_wait = (
+            is_suspect(progress, call, beside_tokens=limit_tokens)
+            or route in _routes_that_gave_way(progress)
+            or (progress.turn.is_stream and _risks_only_a_refusal(progress, earlier))
+        )
+        if has_reason_to_wait and _may_have_room(earlier):
             return True
     return False
 
 
-def is_safe_beside(progress: Progress, call: Call, other_tokens: int | None) -> bool:
-    """Say whether a route can be trusted not to cut, unseen, what another route holds in so many tokens."""
-    if call.probe_status is not ProbeStatus.CANNOT_ASK or not call.draft.is_whole:
-        return True
-    is_known_to_refuse = call.window.is_stated and not is_known_to_cut(call.route, progress.ledger)
-    if is_known_to_refuse:
-        return True
-    return other_tokens is not None and _tokens_held(progress, call) >= _CLEARLY_LARGER * other_tokens
-
-
 def has_one_given_way(progress: Progress) -> bool:
-    """Say whether a route that nothing speaks against is still waiting behind the one in hand."""
-    skips = [one for one in progress.attempts if isinstance(one, Verdict)]
-    gave_way = [skip.route for skip in skips if skip.reason is Reason.SAFER_ONE_WAITS]
-    return any(route in gave_way for route in _nearly_full_round(progress))
+    """Say whether a route is still waiting that gave way to the one in hand."""
+    gave_way = _routes_that_gave_way(progress)
+    return any(route in gave_way for route in _waiting_routes(progress))
 
 
-def _nearly_full_round(progress: Progress) -> list[Route]:
-    return [one.route for one in progress.queue[1:] if one.round is Round.NEARLY_FULL]
+def is_safe(progress: Progress, call: Call, *, beside_tokens: int | None) -> bool:
+    """Say whether this route is sure not to cut, unseen, a text that takes another route at most so many tokens."""
+    can_be_probed = call.probe_status is not ProbeStatus.CANNOT_ASK
+    host_allows_a_cut = not call.draft.is_whole
+    if can_be_probed or host_allows_a_cut or _is_known_to_refuse(progress, call):
+        return True
+    return beside_tokens is not None and call.window.likely_tokens >= _CLEARLY_LARGER * beside_tokens
 
 
-def _tokens_held(progress: Progress, call: Call) -> int:
-    """What a route's window is known to hold. Even the count of a cut prompt is within it."""
-    evidence = progress.ledger.get(call.route)
-    counted_tokens = evidence.finding.tokens if evidence and isinstance(evidence.finding, Counted) else 0
-    return max(counted_tokens, call.known_tokens or 0)
+def is_suspect(progress: Progress, call: Call, *, beside_tokens: int | None) -> bool:
+    """Say whether something speaks against a route that is not safe: it cuts, or it has no more than so many tokens."""
+    is_no_larger = call.window.likely is not None and call.window.likely_tokens <= (beside_tokens or 0)
+    return is_no_larger or is_known_to_cut(call.route, progress.ledger)
+
+
+def _risks_only_a_refusal(progress: Progress, call: Call) -> bool:
+    """A stream that is cut can't be taken back. So it stays on a route that refuses, or that seems to have room."""
+    if is_known_to_cut(call.route, progress.ledger):
+        return False
+    estimate = cuts.estimate_of(call.draft, call.baseline, cuts.FIRST_SCALE)
+    return _is_known_to_refuse(progress, call) or estimate.tokens <= call.window.likely_tokens
+
+
+def _is_known_to_refuse(progress: Progress, call: Call) -> bool:
+    return call.window.is_stated and not is_known_to_cut(call.route, progress.ledger)
 
 
 def _may_have_room(call: Call) -> bool:
-    """Only the fewest tokens that the request can take rule a route out. No estimate does."""
+    """Only the fewest tokens that the request can take rule a route out, and only at a limit that is no guess."""
     limit_tokens = call.window.trusted_tokens
     if limit_tokens is None:
         return True
     baseline = call.baseline or cuts.from_nothing(call.draft)
     return baseline.least_tokens(unless_within=limit_tokens) <= limit_tokens
+
+
+def _waiting_routes(progress: Progress) -> list[Route]:
+    """Those that were put off as nearly full, and those that gave way to them."""
+    return [one.route for one in progress.queue[1:] if one.round is Round.NEARLY_FULL]
+
+
+def _routes_that_gave_way(progress: Progress) -> list[Route]:
+    skips = [one for one in progress.attempts if isinstance(one, Verdict)]
+    return [skip.route for skip in skips if skip.reason is Reason.SAFER_ONE_WAITS]

@@ -80,7 +80,9 @@ def may_be_size(call: Call, failed: Failed) -> bool:
         return failed.needs_compaction
     if size_of(call.prompt).opaque_messages and not call.baseline:
         return True
-    limit_tokens = call.known_tokens or LEAST_WINDOW_TOKENS
+    # Another server may run a catalog's model with less.
+    is_known = call.window.trusted_tokens or not call.route.endpoint
+    limit_tokens = (is_known and call.window.likely_tokens) or LEAST_WINDOW_TOKENS
     tokens = estimate_of(call.draft, call.baseline, FIRST_SCALE).tokens + (call.prompt.settings.output_tokens or 0)
     return tokens > limit_tokens * _NEAR_THE_LIMIT
 

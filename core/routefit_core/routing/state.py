@@ -176,12 +176,6 @@ class Call:
     def prompt(self) -> Prompt:
         return self.draft.prompt
 
-    @property
-    def known_tokens(self) -> int | None:
-        """The route's limit, if more than a guess. Another server may run a catalog's model with less."""
-        is_known = self.window.trusted_tokens or not self.route.endpoint
-        return self.window.likely_tokens if is_known and self.window.likely else None
-
 
 @frozen
 class CutAnswer:

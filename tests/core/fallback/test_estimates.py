@@ -13,7 +13,6 @@ from tests.support.simulation import counted, draft_of, http_error, play, sends,
 
 OLLAMA, PLAIN, LARGE = Route("ollama", "m"), Route("local", "m"), Route("large", "m")
 WINDOW = 2_000
-KNOWN_LARGE = {LARGE: Capacity(100_000)}
 TABLE = user("1234567890" * 200)
 
 
@@ -31,20 +30,20 @@ def drops_old_messages(sent):
 
 def first_route(route, messages, ledger=Ledger()):  # noqa: B008
     turn = Turn((route, LARGE), {"messages": messages}, 0)
-    return sends(play(turn, drops_old_messages, KNOWN_LARGE | {route: Capacity(WINDOW)}, ledger)[1])[0].route
+    return sends(play(turn, drops_old_messages, {route: Capacity(WINDOW)}, ledger)[1])[0].route
 
 
 texts = st.builds(lambda piece, count: piece * count, st.sampled_from([" word", "12345"]), st.integers(1, 300))
 
 
 @given(st.lists(st.tuples(texts, texts), min_size=1, max_size=8))
-def test_a_route_that_cuts_never_answers_from_a_cut_prompt_once_the_windows_are_known(turns):
+def test_a_route_that_cuts_never_answers_from_a_cut_prompt_once_its_window_is_known(turns):
     history, ledger = [], Ledger()
     for documents, said in turns:
         history.append(user(said))
         messages = [{"role": "system", "content": documents}, *history]
         turn = Turn((OLLAMA, LARGE), {"messages": messages}, 0)
-        state, _ = play(turn, drops_old_messages, KNOWN_LARGE | {OLLAMA: Capacity(WINDOW)}, ledger)
+        state, _ = play(turn, drops_old_messages, {OLLAMA: Capacity(WINDOW)}, ledger)
         assert true_tokens(messages) <= WINDOW if state.served.route == OLLAMA else true_tokens(messages) > 0.9 * WINDOW
         history.append(assistant(" ok"))
         ledger = Ledger.from_json(state.ledger.to_json()).unwrap()
@@ -197,14 +196,16 @@ def test_a_doubt_shortens_no_history_and_outlives_a_later_sender_s_bug():
 @pytest.mark.parametrize(
     ("later_tokens", "known", "served_by"),
     [
-        (1_900, {}, OLLAMA),
-        (1_901, {}, LARGE),
+        (1_424, {}, OLLAMA),
+        (1_425, {}, LARGE),
         (2_048, {}, OLLAMA),
         (1_424, {LARGE: Capacity(3_799)}, OLLAMA),
         (1_424, {LARGE: Capacity(3_800)}, LARGE),
+        (1_800, {LARGE: Capacity(1_900)}, OLLAMA),
+        (1_800, {LARGE: Capacity(1_901)}, LARGE),
     ],
 )
-def test_a_doubted_answer_gives_way_only_to_one_that_read_more_or_had_twice_the_room(later_tokens, known, served_by):
+def test_a_doubted_answer_does_not_give_way_to_one_that_looks_as_cut(later_tokens, known, served_by):
     turn = Turn((OLLAMA, LARGE), {"messages": [user("9" * 2_100)]}, 0)
     served = play(turn, lambda sent: counted(1_900 if sent.route == OLLAMA else later_tokens), known)[0].served
     assert (served.route, served.truncated) == (served_by, served_by == OLLAMA)

@@ -39,10 +39,9 @@ def test_only_a_stream_puts_off_an_unmeasured_route_that_the_text_cannot_fit(is_
 @pytest.mark.parametrize("small_serves", [True, False])
 def test_a_bug_in_a_later_sender_is_raised_only_if_the_route_that_was_put_off_does_not_serve(small_serves):
     request, bug = {"messages": [user("Q")]}, TypeError("no key")
-    known = KNOWN | {L: Capacity(8_000)}
-    ledger = play(Turn((S, L), request, 0), lambda sent: counted(990), known)[0].ledger
+    ledger = play(Turn((S, L), request, 0), lambda sent: counted(990), KNOWN)[0].ledger
     answers = {S: counted(990) if small_serves else too_long(), L: bug}
-    state, actions = play(Turn((S, L), request, 0), lambda sent: answers[sent.route], known, ledger)
+    state, actions = play(Turn((S, L), request, 0), lambda sent: answers[sent.route], KNOWN, ledger)
     assert [sent.route for sent in sends(actions)] == [L, S]
     assert state.served.attempts[-1].error is bug if small_serves else state.action == Propagate(bug)
 

@@ -5,7 +5,8 @@ from attrs import evolve, frozen
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from routefit_core import Capacity, CompactionPolicy, Ledger, Reason, Route, Source, Spoilt
+from routefit_core import Capacity, CompactionPolicy, Ledger, Reason, Route, Spoilt
+from routefit_core.fallback.evidence import LearnedLimit
 from routefit_core.fallback.outcomes import Failed
 from routefit_core.routing import Answered, Summarise, Turn
 from tests.core.compaction.chats import SUMMARY, completion
@@ -24,7 +25,6 @@ class Server:
     window: int
     cuts: bool
     digit_tokens: int = 10
-    is_named_ollama: bool = False
     is_declared: bool = False
 
     def tokens(self, messages):
@@ -54,7 +54,6 @@ servers = st.builds(
     window=st.sampled_from([2_048, 3_000, 4_096, 8_192]),
     cuts=st.booleans(),
     digit_tokens=st.sampled_from([6, 8, 10]),
-    is_named_ollama=st.booleans(),
     is_declared=st.booleans(),
 )
 texts = st.builds(lambda piece, count: piece * count, st.sampled_from([" word", "12345"]), st.integers(1, 700))
@@ -67,14 +66,14 @@ texts = st.builds(lambda piece, count: piece * count, st.sampled_from([" word", 
     player=st.sampled_from([play, play_in_a_framework]),
 )
 @example(
-    chain=[Server(2_048, cuts=True, digit_tokens=6, is_named_ollama=True, is_declared=True), Server(1_024, cuts=True)],
+    chain=[Server(2_048, cuts=True, digit_tokens=6, is_declared=True), Server(1_024, cuts=True)],
     turns=[(0, "12345" * 500)],
     is_stream=True,
     player=play,
 )
-def test_a_route_that_was_only_nearly_full_never_loses_a_whole_answer_to_a_cut_one(chain, turns, is_stream, player):
+def test_a_nearly_full_route_loses_no_whole_answer_to_one_that_is_known_to_cut(chain, turns, is_stream, player):
     """Each turn keeps so many of the earlier ones, and adds a message."""
-    by_route = {Route("ollama" if one.is_named_ollama else "local", f"m{at}"): one for at, one in enumerate(chain)}
+    by_route = {Route("ollama" if one.cuts else "local", f"m{at}"): one for at, one in enumerate(chain)}
     known = {route: Capacity(one.window) for route, one in by_route.items() if one.is_declared}
 
     def reply(sent):
@@ -86,8 +85,8 @@ def test_a_route_that_was_only_nearly_full_never_loses_a_whole_answer_to_a_cut_o
         turn = Turn(tuple(by_route), {"messages": history}, 0, is_stream=is_stream)
         state, _ = player(turn, reply, known, ledger)
         plain = next((one for one in chain if one.takes(history) or one.cuts), None)
-        failed_it = [one.route for one in state.attempts if has_seemed_to_fail(one)]
-        if plain and plain.takes(history) and not any(by_route[route] is plain for route in failed_it):
+        passed_over = [one.route for one in state.attempts if has_seemed_to_fail(one)]
+        if plain and plain.takes(history) and not any(by_route[route] is plain for route in passed_over):
             assert by_route[state.served.route].takes(history)
         history, ledger = [*history, assistant(" ok")], state.ledger
 
@@ -100,31 +99,68 @@ def asked_first(chain, known, ledger=Ledger(), is_stream=False):  # noqa: B008
     return sends(play(turn, lambda sent: counted(1_954), known, ledger)[1])[0].route
 
 
-@pytest.mark.parametrize("is_stream", [False, True])
-@pytest.mark.parametrize("first", [S, OLLAMA])
-@pytest.mark.parametrize(("later_tokens", "is_overtaken"), [(None, False), (3_999, False), (4_000, True)])
-def test_a_window_of_twice_the_size_overtakes(first, later_tokens, is_overtaken, is_stream):
-    known = {L: Capacity(later_tokens)} if later_tokens else {}
-    assert asked_first((first, L), known, is_stream=is_stream) == (L if is_overtaken else first)
-
-
-@pytest.mark.parametrize(("endpoint", "is_overtaken"), [(None, True), ("http://127.0.0.1:1234/v1", False)])
-def test_a_catalog_s_window_counts_only_at_the_provider_s_own_endpoint(endpoint, is_overtaken):
-    later = Route("l", "m", endpoint)
-    assert asked_first((S, later), {later: Capacity(128_000, source=Source.CATALOG)}) == (later if is_overtaken else S)
+@pytest.mark.parametrize("first", [S, Route("ollama", "first")])
+@pytest.mark.parametrize(
+    ("later", "later_tokens", "is_overtaken"),
+    [
+        (L, None, True),
+        (L, 2_000, False),
+        (L, 2_001, True),
+        (OLLAMA, None, False),
+        (OLLAMA, 3_999, False),
+        (OLLAMA, 4_000, True),
+    ],
+)
+def test_a_route_gives_way_if_it_is_no_larger_or_if_it_cuts_and_is_not_twice_as_large(
+    first, later, later_tokens, is_overtaken
+):
+    known = {later: Capacity(later_tokens)} if later_tokens else {}
+    assert asked_first((first, later), known) == (later if is_overtaken else first)
 
 
 @pytest.mark.parametrize(
-    ("earlier_reply", "is_overtaken"),
-    [(counted(3_999), False), (counted(4_000), True), (too_long(), False), (too_long(3_500, limit=3_000), True)],
+    ("first", "later_tokens", "is_overtaken"),
+    [
+        (S, None, False),
+        (S, 3_999, False),
+        (S, 4_000, True),
+        (OLLAMA, 2_000, False),
+        (OLLAMA, 2_001, True),
+        (OLLAMA, None, True),
+    ],
 )
-def test_a_route_overtakes_once_it_has_counted_twice_as_much_or_has_stated_its_limit(earlier_reply, is_overtaken):
-    ledger = play(Turn((L,), {"messages": [user("Something else.")]}, 0), lambda sent: earlier_reply)[0].ledger
-    assert asked_first((S, L), {}, ledger) == (L if is_overtaken else S)
+def test_a_stream_goes_past_a_nearly_full_route_only_to_one_that_is_safer(first, later_tokens, is_overtaken):
+    known = {L: Capacity(later_tokens)} if later_tokens else {}
+    assert asked_first((first, L), known, is_stream=True) == (L if is_overtaken else first)
 
 
-def test_nobody_overtakes_a_route_of_unknown_size_that_has_given_way():
-    assert asked_first((S, OLLAMA, L), {L: Capacity(8_000)}) == S
+@pytest.mark.parametrize("has_refused", [False, True])
+def test_a_stream_that_seems_too_long_goes_on_to_an_unknown_route_unless_the_first_is_known_to_refuse(has_refused):
+    known = {S: Capacity(2_000)}
+    ledger = play(Turn((S,), {"messages": DIGITS}, 0), lambda sent: counted(1_954), known)[0].ledger
+    if has_refused:
+        ledger = ledger.with_limit(S, LearnedLimit(S.key, 2_000, taken_at=0, reported_tokens=2_000))
+    turn = Turn((S, L), {"messages": [*DIGITS, assistant(), user("2" * 60)]}, 0, is_stream=True)
+    _, actions = play(turn, lambda sent: counted(2_020), known, ledger)
+    assert sends(actions)[0].route == (S if has_refused else L)
+
+
+def test_a_route_that_has_stated_its_limit_in_a_refusal_is_safe_although_it_is_smaller():
+    ledger = play(Turn((L,), {"messages": [PASTE]}, 0), lambda sent: too_long(5_000, limit=1_990))[0].ledger
+    assert asked_first((S, L), {}, ledger) == L
+
+
+@pytest.mark.parametrize("last_tokens", [None, 8_000])
+def test_nobody_overtakes_a_route_of_unknown_size_that_has_given_way(last_tokens):
+    assert asked_first((S, OLLAMA, L), {L: Capacity(last_tokens)} if last_tokens else {}) == S
+
+
+@pytest.mark.parametrize(("digits", "asked"), [(1_980, "ollama"), (2_020, "ollama l")])
+def test_an_answer_is_doubted_if_it_seemed_too_long_and_was_asked_for_only_because_another_gave_way(digits, asked):
+    """Its count is within a tenth of the estimate, so at another time it would be believed."""
+    turn = Turn((OLLAMA, L), {"messages": [user("1" * digits)]}, 0)
+    _, actions = play(turn, lambda sent: counted(1_950), dict.fromkeys(turn.chain, Capacity(2_000)))
+    assert " ".join(sent.route.provider for sent in sends(actions)) == asked
 
 
 @pytest.mark.parametrize(
@@ -165,8 +201,9 @@ def test_of_two_routes_that_surely_cut_the_larger_is_asked_first():
     assert sends(actions)[0].route == larger
 
 
-@pytest.mark.parametrize("use_every_window", [False, True])
-def test_a_route_that_gave_way_is_still_used_before_a_summary_if_the_host_wants_every_window_used(use_every_window):
+def summarised_or_not(chain, known, use_every_window):
+    """The first route has counted 3,900 tokens of its 4,000, and refuses the next request."""
+
     def server(sent):
         if isinstance(sent, Summarise):
             return completion(SUMMARY, 1_000)
@@ -174,9 +211,18 @@ def test_a_route_that_gave_way_is_still_used_before_a_summary_if_the_host_wants_
         return too_long() if sent.route == S and is_whole else counted(3_950)
 
     earlier = [user("Go on."), assistant("word " * 480)] * 8
-    messages, known = [*earlier, user("And now?")], {S: Capacity(4_000)}
+    messages, known = [*earlier, user("And now?")], known | {S: Capacity(4_000)}
     ledger = play(Turn((S,), {"messages": earlier[:-1]}, 0), lambda sent: counted(3_900), known)[0].ledger
-    turn = Turn((S, L), {"messages": messages}, 0, compaction=CompactionPolicy(use_every_window=use_every_window))
-    state, actions = play(turn, server, known, ledger)
-    was_summarised = any(isinstance(one, Summarise) for one in actions)
-    assert (state.served.route, was_summarised) == ((L, False) if use_every_window else (S, True))
+    policy = CompactionPolicy(use_every_window=use_every_window)
+    state, actions = play(Turn(chain, {"messages": messages}, 0, compaction=policy), server, known, ledger)
+    return state.served.route, any(isinstance(one, Summarise) for one in actions)
+
+
+@pytest.mark.parametrize(("use_every_window", "expected"), [(False, (S, True)), (True, (OLLAMA, False))])
+def test_a_route_that_gave_way_is_used_before_a_summary_if_the_host_wants_every_window_used(use_every_window, expected):
+    assert summarised_or_not((S, OLLAMA), {}, use_every_window) == expected
+
+
+def test_a_route_that_a_summary_wins_back_does_not_wait_for_one_that_gave_way_to_it():
+    known = {OLLAMA: Capacity(6_000), L: Capacity(100_000)}
+    assert summarised_or_not((S, OLLAMA, L), known, use_every_window=False) == (S, True)

@@ -200,7 +200,7 @@ def test_a_failed_probe_is_not_repeated_for_an_hour_and_leaves_the_estimate_in_c
         "ask ollama",
         "probe ollama, ask ollama",
     ]
-    digits, known = [user("9" * 3_000)], {route: Capacity(WINDOWS[route]) for route in (SMALL, HOSTED)}
+    digits, known = [user("9" * 3_000)], {SMALL: Capacity(2_000)}
     assert [run(digits, server, one, known=known)[1] for one in (Ledger(), ledger)] == [
         "probe ollama, ask hosted",
         "ask hosted",

@@ -63,8 +63,7 @@ def test_a_citation_outlives_an_outage(provider, is_one_process, outages):
 
 def test_a_model_that_was_put_off_answers_when_the_fallback_s_error_is_not_one_to_fall_back_on(provider):
     small, large = (LangChain.model(name, provider.url) for name in ("small", "large"))
-    windows = {route_of(small): Capacity(1_000), route_of(large): Capacity(8_000)}
-    fit = RouteFitMiddleware(large, fallback_on=(ContextOverflowError,), capacity=windows)
+    fit = RouteFitMiddleware(large, fallback_on=(ContextOverflowError,), capacity={route_of(small): Capacity(1_000)})
     agent = create_agent(small, middleware=[fit], checkpointer=InMemorySaver())
     provider.script("large", 503, {})
     for text in ("x" * 3_900, "Thanks."):

@@ -172,8 +172,7 @@ def test_a_lone_model_s_error_is_its_own_and_a_damaged_ledger_is_reported_and_re
 
 def test_a_model_that_was_put_off_is_asked_when_the_last_answer_is_rejected(provider):
     small, large = (PydanticAI.model(name, provider.url) for name in ("small", "large"))
-    windows = {route_of(small): Capacity(1_000), route_of(large): Capacity(8_000)}
-    agent = Agent(small, capabilities=[ModelFallback(large), RouteFit(capacity=windows)])
+    agent = Agent(small, capabilities=[ModelFallback(large), RouteFit(capacity={route_of(small): Capacity(1_000)})])
     cut_off = {"index": 0, "finish_reason": "length", "message": assistant()}
     provider.script("large", 200, chunk() | {"object": "chat.completion", "choices": [cut_off]})
     assert converse(agent, provider, "x" * 3_900, "more") == ["small", "large small"]
