@@ -15,7 +15,7 @@ from routefit_core.references.block import References
 from routefit_core.references.citing import Mention
 from routefit_core.routes import Route
 from routefit_core.routing.events import Replied
-from routefit_core.routing.state import Call, Progress, Round, Shaped, Turn, Writing
+from routefit_core.routing.state import Call, Progress, Shaped, Turn, Writing
 from routefit_core.wire.ollama import mark_for, with_mark
 from routefit_core.wire.prompts import Prompt
 
@@ -153,12 +153,6 @@ class State:
         """Whether it is a framework's move because the route that it offered gave an empty answer, for want of room."""
         last = self.attempts[-1] if self.attempts else None
         return isinstance(self.action, Paused) and isinstance(last, Failed) and last.spoilt is Spoilt.EMPTY
-
-    @property
-    def is_time_for_a_put_off_route(self) -> bool:
-        """Whether a framework has offered its last route, while one that was put off may take the request as it is."""
-        is_waiting = any(one.round <= Round.REFUSED for one in self.progress.queue)
-        return isinstance(self.action, Paused) and not self.turn.is_open and is_waiting
 
     @property
     def is_slow(self) -> bool:

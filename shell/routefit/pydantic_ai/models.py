@@ -1,7 +1,7 @@
 """Put routefit directly in front of each model that pydantic-ai can really call. See ADR 0020."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from copy import copy
 from dataclasses import replace
 from functools import cache
@@ -21,7 +21,7 @@ from routefit.runtime.effects import Program, arun
 from routefit.services.probing import prober_through
 from routefit_core import BadInput, Route, hosting
 from routefit_core._internal import dig
-from routefit_core.routing import Probe, Replied, Send, Summarise, out_of_routes
+from routefit_core.routing import Probe, Replied, Send, Summarise
 
 if TYPE_CHECKING:
     from routefit.pydantic_ai.step import AgentStep
@@ -47,9 +47,9 @@ class Candidate(WrapperModel):
             return Replied(translation.read_answer(response), response)
 
         driver = await self._offer((messages, model_settings, model_request_parameters), send)
-        if driver.state.served is not None:
-            return await self._step.deliver(driver.state.served)
-        return await self._put_off_or_fail(driver, lambda other: other.request(*other.given))
+        if driver.state.served is None:
+            raise self._failure(driver)
+        return await self._step.deliver(driver.state.served)
 
     @asynccontextmanager
     async def request_stream(
@@ -67,13 +67,9 @@ class Candidate(WrapperModel):
                 streams.append(await stack.enter_async_context(self.wrapped.request_stream(*arguments, run_context)))
                 return Suspended()
 
-            def open_stream(other: Candidate) -> Awaitable[StreamedResponse]:
-                return stack.enter_async_context(other.request_stream(*other.given, run_context))
-
             driver = await self._offer((messages, model_settings, model_request_parameters), send)
             if not isinstance(sent := driver.state.action, Send):
-                yield await self._put_off_or_fail(driver, open_stream)
-                return
+                raise self._failure(driver)
             stream = streams[0]
             counts: list[int] = []
 
@@ -152,25 +148,12 @@ class Candidate(WrapperModel):
         as_a_probe = {**(settings or {}), "extra_body": extra_body, "max_retries": 0}
         return await model._completions_create(messages, False, as_a_probe, parameters)
 
-    async def _put_off_or_fail[T](self, driver: Driver, ask: Callable[[Candidate], Awaitable[T]]) -> T:
-        """This model has not served. If it is the last, a host's own hook may end the turn on its error.
-
-        Without routefit a model that was put off would have been asked by now, so that comes first.
-        """
-        if self._step.host_sees_errors and driver.state.is_time_for_a_put_off_route:
-            driver.move_to(out_of_routes(driver.state))
-            put_off = self._step.offered[cast("Route", self._step.wanted)]
-            with suppress(ModelAPIError):  # The host may retry this model, so it must get this model's own error.
-                return await ask(put_off)
-        raise self._failure(driver)
-
     def _failure(self, driver: Driver) -> Exception:
         if isinstance(driver.state.failure, BadInput):
             return driver.state.failure
-        attempt = next(one for one in reversed(driver.state.attempts) if one.route == self.route)
-        if self._step.gives_way(self.route) and attempt.needs_compaction:
+        if self._step.gives_way(self.route) and (attempt := driver.state.attempts[-1]).needs_compaction:
             return translation.RouteUnfit(self.model_name, hosting.explain(attempt))
-        return translation.error_for(attempt, self.model_name)
+        return translation.error_for(driver.state.attempts[-1], self.model_name)
 
 
 def _watch(stream: StreamedResponse, counts: list[int], at_end: Callable[[], Awaitable[None]]) -> None:

@@ -33,7 +33,6 @@ class AgentStep(ModelStep):
         self.attempt_model: Model | None = None
         self.first_error: Exception | None = None
         self.has_lost_results = False
-        self.host_sees_errors = False
         self._chain_length = 0
         """The number of models that the agent can fall back through, its first included."""
         self._replaced: list[tuple[ModelMessage, ModelMessage]] = []

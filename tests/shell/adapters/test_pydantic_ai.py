@@ -12,7 +12,7 @@ from pydantic_ai.capabilities import (
     ModelFallback,
     ProcessHistory,
 )
-from pydantic_ai.exceptions import ModelHTTPError, RetryModelRequest, SkipModelRequest
+from pydantic_ai.exceptions import ModelHTTPError, SkipModelRequest
 from pydantic_ai.messages import (
     ModelRequest,
     ModelResponse,
@@ -176,50 +176,6 @@ def test_a_model_that_was_put_off_is_asked_when_the_last_answer_is_rejected(prov
     cut_off = {"index": 0, "finish_reason": "length", "message": assistant()}
     provider.script("large", 200, chunk() | {"object": "chat.completion", "choices": [cut_off]})
     assert converse(agent, provider, "x" * 3_900, "more") == ["small", "large small"]
-
-
-class Apology(AbstractCapability):
-    async def on_model_request_error(self, ctx, *, request_context, error):
-        return ModelResponse(parts=[TextPart("Sorry.")])
-
-
-@pytest.mark.parametrize("is_stream", [False, True])
-@pytest.mark.parametrize("chain", ["lone", "capability", "model"])
-def test_a_model_that_was_put_off_is_asked_before_the_host_s_hook_can_end_the_turn(provider, chain, is_stream):
-    async def drain(_, events):
-        async for _ in events:
-            pass
-
-    def answer():
-        provider.script("large", 503, {})
-        return agent.run_sync("more", message_history=history, event_stream_handler=drain if is_stream else None).output
-
-    small, large = (PydanticAI.model(name, provider.url) for name in ("small", "large"))
-    model, fallbacks = {
-        "lone": (small, []),
-        "capability": (small, [ModelFallback(large)]),
-        "model": (FallbackModel(small, large), []),
-    }[chain]
-    fit = RouteFit(capacity={route_of(small): Capacity(1_000), route_of(large): Capacity(8_000)})
-    agent = Agent(model, capabilities=[Apology(), *fallbacks, fit])
-    history = agent.run_sync("x" * 3_850).all_messages()
-    assert (answer(), provider.calls()) == ("ok", "small small" if chain == "lone" else "small large:503 small")
-    provider.script("small", 503, {})
-    assert (answer(), provider.calls()) == ("Sorry.", "small:503" if chain == "lone" else "large:503 small:503")
-
-
-def test_a_host_s_retry_gets_the_last_model_s_own_error_if_the_one_that_was_put_off_refuses(provider):
-    class RetryAnOutage(AbstractCapability):
-        async def on_model_request_error(self, ctx, *, request_context, error):
-            raise RetryModelRequest() if "503" in repr(error.exceptions[-1]) else error
-
-    small, large = (PydanticAI.model(name, provider.url) for name in ("small", "large"))
-    fit = RouteFit(capacity={route_of(small): Capacity(1_000), route_of(large): Capacity(8_000)})
-    agent = Agent(small, capabilities=[RetryAnOutage(), ModelFallback(large), fit])
-    history = agent.run_sync("x" * 3_850).all_messages()
-    provider.script("large", 503, {})
-    assert agent.run_sync("x" * 400, message_history=history).output == "ok"
-    assert provider.calls() == "small large:503 small:400 large"
 
 
 def test_a_wrapper_that_trims_keeps_its_state_and_causes_no_false_cut(provider):
