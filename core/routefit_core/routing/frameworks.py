@@ -7,22 +7,25 @@ from attrs import evolve
 from routefit_core.errors import BadInput
 from routefit_core.fallback.evidence import Window, window_of
 from routefit_core.fallback.ledger import Ledger
+from routefit_core.fallback.outcomes import Failed
 from routefit_core.fallback.verdicts import RoutingPolicy
 from routefit_core.references.block import Placed, render_citations
 from routefit_core.references.budget import BudgetPolicy
 from routefit_core.references.staging import staged, unstaged
 from routefit_core.routes import Lookup, LookupFailed, Missing, Route, Source
-from routefit_core.routing.actions import Paused, State
+from routefit_core.routing.actions import LookUp, Paused, Probe, Read, Send, State, Summarise
 from routefit_core.routing.before_call import is_known_to_cut
 from routefit_core.routing.state import Round, Try
-from routefit_core.routing.transitions import next_try
+from routefit_core.routing.transitions import move_on, next_try
 from routefit_core.wire.prompts import Prompt, Request
+from routefit_core.wire.replies import read_failure
 
 
 def offer(state: State, route: Route, request: Request, *, is_open: bool = False, can_probe: bool = False) -> State:
     """The framework is about to call this route, with the request as it has prepared it for that route."""
     if isinstance(state.failure, BadInput):
         return state
+    state = _after_any_deadline(state)
     progress = state.progress
     turn = evolve(
         state.turn,
@@ -43,8 +46,32 @@ def out_of_routes(state: State) -> State:
     """The framework is about to fail the turn. Have it offer a route that was put off, if one is left."""
     if isinstance(state.failure, BadInput):
         return state
-    progress = evolve(state.progress, all_offered=True)
+    progress = evolve(_after_any_deadline(state).progress, all_offered=True)
     return State(progress, Paused(progress.queue[0].route)) if progress.queue else next_try(progress)
+
+
+def _after_any_deadline(state: State) -> State:
+    """A framework's deadline cancels an attempt, which then reports nothing. So a try that is still in hand has failed.
+
+    If routefit's own work took some of that time, the route gets one more try, without that work.
+    """
+    action = state.action
+    if not isinstance(action, LookUp | Read | Send | Summarise | Probe):
+        return state
+    progress = state.progress
+    current = progress.queue[0]
+    route = current.route
+    had_all_its_time = isinstance(action, Send) and not progress.summary_calls
+    may_try_again = not had_all_its_time and route not in progress.timed_out
+    again = evolve(current, round=max(current.round, Round.FAILING)) if may_try_again else None
+
+    progress = evolve(progress, timed_out=progress.timed_out | {route})
+    if isinstance(action, Probe):
+        progress = evolve(progress, unprobed=progress.unprobed | {action.route})
+    if isinstance(action, Summarise):  # It counts as cancelled, so the next summary waits.
+        progress = evolve(progress, usual_pacing=None)
+    timeout = TimeoutError()
+    return move_on(progress, Failed(route, read_failure(timeout), timeout), again)
 
 
 def gives_way(route: Route, state: State | None, *, offered: Sequence[Route], chain_length: int) -> bool:

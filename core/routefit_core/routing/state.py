@@ -231,9 +231,10 @@ class Progress:
     """What a turn has gathered. The first of `queue` is the try in hand, and `cut` the answer of last resort.
 
     `bug` is what a sender raised while an earlier route was still waiting. It is raised if that route does not serve.
-    `unprobed` has the routes whose probe has just failed. `sought` has each route and length that a summary was sought
-    for, and `too_many_bytes` the least that each route has failed to take. `dropped` says why each voided summary was
-    dropped. `usual_pacing` is the pacing to go back to if the step is not cancelled during or after a summary.
+    `unprobed` has the routes whose probe has just failed, and `timed_out` those whose attempt a framework has cut
+    short. `sought` has each route and length that a summary was sought for, and `too_many_bytes` the least that each
+    route has failed to take. `dropped` says why each voided summary was dropped. `usual_pacing` is the pacing to go
+    back to if the step is not cancelled during or after a summary.
     """
 
     turn: Turn
@@ -250,6 +251,7 @@ class Progress:
     all_offered: bool = False
     bug: Exception | None = field(default=None, repr=False)
     unprobed: frozenset[Route] = frozenset()
+    timed_out: frozenset[Route] = frozenset()
     report: Compaction = _NOTHING_DONE
     summary_calls: int = 0
     sought: frozenset[tuple[Route, int]] = frozenset()

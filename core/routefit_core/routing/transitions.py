@@ -103,7 +103,7 @@ def next_try(progress: Progress) -> State:
     turn = progress.turn
     route = progress.queue[0].route
     if turn.pin is not None and turn.pin != route:
-        return _move_on(progress, Verdict(route, Reason.NOT_PINNED))
+        return move_on(progress, Verdict(route, Reason.NOT_PINNED))
     if route not in progress.histories:
         if isinstance(history := _read_history(turn, turn.requests[route]), Failure):
             return State(progress, Done(history))
@@ -130,7 +130,7 @@ def _looked_up(progress: Progress, route: Route, lookup: Lookup) -> State:
     if isinstance(lookup, LookupFailed):  # That costs a route only if a new citation's budget waits on its window.
         is_needed = route == progress.queue[0].route and progress.turn.budget.needs_capacity
         if is_needed and any(citation.is_new for citation in before_call.citations_for(progress, route)):
-            return _move_on(progress, lookup)
+            return move_on(progress, lookup)
         lookup = Missing.CAPACITY
     if route in progress.histories and (asked_tokens := progress.history(route).settings.window_tokens):
         lookup = with_asked_window(lookup, asked_tokens)
@@ -151,7 +151,7 @@ def _consider(progress: Progress) -> State:
     shortening = current.shortening
     has_a_cut_answer_already = current.round is Round.CUT_ANYWAY and progress.cut is not None
     if has_a_cut_answer_already or (shortening and not progress.turn.compaction):
-        return _move_on(progress, None)
+        return move_on(progress, None)
     if shortening and (current.route, shortening.length) not in progress.sought:
         progress = progress.with_sought(current.route, shortening.length)
         writing = summarising.start_summary(progress, current.route, shortening.length)
@@ -160,7 +160,7 @@ def _consider(progress: Progress) -> State:
     result = before_call.shape(progress, current)
     if isinstance(result, Failure):
         if progress.turn.budget.needs_capacity:  # The references get more room on a larger route.
-            return _move_on(progress, Verdict(current.route, Reason.NO_REFERENCE_ROOM))
+            return move_on(progress, Verdict(current.route, Reason.NO_REFERENCE_ROOM))
         return State(progress, Done(result))
     shaped = result.unwrap()
     if shortening and current.round in (Round.SUMMARISED, Round.SHORTENED):
@@ -174,7 +174,7 @@ def _skip_to(progress: Progress, shorter: Try | None) -> State:
     """The view in hand would only be refused again. A shorter one takes its turn, unless it is for a later round."""
     if shorter and shorter.round is progress.queue[0].round:
         return _consider(evolve(progress, queue=(shorter, *progress.queue[1:])))
-    return _move_on(progress, None, shorter)
+    return move_on(progress, None, shorter)
 
 
 def _send_or_put_off(progress: Progress, shaped: Shaped) -> State:
@@ -192,10 +192,10 @@ def _send_or_put_off(progress: Progress, shaped: Shaped) -> State:
 
     if verdict.reason is Reason.OUTPUT_CAPPED:
         with_less = evolve(current, round=max(current.round, Round.ADJUSTED), output_tokens=verdict.limit_tokens)
-        return _move_on(progress, verdict, with_less)
+        return move_on(progress, verdict, with_less)
     later = later_round(call, verdict.reason)
     if later is None:
-        return _move_on(progress, verdict)
+        return move_on(progress, verdict)
     if _can_wait(progress, later):
         return _put_off(progress, call, verdict, later)
     last_resort = Send(call, evolve(verdict, reason=Reason.LAST_RESORT), shaped)
@@ -213,7 +213,7 @@ def _put_off(progress: Progress, call: Call, verdict: Verdict, later: Round) -> 
     # Of the routes that would cut, the largest cuts the least.
     priority = call.window.likely_tokens if later is Round.CUTTING else 0
     again = evolve(progress.queue[0], round=later, priority=priority)
-    return _move_on(after_a_skip(progress, call.route), verdict, again)
+    return move_on(after_a_skip(progress, call.route), verdict, again)
 
 
 def _before_sending(progress: Progress, sent: Send, *, is_full: bool) -> State:
@@ -263,7 +263,7 @@ def _write(progress: Progress, writing: Writing) -> State:
             queue = (Try(writing.route), *(one for one in queue if one.route != writing.route))
         progress = evolve(progress, queue=queue, report=evolve(progress.report, messages=writing.summary.length))
     elif progress.turn.only_summarises:
-        return _move_on(progress, None)
+        return move_on(progress, None)
     return _after_a_summary(progress)
 
 
@@ -320,7 +320,7 @@ def _replied(progress: Progress, sent: Send, event: Replied) -> State:
         # The user has seen part of an answer, so the turn ends. The prompt was taken, so nothing is learned about it.
         return _end(evolve(progress, queue=(), cut=None, attempts=(*progress.attempts, outcome)))
     learned, again = retries.plan_retry(learned, sent, outcome)
-    return _move_on(learned, outcome, again)
+    return move_on(learned, outcome, again)
 
 
 def _as_ollama(progress: Progress, sent: Send, *, may_probe: bool) -> tuple[Progress, Send]:
@@ -355,7 +355,7 @@ def _after_a_bug(progress: Progress, error: Exception, committed: bool) -> State
     return next_try(evolve(progress, queue=waiting, attempts=attempts, bug=error))
 
 
-def _move_on(progress: Progress, attempt: Attempt | None, again: Try | None = None) -> State:
+def move_on(progress: Progress, attempt: Attempt | None, again: Try | None = None) -> State:
     """Finish with the try in hand. A route that may serve after all waits in the queue, in its round."""
     queue = _in_order(*progress.queue[1:], again) if again else progress.queue[1:]
     progress = evolve(progress, queue=queue, attempts=(*progress.attempts, attempt) if attempt else progress.attempts)
