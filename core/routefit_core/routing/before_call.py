@@ -99,7 +99,7 @@ def judge_route(progress: Progress, call: Call) -> Verdict:
     verdict = _by_its_evidence(progress, call)
     if not verdict.skip:
         verdict = _if_outgrown(progress, call, verdict) or verdict
-    if _is_up_to_the_server(call, verdict):
+    if _is_up_to_the_server(call, verdict) or _is_now_or_never(progress, call, verdict):
         verdict = evolve(verdict, reason=Reason.SERVER_DECIDES)
     if verdict.skip:
         return verdict
@@ -143,6 +143,17 @@ def _is_up_to_the_server(call: Call, verdict: Verdict) -> bool:
     if call.probe_status is not ProbeStatus.NOT_YET_ASKED or verdict.reason not in (Reason.TOO_FULL, Reason.OUTGROWN):
         return False
     return isinstance(call.window.current, Capacity) and call.window.current.source is not Source.DECLARED
+
+
+def _is_now_or_never(progress: Progress, call: Call, verdict: Verdict) -> bool:
+    """If the turn may end before this route's second chance, only proof skips it."""
+    might_cut_unseen = call.estimate is not None
+    if not progress.turn.may_end_early or might_cut_unseen:
+        return False
+    if verdict.reason in (Reason.REFUSED_BEFORE, Reason.CUT_BEFORE):
+        evidence = progress.ledger.get(call.route)
+        return evidence is not None and not call.draft.extends(evidence.fingerprint)  # It only resembles that request.
+    return verdict.reason in (Reason.TOO_FULL, Reason.KEEPS_FAILING)
 
 
 def _if_it_may_cut(progress: Progress, call: Call, verdict: Verdict) -> Verdict | None:

@@ -56,6 +56,7 @@ class Turn:
     the host may fall back to routes that are not in `chain`. `can_probe` has the routes for which the driver can
     perform a `Probe`. A turn that `only_summarises` asks for no answer, and ends in `Summarised`. If it
     `has_later_middleware`, that may change a request after it is sent, and the driver reports what the model received.
+    If it `may_end_early`, the host may give up at the chain's last error, before a route that was put off is asked.
     """
 
     chain: tuple[Route, ...]
@@ -76,6 +77,7 @@ class Turn:
     can_probe: frozenset[Route] = frozenset()
     only_summarises: bool = False
     has_later_middleware: bool = False
+    may_end_early: bool = False
 
     @property
     def problem(self) -> BadInput | None:

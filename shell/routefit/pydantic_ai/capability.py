@@ -6,7 +6,7 @@ from copy import copy
 from typing import Any, Self
 
 from pydantic_ai import RunContext, Tool
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, ModelFallback
 from pydantic_ai.exceptions import FallbackExceptionGroup, RetryModelRequest
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext
@@ -81,6 +81,7 @@ class RouteFit(AbstractCapability[Any]):
         is_first = not self._has_stepped
         self._has_stepped = True
         self._step = step = AgentStep(self._adapter, ctx)
+        step.may_end_early = any(map(_may_end_the_turn, ctx.capabilities.values()))
         if not is_first:
             # A compaction in the first step takes only earlier runs' messages. One since then takes this run's own tool
             # results, and shows as a change of the newest compaction from one later step to another.
@@ -124,3 +125,10 @@ class RouteFit(AbstractCapability[Any]):
             return await step.deliver(step.driver.state.served)
         # The first error has every model of the chain in it. A lone model's own error is the latest.
         raise step.first_error if isinstance(step.first_error, FallbackExceptionGroup) else error
+
+
+def _may_end_the_turn(capability: AbstractCapability[Any]) -> bool:
+    """Another error hook runs before ours. It may answer in the model's place, or count a skip as a try."""
+    # The framework's own test knows whether a `Hooks` holds one. It is private, so its loss must cost only skips.
+    has_a_hook = getattr(capability, "_has_on_model_request_error", True)
+    return has_a_hook and not isinstance(capability, RouteFit | ModelFallback)

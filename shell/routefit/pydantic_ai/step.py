@@ -33,6 +33,7 @@ class AgentStep(ModelStep):
         self.attempt_model: Model | None = None
         self.first_error: Exception | None = None
         self.has_lost_results = False
+        self.may_end_early = False
         self._chain_length = 0
         """The number of models that the agent can fall back through, its first included."""
         self._replaced: list[tuple[ModelMessage, ModelMessage]] = []
@@ -136,7 +137,7 @@ class AgentStep(ModelStep):
         self.offered[route] = candidate
         is_open = len(self.offered) < self._chain_length
         if self.driver is None:
-            return self.begin({route: request}, Owner.FRAMEWORK, is_open=is_open)
+            return self.begin({route: request}, Owner.FRAMEWORK, is_open=is_open, may_end_early=self.may_end_early)
         self.driver.move_to(offer(self.driver.state, route, request, is_open=is_open, can_probe=route in self.probers))
         return self.driver
 

@@ -109,7 +109,13 @@ class ModelStep:
         return self._lookups[route]
 
     def begin(
-        self, requests: Mapping[Route, Request], owner: Owner, *, is_open: bool, has_later_middleware: bool = False
+        self,
+        requests: Mapping[Route, Request],
+        owner: Owner,
+        *,
+        is_open: bool,
+        has_later_middleware: bool = False,
+        may_end_early: bool = False,
     ) -> Driver:
         turn = self.adapter.setup.turn(
             tuple(requests),
@@ -121,6 +127,7 @@ class ModelStep:
             is_open=is_open,
             can_probe=frozenset(self.probers),
             has_later_middleware=has_later_middleware,
+            may_end_early=may_end_early,
         )
         state = begin(turn, self.ledger, self._stored_summaries)
         self.driver = Driver(

@@ -9,8 +9,10 @@ import pytest
 from pydantic_ai import Agent, BinaryContent, CachePoint, ToolReturn, capture_run_messages
 from pydantic_ai.capabilities import (
     AbstractCapability,
+    Hooks,
     ModelFallback,
     ProcessHistory,
+    RetryOnModelErrors,
 )
 from pydantic_ai.exceptions import ModelHTTPError, SkipModelRequest
 from pydantic_ai.messages import (
@@ -176,6 +178,46 @@ def test_a_model_that_was_put_off_is_asked_when_the_last_answer_is_rejected(prov
     cut_off = {"index": 0, "finish_reason": "length", "message": assistant()}
     provider.script("large", 200, chunk() | {"object": "chat.completion", "choices": [cut_off]})
     assert converse(agent, provider, "x" * 3_900, "more") == ["small", "large small"]
+
+
+class Apology(AbstractCapability):
+    async def on_model_request_error(self, ctx, *, request_context, error):
+        return ModelResponse(parts=[TextPart("Sorry.")])
+
+
+@pytest.mark.parametrize("has_fallback", [False, True])
+def test_a_nearly_full_model_is_asked_at_once_if_the_host_s_hook_could_end_the_turn(provider, has_fallback):
+    small, large = (PydanticAI.model(name, provider.url) for name in ("small", "large"))
+    fit = RouteFit(capacity={route_of(small): Capacity(1_000)})
+    agent = Agent(small, capabilities=[Apology(), *[ModelFallback(large)] * has_fallback, fit])
+    provider.script("large", 503, {})
+    assert converse(agent, provider, "x" * 3_850, "more") == ["small", "small"]
+
+
+@pytest.mark.parametrize(("instructions", "last_calls"), [("At 9:00.", "large"), ("At 9:01.", "small:400 large")])
+def test_beside_such_a_hook_only_a_refusal_of_the_very_same_start_skips_a_model(provider, instructions, last_calls):
+    small, large = (PydanticAI.model(name, provider.url) for name in ("small", "large"))
+    agent = Agent(small, capabilities=[Apology(), ModelFallback(large), RouteFit()])
+    history = agent.run_sync("x" * 5_000, instructions="At 9:00.").all_messages()
+    assert provider.calls() == "small:400 large"
+    agent.run_sync("more", message_history=history, instructions=instructions)
+    assert provider.calls() == last_calls
+
+
+def test_no_skip_uses_up_one_of_the_host_s_retries(provider):
+    small, retry = PydanticAI.model("small", provider.url), RetryOnModelErrors(max_attempts=2, initial_delay=0)
+    agent = Agent(small, capabilities=[retry, RouteFit(capacity={route_of(small): Capacity(1_000)})])
+    history = agent.run_sync("x" * 3_850).all_messages()
+    provider.script("small", 503, {})
+    agent.run_sync("more", message_history=history)
+    assert provider.calls() == "small small:503 small"
+
+
+def test_hooks_with_none_for_errors_cost_no_skip(provider):
+    small, large = (PydanticAI.model(name, provider.url) for name in ("small", "large"))
+    fit = RouteFit(capacity={route_of(small): Capacity(1_000)})
+    agent = Agent(small, capabilities=[Hooks(), ModelFallback(large), fit])
+    assert converse(agent, provider, "x" * 3_850, "more") == ["small", "large"]
 
 
 def test_a_wrapper_that_trims_keeps_its_state_and_causes_no_false_cut(provider):
