@@ -34,19 +34,19 @@ def must_give_way(progress: Progress, call: Call) -> bool:
     has_summarised = progress.report.messages > 0  # The others were put off for a longer request than this one.
     if has_summarised or progress.turn.only_summarises:
         return False
-    for route in _waiting_routes(progress):
-        limit_tokens = progress.window(route).cutting_tokens
-        if is_safe(progress, call, beside_tokens=limit_tokens):
-            continue
-        earlier = prepare_call(progress, route, call.prompt)
-        has_reason_to_wait = (
-            is_suspect(progress, call, beside_tokens=limit_tokens)
-            or route in _routes_that_gave_way(progress)
-            or (progress.turn.is_stream and _risks_only_a_refusal(progress, earlier))
-        )
-        if has_reason_to_wait and _may_have_room(earlier):
-            return True
-    return False
+    return any(_waits_for(progress, call, route) for route in _waiting_routes(progress))
+
+
+def _waits_for(progress: Progress, call: Call, earlier_route: Route) -> bool:
+    limit_tokens = progress.window(earlier_route).cutting_tokens
+    if is_safe(progress, call, beside_tokens=limit_tokens):
+        return False
+    has_given_way = earlier_route in _routes_that_gave_way(progress)
+    has_reason_to_wait = has_given_way or is_suspect(progress, call, beside_tokens=limit_tokens)
+    if not (has_reason_to_wait or progress.turn.is_stream):  # The usual case, settled before any history is read
+        return False
+    earlier = prepare_call(progress, earlier_route, call.prompt)
+    return (has_reason_to_wait or _risks_only_a_refusal(progress, earlier)) and _may_have_room(earlier)
 
 
 def has_one_given_way(progress: Progress) -> bool:
@@ -74,8 +74,9 @@ def _risks_only_a_refusal(progress: Progress, call: Call) -> bool:
     """A stream that is cut can't be taken back. So it stays on a route that refuses, or that seems to have room."""
     if is_known_to_cut(call.route, progress.ledger):
         return False
-    estimate = cuts.estimate_of(call.draft, call.baseline, cuts.FIRST_SCALE)
-    return _is_known_to_refuse(progress, call) or estimate.tokens <= call.window.likely_tokens
+    if _is_known_to_refuse(progress, call):
+        return True
+    return cuts.estimate_of(call.draft, call.baseline, cuts.FIRST_SCALE).tokens <= call.window.likely_tokens
 
 
 def _is_known_to_refuse(progress: Progress, call: Call) -> bool:
