@@ -26,7 +26,7 @@ from routefit_core.routes import Reading, Route
 from routefit_core.routing.actions import Send
 from routefit_core.routing.before_call import is_known_to_cut, prepare_call, surely_fits
 from routefit_core.routing.events import Replied
-from routefit_core.routing.overtaking import has_one_given_way, is_safe, is_suspect
+from routefit_core.routing.overtaking import has_one_given_way, is_safe, is_suspect, must_keep_a_doubted_answer
 from routefit_core.routing.retries import remedy_for
 from routefit_core.routing.state import Call, CutAnswer, ProbeStatus, Progress
 from routefit_core.wire.digests import size_of
@@ -153,7 +153,7 @@ def _spoilt(progress: Progress, sent: Send, event: Replied, served: Served[objec
     """Fall back from an answer whose prompt was cut, or may have been. It is kept in case no route does better."""
     if is_proven:  # A mere doubt may cost a call, but starts no compaction.
         served = evolve(served, rollover_due=True, summary_due=True)
-    if event.committed:
+    if event.committed or (not is_proven and must_keep_a_doubted_answer(progress)):
         return _accepted(progress, sent, served)
     failed = Failed(
         route=sent.route,

@@ -55,6 +55,11 @@ def has_one_given_way(progress: Progress) -> bool:
     return any(route in gave_way for route in _waiting_routes(progress))
 
 
+def must_keep_a_doubted_answer(progress: Progress) -> bool:
+    """It may be whole. If nothing better is in hand or waiting, to drop it would only let the host end the turn."""
+    return progress.turn.is_last_chance and progress.cut is None and not _waiting_routes(progress)
+
+
 def is_safe(progress: Progress, call: Call, *, beside_tokens: int | None) -> bool:
     """Say whether this route is sure not to cut, unseen, a text that takes another route at most so many tokens."""
     can_be_probed = call.probe_status is not ProbeStatus.CANNOT_ASK

@@ -95,6 +95,11 @@ class Turn:
         return None
 
     @property
+    def is_last_chance(self) -> bool:
+        """Whether the host may end the turn if the route in hand does not serve now."""
+        return self.may_end_early and not self.is_open
+
+    @property
     def may_lower_output(self) -> bool:
         """Not if a route that the host keeps to itself may take all of it."""
         return not (self.is_open and self.owner is Owner.ROUTEFIT)

@@ -206,7 +206,8 @@ def _can_wait(progress: Progress, later: Round) -> bool:
     """A route is put off only once, and only if another would then go before it."""
     current, *others = progress.queue
     another_waits = progress.turn.pin is None and any(other.round <= later for other in others)
-    return current.round is Round.FIRST and (another_waits or progress.turn.owner is Owner.FRAMEWORK)
+    framework_may_help = progress.turn.owner is Owner.FRAMEWORK and not progress.turn.is_last_chance
+    return current.round is Round.FIRST and (another_waits or framework_may_help)
 
 
 def _put_off(progress: Progress, call: Call, verdict: Verdict, later: Round) -> State:

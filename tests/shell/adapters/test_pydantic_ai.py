@@ -33,6 +33,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.usage import RequestUsage
 from pydantic_ai_harness import guardrails
 
+from routefit import outcome_of
 from routefit.pydantic_ai import RouteFit, route_of
 from routefit_core import Capacity, Ledger
 from routefit_core.fallback.evidence import Counted
@@ -202,6 +203,31 @@ def test_beside_such_a_hook_only_a_refusal_of_the_very_same_start_skips_a_model(
     assert provider.calls() == "small:400 large"
     agent.run_sync("more", message_history=history, instructions=instructions)
     assert provider.calls() == last_calls
+
+
+class Cutting(FunctionModel):
+    """It is known to cut by its name, and can't be probed."""
+
+    system = "ollama"
+
+    def __init__(self, name):
+        answer = ModelResponse(parts=[TextPart(name)], usage=RequestUsage(input_tokens=1_950))
+        super().__init__(lambda *_: answer, model_name=name)
+
+
+@pytest.mark.parametrize(("digits", "is_doubted"), [(1_960, False), (2_400, True)])
+def test_a_lone_model_that_may_cut_is_asked_and_heard_before_such_a_hook(digits, is_doubted):
+    model = Cutting("lone")
+    agent = Agent(model, capabilities=[Apology(), RouteFit(capacity={route_of(model): Capacity(2_000)})])
+    result = agent.run_sync("1" * digits)
+    assert (result.output, outcome_of(result.response).truncated) == ("lone", is_doubted)
+
+
+def test_beside_such_a_hook_a_last_model_that_may_cut_still_waits_for_an_earlier_one():
+    first, second = Cutting("first"), Cutting("second")
+    fit = RouteFit(capacity={route_of(one): Capacity(2_000) for one in (first, second)})
+    agent = Agent(first, capabilities=[RetryOnModelErrors(initial_delay=0), ModelFallback(second), fit])
+    assert agent.run_sync("1" * 1_960).output == "first"
 
 
 def test_no_skip_uses_up_one_of_the_host_s_retries(provider):
